@@ -1,0 +1,1 @@
+//! Streams a PostgreSQL outbox table to Kafka.
