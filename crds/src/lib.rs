@@ -1,1 +1,32 @@
-//! The resource types of outbox-operator.
+//! The resources of outbox-operator, and what can be worked out from them with no I/O.
+//!
+//! ```text
+//! YAML ──manifest──▶ OutboxPipeline ──checked, defaults resolved──▶ Pipeline
+//!                                                                      │
+//!             conditions, Events, logs ◀── Problem (a Reason + its cause)
+//! ```
+
+pub mod definition;
+mod duration;
+mod layout;
+pub mod manifest;
+mod names;
+mod pipeline;
+mod problem;
+mod reason;
+mod secrets;
+pub mod spec;
+pub mod status;
+pub mod task;
+mod template;
+
+pub use duration::Duration;
+pub use layout::{ID_HEADER, Layout, RESEND_HEADER};
+pub use names::{Identifier, SlotName, TableName};
+pub use pipeline::{Owner, Pipeline};
+pub use problem::Problem;
+pub use reason::Reason;
+pub use secrets::{Reference, Secret, Secrets, Store};
+pub use spec::OutboxPipeline;
+pub use task::OutboxTask;
+pub use template::{Part, Template};

@@ -1,0 +1,174 @@
+//! Every reason that a condition can carry. The names are stable: alerts and scripts match on them.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Class {
+    /// Nothing is wrong.
+    Good,
+    /// It may pass by itself, or does not stop delivery.
+    Waits,
+    /// A person must act.
+    Stalls,
+}
+
+macro_rules! reasons {
+    ($($name:ident: $class:ident, $meaning:literal, $remedy:literal;)*) => {
+        /// Why a condition is as it is.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+        pub enum Reason {
+            $(#[doc = $meaning] $name,)*
+            /// What a newer version wrote during an upgrade.
+            #[serde(other)]
+            Unrecognized,
+        }
+
+        impl Reason {
+            pub const ALL: &[Self] = &[$(Self::$name),*];
+
+            fn facts(self) -> (Class, &'static str, &'static str) {
+                match self {
+                    $(Self::$name => (Class::$class, $meaning, $remedy),)*
+                    Self::Unrecognized => (Class::Waits, "", "Finish the upgrade."),
+                }
+            }
+        }
+    };
+}
+
+impl Reason {
+    /// Whether a person must act, which makes the pipeline `Stalled` rather than `Reconciling`.
+    pub fn stalls(self) -> bool {
+        self.facts().0 == Class::Stalls
+    }
+
+    pub fn is_good(self) -> bool {
+        self.facts().0 == Class::Good
+    }
+
+    pub fn meaning(self) -> &'static str {
+        self.facts().1
+    }
+
+    pub fn remedy(self) -> &'static str {
+        self.facts().2
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}
+
+reasons! {
+    Streaming: Good, "Events are flowing to Kafka.", "";
+    Starting: Waits, "The relay has not begun to stream yet.", "It should begin within seconds.";
+    InvalidSpec: Stalls, "A field of the pipeline cannot be used as written.", "Correct the field.";
+    SecretMissing: Waits, "A Secret or ConfigMap, or a key in it, is not there.",
+        "Create it in the pipeline's namespace, or correct the reference.";
+    InvalidSecret: Stalls, "A Secret or ConfigMap holds something unusable.", "Correct its content.";
+    InvalidUri: Stalls, "The PostgreSQL URI cannot be used.",
+        "Write it as postgresql://user:password@host:5432/database, with special characters percent-encoded.";
+
+    DatabaseUnreachable: Waits, "PostgreSQL cannot be reached, or stopped answering.",
+        "Check that PostgreSQL is up, and the host, port and network policy.";
+    DatabaseMissing: Waits, "The URI names a database that does not exist.",
+        "Create the database, or correct the URI.";
+    DatabaseTlsFailed: Waits, "No TLS connection of the kind asked for could be made to PostgreSQL.",
+        "Check postgres.tls, the URI's sslmode and the server's certificate.";
+    AuthenticationFailed: Waits, "PostgreSQL refused the login.",
+        "Correct the username or password in the Secret, or the server's pg_hba.conf.";
+    NoPrimary: Waits, "Every PostgreSQL server that answered is a standby.",
+        "Wait for the failover, or name the primary or its Service in the URI.";
+    ConnectionPooler: Stalls, "The URI leads to a connection pooler.",
+        "Put the direct endpoint of PostgreSQL in the URI.";
+    UnsupportedServer: Stalls, "PostgreSQL is older than version 14.", "Upgrade PostgreSQL.";
+    WalLevelNotLogical: Stalls, "The server does not write enough WAL for logical decoding.",
+        "Set wal_level = logical (rds.logical_replication = 1 on RDS) and restart PostgreSQL.";
+    PrivilegeMissing: Stalls, "The role may not do something that the pipeline needs.",
+        "Grant the role what the message names.";
+    ReplicationDenied: Stalls, "The role can log in but may not replicate.",
+        "Run ALTER ROLE ... REPLICATION (GRANT rds_replication on RDS).";
+    ServerLimitReached: Waits, "PostgreSQL has no connection, WAL sender or slot to spare.",
+        "Free one, or raise the setting that the message names.";
+    SynchronousStandby: Stalls, "The relay would count as a synchronous standby, so commits would wait for Kafka.",
+        "Name the real standbys in synchronous_standby_names, in place of * or the relay's name.";
+    DatabaseBusy: Waits, "A statement gave way to the application's locks or load.", "It is tried again.";
+    DatabaseError: Waits, "PostgreSQL answered with an unexpected error.",
+        "It is tried again; if it persists, see the server's log.";
+
+    TableMissing: Waits, "The outbox table does not exist.",
+        "Run the migration that makes it, or set outbox.create: true.";
+    ColumnMissing: Waits, "The pipeline names a column that the table lacks.",
+        "Add the column, or correct the field.";
+    TableUnsupported: Stalls, "The outbox is not a table whose inserts reach the WAL.",
+        "Use an ordinary or partitioned table that is not UNLOGGED.";
+    ExistingRows: Stalls, "The table held rows before the pipeline, and nothing says what to do with them.",
+        "Set outbox.existingRows to Publish or Skip.";
+    OwnershipConflict: Stalls, "The slot, publication or pipeline row belongs to someone else.",
+        "Choose another name, or stop its owner and set postgres.adopt: true.";
+    AwaitingTakeover: Waits, "The pipeline row may be taken over, but its last owner is still alive.",
+        "Stop the other relay; the takeover follows within seconds.";
+    NotProvisioned: Waits, "The pipeline row or the publication is not in place.",
+        "The operator makes it; if this persists, see the operator's log.";
+    PublicationFiltered: Stalls, "An adopted publication leaves out rows or columns of the table.",
+        "Remove its row filter and column list for the table.";
+    SlotUnusable: Stalls, "A slot of that name exists, but is physical, or of another database or plugin.",
+        "Choose another postgres.slot, or drop that slot.";
+    SlotInUse: Waits, "Another process is reading the slot.", "Stop that process.";
+    SlotCreationBlocked: Waits, "PostgreSQL makes a slot only after the transactions that were writing have ended.",
+        "Let that transaction commit, or end it.";
+    StateTooNew: Stalls, "A newer version of outbox-operator wrote the pipeline row.",
+        "Run that version or a later one.";
+
+    KafkaUnreachable: Waits, "Kafka does not answer, or does not acknowledge records.",
+        "Check the brokers, kafka.bootstrapServers and the network policy. Events wait in PostgreSQL.";
+    KafkaDenied: Stalls, "Kafka refused the login, or access to a topic.",
+        "Correct the credentials, or grant Write and Describe on the topic.";
+    TopicMissing: Waits, "An event's topic does not exist.", "Create the topic.";
+    DeliveryFailed: Waits, "Kafka refused a batch of records.",
+        "The relay sends them again singly, to find the one at fault.";
+    BadEvent: Stalls, "An event cannot become a Kafka record, or Kafka refuses it for good.",
+        "Change spec.record or the topic's limits so that it can be sent; the relay tries again by itself.";
+    StreamStalled: Waits, "The replication stream is connected but does not advance.",
+        "See what the WAL sender waits for in pg_stat_activity.";
+    WaitingForStandby: Waits, "Events are held until a standby has them.",
+        "Bring the standby back, or stop requiring it.";
+    QuorumTimedOut: Waits, "Events are delivered without the standby quorum, because standbys.timeout has passed.",
+        "Bring the standbys back; until then a failover can leave phantom events in Kafka.";
+    LeaseLost: Waits, "Another replica or owner took the pipeline over.", "This replica stands by.";
+    Recovering: Waits, "The table is being read for events that the slot does not hold.",
+        "Streaming follows when that is done.";
+    GapHalted: Stalls, "Events may be missing from the slot, and reading the table again cannot be trusted to find them.",
+        "Run a recover task to send what the table holds, or an acceptGap task to go on without.";
+    TimelineForked: Waits, "After a failover or restore, Kafka holds events that the database no longer has.",
+        "Reconcile consumers with the table, and set standbys.quorum to prevent it.";
+    RelayUnavailable: Waits, "No relay holds the pipeline.", "See the relay's Pods and their Events.";
+
+    WalWithinLimits: Good, "The slot keeps little WAL, and there is a cap on it.", "";
+    WalUncapped: Waits, "Nothing limits the WAL that the slot may keep, so a long outage can fill the disk.",
+        "Set max_slot_wal_keep_size.";
+    WalNearLimit: Waits, "The slot keeps more than half of max_slot_wal_keep_size.",
+        "Remove what holds it back, or raise the limit.";
+    WalPilingUp: Waits, "The slot keeps more than 10 GiB of WAL.", "Remove what holds it back.";
+    SlotIdle: Waits, "The slot has been idle for more than half of idle_replication_slot_timeout.",
+        "Get the relay streaming again.";
+    SlotLost: Waits, "PostgreSQL has invalidated the slot.",
+        "The relay recovers from the table, or says why it cannot.";
+    NoSlot: Waits, "The slot does not exist at present.", "The relay makes it, or says why it cannot.";
+
+    SlotCopiesReady: Good, "Every standby has a usable copy of the slot.", "";
+    TableWouldBeReread: Good, "A failover would lose the slot, and the table would be read again in its place.", "";
+    NoStandby: Waits, "There is no standby to fail over to.", "Add a streaming standby if you need one.";
+    EventsCouldBeLost: Waits, "A failover would lose the slot, and the pipeline would halt.",
+        "Synchronize the slot to the standbys, or set delivery.onGap: Recover.";
+    PhantomsPossible: Waits, "Kafka can receive events that a failover then undoes.",
+        "Set postgres.standbys.quorum.";
+    LeftoverSlot: Waits, "A former primary still has its old slot, which pins WAL there and blocks a fresh copy.",
+        "Drop the slot on that standby with pg_drop_replication_slot.";
+    StandbysUnverified: Waits, "The slot's copies cannot be seen from the primary.",
+        "List the standbys in postgres.standbys.hosts.";
+}

@@ -1,0 +1,85 @@
+//! `OutboxPipeline` as users write it. The doc of each field is what `kubectl explain` prints.
+
+mod delivery;
+mod kafka;
+mod outbox;
+mod postgres;
+mod record;
+mod relay;
+mod source;
+
+use kube::{CustomResource, KubeSchema};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+pub use self::{delivery::*, kafka::*, outbox::*, postgres::*, record::*, relay::*, source::*};
+use crate::status::PipelineStatus;
+
+/// Where events come from, what their records look like, and where they go.
+#[derive(CustomResource, KubeSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[kube(
+    group = "outbox-operator.io",
+    version = "v1",
+    kind = "OutboxPipeline",
+    doc = "Streams the rows inserted into a PostgreSQL outbox table to Kafka.",
+    namespaced,
+    shortname = "outbox",
+    status = "PipelineStatus",
+    derive = "PartialEq",
+    printcolumn(
+        name = "Ready",
+        type_ = "string",
+        json_path = r#".status.conditions[?(@.type=="Ready")].status"#
+    ),
+    printcolumn(
+        name = "Reason",
+        type_ = "string",
+        json_path = r#".status.conditions[?(@.type=="Ready")].reason"#
+    ),
+    printcolumn(name = "Table", type_ = "string", json_path = ".spec.outbox.table"),
+    printcolumn(
+        name = "WAL",
+        type_ = "string",
+        json_path = r#".status.conditions[?(@.type=="WalHealthy")].reason"#
+    ),
+    printcolumn(
+        name = "Failover",
+        type_ = "string",
+        priority = "1",
+        json_path = r#".status.conditions[?(@.type=="FailoverSafe")].reason"#
+    ),
+    printcolumn(name = "Slot", type_ = "string", priority = "1", json_path = ".status.slot"),
+    printcolumn(name = "Leader", type_ = "string", priority = "1", json_path = ".status.leader"),
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
+)]
+#[serde(rename_all = "camelCase")]
+pub struct PipelineSpec {
+    /// What happens to the slot and the publication when the pipeline is deleted. Delete drops the slot,
+    /// and the publication if the pipeline made it. Retain leaves both, and the slot goes on keeping WAL.
+    /// The table is never dropped.
+    #[serde(default)]
+    pub deletion_policy: DeletionPolicy,
+    /// The database that holds the outbox.
+    pub postgres: PostgresSpec,
+    /// The table that the application inserts events into.
+    pub outbox: OutboxSpec,
+    /// How a row becomes a Kafka record. $(column) stands for a column's value, and $$ for $.
+    /// status.record shows the defaults in force.
+    #[serde(default)]
+    pub record: RecordSpec,
+    /// The cluster that receives the events.
+    pub kafka: KafkaSpec,
+    /// What the relay does when delivery cannot simply go on.
+    #[serde(default)]
+    pub delivery: DeliverySpec,
+    /// The Pods that stream the events.
+    #[serde(default)]
+    pub relay: RelaySpec,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum DeletionPolicy {
+    #[default]
+    Delete,
+    Retain,
+}

@@ -1,0 +1,33 @@
+use kube::KubeSchema;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+#[derive(KubeSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct OutboxSpec {
+    /// The table, in public unless written as schema.table. Case matters. Immutable.
+    #[schemars(length(min = 1, max = 260))]
+    #[x_kube(validation = Rule::new("self == oldSelf").message("table is immutable"))]
+    pub table: String,
+    /// Makes the table, partitioned by time, if it does not exist.
+    #[serde(default)]
+    pub create: bool,
+    /// What to do with the rows that are in the table when the first slot is made: Publish or Skip.
+    /// Unset: Publish if the table was absent or empty when first seen; otherwise the pipeline stalls and asks.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub existing_rows: Option<ExistingRows>,
+    /// The column that says when a row was written. Unset: created_at, if the table has it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 63))]
+    pub time_column: Option<String>,
+    /// The column that orders rows when the table is read again. Unset: seq, or else timeColumn.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 63))]
+    pub order_column: Option<String>,
+}
+
+#[derive(JsonSchema, Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ExistingRows {
+    Publish,
+    Skip,
+}

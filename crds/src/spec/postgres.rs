@@ -1,0 +1,70 @@
+use kube::KubeSchema;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{SecretSource, TlsSpec, ValueSource};
+use crate::Duration;
+
+// The rules for optional fields sit here, because one on the field is bypassed by unsetting it.
+#[derive(KubeSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[x_kube(
+    validation = Rule::new("has(self.slot) == has(oldSelf.slot) && (!has(self.slot) || self.slot == oldSelf.slot)").message("slot is immutable"),
+    validation = Rule::new("has(self.publication) == has(oldSelf.publication) && (!has(self.publication) || self.publication == oldSelf.publication)").message("publication is immutable"),
+    validation = Rule::new("self.stateSchema == oldSelf.stateSchema").message("stateSchema is immutable"),
+    validation = Rule::new("!has(self.uri.value) || !self.uri.value.matches('://[^/@:]*:[^/@]+@|[?&](ssl)?password=')").message("a URI given as text may hold no password; use postgres.password or uri.secretKeyRef")
+)]
+#[serde(rename_all = "camelCase")]
+pub struct PostgresSpec {
+    /// A libpq URI, which may name several hosts; the primary is found among them. It must lead straight
+    /// to PostgreSQL, not to a pooler. Given as text, it may hold no password.
+    pub uri: ValueSource,
+    /// The role, in place of the URI's. It needs REPLICATION.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub username: Option<ValueSource>,
+    /// The role's password, in place of the URI's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub password: Option<SecretSource>,
+    /// Requires TLS. The stricter of this and the URI's sslmode wins.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tls: Option<TlsSpec>,
+    /// The replication slot. Unset: outbox_NAMESPACE_NAME_HASH. Immutable.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 63), regex(pattern = r"^[a-z0-9_]+$"))]
+    pub slot: Option<String>,
+    /// The publication. Unset: outbox_NAMESPACE_NAME_HASH. Immutable.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 63))]
+    pub publication: Option<String>,
+    /// The schema where pipelines keep their positions, so that these fail over with the data. Immutable.
+    #[serde(default = "state_schema")]
+    #[schemars(length(min = 1, max = 63))]
+    pub state_schema: String,
+    /// Takes over a slot, publication or pipeline row that someone else made, once they have stopped.
+    #[serde(default)]
+    pub adopt: bool,
+    /// The standbys that may be promoted.
+    #[serde(default)]
+    pub standbys: StandbysSpec,
+}
+
+fn state_schema() -> String {
+    "outbox_operator".into()
+}
+
+#[derive(JsonSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct StandbysSpec {
+    /// Where to verify the slot's copies, besides the URI's hosts, each as host or host:port.
+    /// Every address of a name is tried, so a headless Service works.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 16), inner(length(min = 1, max = 260)))]
+    pub hosts: Vec<String>,
+    /// Holds each event until this many standbys have it, so that a failover cannot undo what Kafka holds.
+    #[serde(default)]
+    #[schemars(range(min = 0, max = 16))]
+    pub quorum: i32,
+    /// After an event has waited this long, such as 30s, delivers without the quorum and says so.
+    /// Unset: waits, and status says why.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub timeout: Option<Duration>,
+}

@@ -1,0 +1,35 @@
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+#[derive(JsonSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct RecordSpec {
+    /// The topic. Unset: events.$(aggregate_type).
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 1024))]
+    pub topic: Option<String>,
+    /// The event's id, sent as the header "id", by which consumers recognise a repeat. Unset: $(id).
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 1024))]
+    pub id: Option<String>,
+    /// The key, which decides the partition and so the order. Unset: $(aggregate_id). "" or a NULL sends no key.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 1024))]
+    pub key: Option<String>,
+    /// The column that is the record's value. Unset: payload.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 63))]
+    pub value_column: Option<String>,
+    /// Headers by name; a NULL sends none. Unset: eventType from event_type and traceparent from
+    /// traceparent, where the table has those columns.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(extend("maxProperties" = 64))]
+    pub headers: Option<BTreeMap<String, String>>,
+    /// A column with a JSON object, each member of which is a header unless headers gave one of that name.
+    /// Unset: headers, where the table has it. "" turns it off.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 63))]
+    pub headers_column: Option<String>,
+}

@@ -1,0 +1,227 @@
+//! What a pipeline says of itself: in its resource, in its row, and at the relay's `/status`.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Problem, Reason,
+    spec::{OnGap, RecordSpec},
+};
+
+/// What the operator last saw.
+#[derive(JsonSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PipelineStatus {
+    /// The generation that this status describes.
+    #[serde(default = "unobserved")]
+    pub observed_generation: i64,
+    /// Ready means that events are flowing now. While they are not, either Reconciling or Stalled
+    /// (a person must act) says why. Streaming, WalHealthy and FailoverSafe describe the parts.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
+    pub conditions: Vec<Condition>,
+    /// The replication slot.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub slot: Option<String>,
+    /// The publication.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub publication: Option<String>,
+    /// The relay that holds the lease.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub leader: Option<String>,
+    /// spec.record with the defaults in force.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub record: Option<RecordSpec>,
+    /// delivery.onGap with its default.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub on_gap: Option<OnGap>,
+    /// How rows are ordered when the table is read again, and whether that is sure to be commit order.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub recovery_order: Option<String>,
+    /// Present while the slot may have missed events.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gap: Option<GapStatus>,
+    /// The last failover or restore that undid transactions whose events had been sent.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_fork: Option<Fork>,
+}
+
+/// With no `observedGeneration`, kstatus would take a new resource for a healthy one.
+pub(crate) fn unobserved() -> i64 {
+    -1
+}
+
+#[derive(JsonSchema, Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GapStatus {
+    /// What an OutboxTask names to close this gap.
+    pub id: String,
+    /// What happened.
+    pub cause: String,
+}
+
+#[derive(JsonSchema, Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Fork {
+    /// The timeline that was given up.
+    pub timeline: i64,
+    /// The WAL position at which the database left it.
+    pub from: String,
+    /// The WAL position up to which its events had been sent.
+    pub to: String,
+    /// When the relay noticed.
+    pub time: String,
+}
+
+impl Fork {
+    pub fn problem(&self) -> Problem {
+        let Self { timeline, from, to, .. } = self;
+        Problem::new(
+            Reason::TimelineForked,
+            format!(
+                "events committed between {from} and {to} on timeline {timeline} were sent to Kafka, \
+                 and the database no longer has them"
+            ),
+        )
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Kind {
+    Ready,
+    Reconciling,
+    Stalled,
+    Streaming,
+    WalHealthy,
+    FailoverSafe,
+    PartitionsReady,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Truth {
+    True,
+    False,
+    Unknown,
+}
+
+/// A condition without its time stamps.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Verdict {
+    #[serde(rename = "type")]
+    pub kind: Kind,
+    pub status: Truth,
+    pub reason: Reason,
+    pub message: String,
+}
+
+impl Verdict {
+    pub fn new(kind: Kind, status: Truth, problem: &Problem) -> Self {
+        Self { kind, status, reason: problem.reason, message: problem.message() }
+    }
+
+    /// True if `finding` has a good reason, else false.
+    pub fn of(kind: Kind, finding: &Problem) -> Self {
+        Self::new(kind, if finding.reason.is_good() { Truth::True } else { Truth::False }, finding)
+    }
+}
+
+/// What the relay is doing.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Activity {
+    pub flowing: bool,
+    /// Why events are not flowing, or how they are.
+    pub detail: Problem,
+}
+
+impl Activity {
+    pub fn streaming() -> Self {
+        Self { flowing: true, detail: Problem::new(Reason::Streaming, Reason::Streaming.meaning()) }
+    }
+
+    pub fn stopped(detail: Problem) -> Self {
+        Self { flowing: false, detail }
+    }
+
+    /// `Ready`, `Reconciling` or `Stalled` if either holds, and `Streaming`, as kstatus reads them.
+    /// `obstacle` is what keeps the pipeline from being provisioned; it outranks its effect on the relay.
+    pub fn verdicts(&self, obstacle: Option<&Problem>) -> Vec<Verdict> {
+        let flow = if self.flowing { Truth::True } else { Truth::False };
+        let mut verdicts = match obstacle.or((!self.flowing).then_some(&self.detail)) {
+            None => vec![Verdict::new(Kind::Ready, Truth::True, &self.detail)],
+            Some(problem) => {
+                let kind = if problem.reason.stalls() { Kind::Stalled } else { Kind::Reconciling };
+                vec![
+                    Verdict::new(Kind::Ready, Truth::False, problem),
+                    Verdict::new(kind, Truth::True, problem),
+                ]
+            }
+        };
+        verdicts.push(Verdict::new(Kind::Streaming, flow, &self.detail));
+        verdicts
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Role {
+    /// Not connected to the primary, or not yet allowed to hold the lease.
+    Starting,
+    Standby,
+    Leader,
+}
+
+/// The body of the relay's `/status`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct RelayStatus {
+    pub role: Role,
+    /// [`crate::manifest::revision`] of the manifest that this relay runs.
+    pub revision: String,
+    /// A standby repeats the leader's.
+    pub activity: Activity,
+    pub conditions: Vec<Verdict>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub recovery_order: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gap: Option<GapStatus>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_fork: Option<Fork>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn summary(activity: &Activity, obstacle: Option<Reason>) -> Vec<(Kind, Truth, Reason)> {
+        let obstacle = obstacle.map(|reason| Problem::new(reason, "cause"));
+        let verdicts = activity.verdicts(obstacle.as_ref());
+        verdicts.into_iter().map(|v| (v.kind, v.status, v.reason)).collect()
+    }
+
+    #[test]
+    fn a_pipeline_is_ready_or_reconciling_or_stalled() {
+        use {Kind::*, Truth::*};
+        let flowing = (Streaming, True, Reason::Streaming);
+        assert_eq!(
+            summary(&Activity::streaming(), None),
+            [(Ready, True, Reason::Streaming), flowing]
+        );
+        assert_eq!(
+            summary(&Activity::streaming(), Some(Reason::SecretMissing)),
+            [
+                (Ready, False, Reason::SecretMissing),
+                (Reconciling, True, Reason::SecretMissing),
+                flowing
+            ]
+        );
+        let bad = Reason::BadEvent;
+        assert_eq!(
+            summary(&Activity::stopped(Problem::new(bad, "cause")), None),
+            [(Ready, False, bad), (Stalled, True, bad), (Streaming, False, bad)]
+        );
+    }
+
+    #[test]
+    fn a_reason_from_a_newer_relay_still_reads() {
+        let problem: Problem = serde_json::from_str(r#"{"reason":"New","cause":"x"}"#).unwrap();
+        assert_eq!(problem.reason, Reason::Unrecognized);
+    }
+}
