@@ -1,1 +1,58 @@
 //! Real servers for the tests, the demo and the benchmark.
+//!
+//! ```text
+//! Workload -> Postgres -> Relay -> Lane -> Kafka
+//!                 \______ Outbox::check ______/
+//! ```
+//!
+//! Each server is a value: it is installed on first use, listens on ports of its own, and ends
+//! when the value is dropped or this process dies. Dropping it also prints the end of its log,
+//! which the test runner shows only if the test failed.
+//!
+//! ```no_run
+//! use outbox_tests::{Kafka, Manifest, Outbox, Postgres, Relay, Workload};
+//!
+//! # async fn example() -> anyhow::Result<()> {
+//! let postgres = Postgres::start(18, &[]).await?;
+//! let kafka = Kafka::shared().await?;
+//! let outbox = Outbox::unique("orders");
+//! let relay = Relay::start(&Manifest::new(&postgres.uri(), &kafka.bootstrap()))?;
+//! relay.ready().await?;
+//!
+//! let writers = Workload::default().start(&outbox, &postgres.uri());
+//! writers.finish().await?;
+//!
+//! let client = postgres.client().await?;
+//! outbox.delivered(&client, &kafka).await?.exactly_once()
+//! # }
+//! ```
+
+mod cache;
+mod certificates;
+mod checker;
+mod kafka;
+mod manifest;
+mod outbox;
+mod port;
+mod postgres;
+mod process;
+mod proxy;
+mod relay;
+mod scenario;
+mod scratch;
+pub mod tools;
+mod workload;
+
+pub use certificates::{Authority, Identity};
+pub use checker::Report;
+pub use kafka::{Kafka, Lane, Record};
+pub use manifest::Manifest;
+pub use outbox::Outbox;
+pub use port::{Port, host};
+pub use postgres::{Backup, Dump, PgBouncer, Postgres, SlotSync, connect};
+pub use process::{Finished, Process, hide_logs};
+pub use proxy::Proxy;
+pub use relay::Relay;
+pub use scenario::{DEADLINE, eventually, on_each_postgres, postgres_versions, scale, unique};
+pub use scratch::Scratch;
+pub use workload::{Workload, Writers};

@@ -1,0 +1,76 @@
+//! A one-node Apache Kafka.
+
+mod broker;
+mod lane;
+mod topics;
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow};
+use tokio::sync::OnceCell;
+
+use self::broker::Broker;
+pub use self::lane::Lane;
+pub use self::topics::Record;
+
+/// A broker with Kafka's defaults, among them that a producer's first use creates a topic.
+#[derive(Debug)]
+pub struct Kafka {
+    broker: Arc<Broker>,
+}
+
+impl Kafka {
+    /// The broker that this process's tests share. Name topics with [`unique`](crate::unique),
+    /// and cause trouble on a [`lane`](Self::lane).
+    pub async fn shared() -> Result<Self> {
+        static SHARED: OnceCell<Result<Arc<Broker>>> = OnceCell::const_new();
+        let start = || async { Broker::start(&[]).await.map(Arc::new) };
+        match SHARED.get_or_init(start).await {
+            Ok(broker) => Ok(Self {
+                broker: broker.clone(),
+            }),
+            Err(error) => Err(anyhow!("the shared broker did not start: {error:#}")),
+        }
+    }
+
+    /// A broker of the caller's own, to kill or to configure. It costs seconds of processor time.
+    pub async fn private(settings: &[(&str, &str)]) -> Result<Self> {
+        Ok(Self {
+            broker: Arc::new(Broker::start(settings).await?),
+        })
+    }
+
+    /// The `host:port` of the direct listener.
+    pub fn bootstrap(&self) -> String {
+        self.broker.address().to_string()
+    }
+
+    /// Leases a path to the broker that no other test uses.
+    pub async fn lane(&self) -> Result<Lane> {
+        self.broker.lanes().lease().await
+    }
+
+    /// Kills a private broker with SIGKILL.
+    pub fn kill(&mut self) -> Result<()> {
+        self.own_broker()?.kill();
+        Ok(())
+    }
+
+    /// Starts a killed broker with the same data and addresses.
+    pub async fn start_again(&mut self) -> Result<()> {
+        self.own_broker()?.launch().await
+    }
+
+    fn own_broker(&mut self) -> Result<&mut Broker> {
+        Arc::get_mut(&mut self.broker).context("other tests use this broker; start a private one")
+    }
+}
+
+impl Drop for Kafka {
+    fn drop(&mut self) {
+        // The shared broker is never dropped, so it would never show its log.
+        if Arc::strong_count(&self.broker) > 1 {
+            self.broker.show_log();
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! A TCP proxy that misbehaves on request.
+
+use std::io;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::tcp::{ReadHalf, WriteHalf};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+
+use crate::Port;
+
+#[derive(Clone, Copy, Debug)]
+struct Rules {
+    target: SocketAddr,
+    refusing: bool,
+    frozen: bool,
+    bytes_per_second: Option<u32>,
+    /// A connection ends when this differs from what it was at the start.
+    cuts: u64,
+}
+
+/// Forwards connections to a target, until dropped.
+#[derive(Debug)]
+pub struct Proxy {
+    address: SocketAddr,
+    rules: watch::Sender<Rules>,
+    _acceptor: JoinSet<()>,
+    _port: Option<Port>,
+}
+
+impl Proxy {
+    pub fn start(target: SocketAddr) -> Result<Self> {
+        let port = Port::reserve()?;
+        let proxy = Self::serve(std::net::TcpListener::bind(port.address())?, target)?;
+        Ok(Self {
+            _port: Some(port),
+            ..proxy
+        })
+    }
+
+    pub(crate) fn serve(listener: std::net::TcpListener, target: SocketAddr) -> Result<Self> {
+        listener.set_nonblocking(true)?;
+        let address = listener.local_addr()?;
+        let (rules, watched) = watch::channel(Rules {
+            target,
+            refusing: false,
+            frozen: false,
+            bytes_per_second: None,
+            cuts: 0,
+        });
+        let mut acceptor = JoinSet::new();
+        acceptor.spawn(accept(TcpListener::from_std(listener)?, watched));
+        Ok(Self {
+            address,
+            rules,
+            _acceptor: acceptor,
+            _port: None,
+        })
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Sends new connections to `target`. Open ones stay where they are, as with a Service.
+    pub fn move_to(&self, target: SocketAddr) {
+        self.rules.send_modify(|rules| rules.target = target);
+    }
+
+    /// Closes the open connections. New ones are served.
+    pub fn cut(&self) {
+        self.rules.send_modify(|rules| rules.cuts += 1);
+    }
+
+    /// Closes the open connections, and each new one at once, until [`heal`](Self::heal).
+    pub fn block(&self) {
+        self.refuse();
+        self.cut();
+    }
+
+    /// Closes each new connection at once, until [`heal`](Self::heal). Open ones go on.
+    pub fn refuse(&self) {
+        self.rules.send_modify(|rules| rules.refusing = true);
+    }
+
+    /// Passes on nothing, not even a close, on open and new connections, until [`heal`](Self::heal).
+    pub fn freeze(&self) {
+        self.rules.send_modify(|rules| rules.frozen = true);
+    }
+
+    /// Limits each direction of each connection, until [`heal`](Self::heal).
+    pub fn throttle(&self, bytes_per_second: u32) {
+        self.rules
+            .send_modify(|rules| rules.bytes_per_second = Some(bytes_per_second.max(1)));
+    }
+
+    /// Ends refusing, freezing and throttling. Bytes that were held go on their way.
+    pub fn heal(&self) {
+        self.rules.send_modify(|rules| {
+            rules.refusing = false;
+            rules.frozen = false;
+            rules.bytes_per_second = None;
+        });
+    }
+}
+
+async fn accept(listener: TcpListener, rules: watch::Receiver<Rules>) {
+    let mut connections = JoinSet::new();
+    loop {
+        let accepted = listener.accept().await;
+        while connections.try_join_next().is_some() {}
+        let at_start = *rules.borrow();
+        let (Ok((client, _)), false) = (accepted, at_start.refusing) else {
+            continue;
+        };
+        let rules = rules.clone();
+        connections.spawn(async move {
+            let mut watched = rules.clone();
+            tokio::select! {
+                biased;
+                _ = watched.wait_for(|now| now.cuts != at_start.cuts) => {}
+                _ = forward(client, at_start.target, rules) => {}
+            }
+        });
+    }
+}
+
+async fn forward(
+    mut client: TcpStream,
+    target: SocketAddr,
+    rules: watch::Receiver<Rules>,
+) -> io::Result<()> {
+    thawed(&mut rules.clone()).await?;
+    let mut server = TcpStream::connect(target).await?;
+    client.set_nodelay(true)?;
+    server.set_nodelay(true)?;
+    let (from_client, to_client) = client.split();
+    let (from_server, to_server) = server.split();
+    tokio::try_join!(
+        pump(from_client, to_server, rules.clone()),
+        pump(from_server, to_client, rules)
+    )
+    .map(drop)
+}
+
+async fn pump(
+    mut from: ReadHalf<'_>,
+    mut to: WriteHalf<'_>,
+    mut rules: watch::Receiver<Rules>,
+) -> io::Result<()> {
+    let mut buffer = vec![0; 64 * 1024];
+    loop {
+        // A twentieth of a second's worth at a time, so that a slow link does not look frozen.
+        let rate = rules.borrow().bytes_per_second;
+        let limit = rate.map_or(buffer.len(), |rate| {
+            (rate as usize / 20).clamp(1, buffer.len())
+        });
+        let read = from.read(&mut buffer[..limit]).await;
+        let rate = thawed(&mut rules).await?.bytes_per_second;
+        let length = read?;
+        if length == 0 {
+            return to.shutdown().await;
+        }
+        to.write_all(&buffer[..length]).await?;
+        if let Some(rate) = rate {
+            let pause = Duration::from_secs_f64(length as f64 / f64::from(rate));
+            let healed = rules.wait_for(|rules| rules.bytes_per_second.is_none());
+            let _ = tokio::time::timeout(pause, healed).await;
+        }
+    }
+}
+
+async fn thawed(rules: &mut watch::Receiver<Rules>) -> io::Result<Rules> {
+    let rules = rules.wait_for(|rules| !rules.frozen).await;
+    rules.map(|rules| *rules).map_err(io::Error::other)
+}

@@ -1,0 +1,185 @@
+//! Programs by pinned package name, installed on first use.
+
+use std::env;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, bail, ensure};
+use nix::unistd::geteuid;
+
+use crate::cache;
+use crate::process::run;
+
+const KAFKA_VERSION: &str = "4.4.0";
+const JAVA: &[&str] = &["openjdk=17", "maven=3.9"];
+const KUBERNETES: &[&str] = &["kubernetes-server=1.34", "kubernetes-node=1.34", "etcd=3.4"];
+
+/// The directory of PostgreSQL's programs.
+pub async fn postgres(version: u32) -> Result<PathBuf> {
+    conda(
+        &format!("postgres{version}"),
+        &[&format!("postgresql={version}")],
+    )
+    .await
+}
+
+/// The directory of etcd, the control plane, the kubelet and kube-proxy.
+pub async fn kubernetes() -> Result<PathBuf> {
+    conda("kubernetes", KUBERNETES).await
+}
+
+/// The path of `kubectl`, `helm`, `kustomize`, `shellcheck` or `pgbouncer`.
+pub async fn program(name: &str) -> Result<PathBuf> {
+    let package = match name {
+        "kubectl" => "kubernetes-client=1.34",
+        "helm" => "kubernetes-helm=4.2",
+        "kustomize" => "kustomize=5.8",
+        "shellcheck" => "shellcheck=0.11",
+        "pgbouncer" => {
+            debian(&[("pgbouncer", "pgbouncer")]).await?;
+            return find(name).context("pgbouncer is not on PATH");
+        }
+        _ => bail!("no package is pinned for {name}; add one in {}", file!()),
+    };
+    Ok(conda(name, &[package]).await?.join(name))
+}
+
+/// A program of this workspace, from the target directory that holds the running executable.
+pub fn built(name: &str) -> Result<PathBuf> {
+    let executable = env::current_exe()?;
+    let mut candidates = executable
+        .ancestors()
+        .skip(1)
+        .take(2)
+        .map(|parent| parent.join(name));
+    candidates
+        .find(|path| path.is_file())
+        .with_context(|| format!("{name} is not built; run `cargo build --workspace`"))
+}
+
+/// The root of the checkout.
+pub fn repository() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("")
+}
+
+/// A JVM with Kafka's broker and tools on its class path. Add a main class and its arguments.
+pub async fn kafka() -> Result<Command> {
+    let java = java().await?;
+    let pom = kafka_pom();
+    let libraries = cache::entry("kafka", &pom, |directory| {
+        let (java, pom) = (&java, &pom);
+        async move {
+            fs::write(directory.join("pom.xml"), pom)?;
+            let mut maven = Command::new(java.join("bin/mvn"));
+            maven
+                .current_dir(&directory)
+                .env("JAVA_HOME", java.join("lib/jvm"))
+                .args(["-q", "-B", "dependency:copy-dependencies"])
+                .args(["-DoutputDirectory=libs", "-DincludeScope=runtime"]);
+            run(&mut maven).await.map(drop)
+        }
+    })
+    .await?;
+    let mut command = Command::new(java.join("lib/jvm/bin/java"));
+    // These JVMs are short-lived and share few cores, so they are tuned to start cheaply.
+    command
+        .args([
+            "-Xmx768m",
+            "-XX:+UseSerialGC",
+            "-XX:TieredStopAtLevel=1",
+            "-XX:-UsePerfData",
+        ])
+        .args(["-Dorg.slf4j.simpleLogger.defaultLogLevel=warn", "-cp"])
+        .arg(libraries.join("libs/*"));
+    Ok(command)
+}
+
+/// The prefix of the JDK and Maven. The machine's own may be too old for Kafka, or a bare runtime.
+async fn java() -> Result<PathBuf> {
+    Ok(conda("java", JAVA).await?.with_file_name(""))
+}
+
+fn kafka_pom() -> String {
+    let dependencies = [
+        ("org.apache.kafka", "kafka_2.13", KAFKA_VERSION),
+        ("org.apache.kafka", "kafka-tools", KAFKA_VERSION),
+        ("org.slf4j", "slf4j-simple", "1.7.36"),
+    ]
+    .map(|(group, artifact, version)| {
+        format!(
+            "<dependency><groupId>{group}</groupId><artifactId>{artifact}</artifactId>\
+             <version>{version}</version></dependency>"
+        )
+    });
+    format!(
+        "<project><modelVersion>4.0.0</modelVersion><groupId>local</groupId>\
+         <artifactId>kafka</artifactId><version>1</version>\
+         <dependencies>{}</dependencies></project>",
+        dependencies.concat()
+    )
+}
+
+/// Installs conda-forge packages into a prefix of their own, and returns its `bin`.
+async fn conda(name: &str, packages: &[&str]) -> Result<PathBuf> {
+    let entry = cache::entry(name, &packages.join(" "), |directory| async move {
+        let micromamba = find("micromamba").with_context(|| {
+            format!("micromamba is needed to install {packages:?}; put it on PATH")
+        })?;
+        // All prefixes share one package cache.
+        let _lock = cache::lock("micromamba").await?;
+        let mut command = Command::new(micromamba);
+        command
+            .args([
+                "create",
+                "--yes",
+                "--quiet",
+                "--override-channels",
+                "--channel=conda-forge",
+            ])
+            .arg("--root-prefix")
+            .arg(cache::directory()?.join("micromamba"))
+            .arg("--prefix")
+            .arg(directory.join("prefix"))
+            .args(packages);
+        run(&mut command).await.map(drop)
+    });
+    Ok(entry.await?.join("prefix/bin"))
+}
+
+/// Makes sure of system packages, each given with a program (or absolute path) that it brings.
+pub async fn debian(packages: &[(&str, &str)]) -> Result<()> {
+    let _lock = cache::lock("apt").await?;
+    let missing = packages
+        .iter()
+        .filter(|(_, program)| find(program).is_none());
+    let missing: Vec<_> = missing.map(|(package, _)| *package).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    let names = missing.join(" ");
+    ensure!(
+        geteuid().is_root() && find("apt-get").is_some(),
+        "missing system packages: {names}. On Debian or Ubuntu: sudo apt-get install {names}"
+    );
+    eprintln!("installing {names}");
+    // One unreachable source fails the update, yet may not be needed: the install decides.
+    if let Err(error) = run(Command::new("apt-get").arg("update")).await {
+        eprintln!("{error:#}");
+    }
+    let mut install = Command::new("apt-get");
+    install
+        .env("DEBIAN_FRONTEND", "noninteractive")
+        .args(["install", "--yes", "--no-install-recommends"])
+        .args(missing);
+    run(&mut install).await.map(drop)
+}
+
+/// Looks on `PATH`, and in the `sbin` directories that an ordinary user's `PATH` leaves out.
+pub(crate) fn find(program: &str) -> Option<PathBuf> {
+    let path = env::var_os("PATH").unwrap_or_default();
+    env::split_paths(&path)
+        .chain(["/usr/sbin".into(), "/sbin".into()])
+        .map(|directory| directory.join(program))
+        .find(|candidate| candidate.is_file())
+}

@@ -1,0 +1,3 @@
+//! Scenarios with real PostgreSQL and Kafka, and no Kubernetes. One binary, so one shared broker.
+
+mod harness;
