@@ -7,11 +7,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 
 pub(crate) fn directory() -> Result<PathBuf> {
-    let variable = |name| {
-        env::var_os(name)
-            .filter(|value| !value.is_empty())
-            .map(PathBuf::from)
-    };
+    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let directory = variable("OUTBOX_CACHE")
         .or_else(|| Some(variable("XDG_CACHE_HOME")?.join("outbox-operator")))
         .or_else(|| Some(env::home_dir()?.join(".cache/outbox-operator")))
@@ -51,9 +47,7 @@ where
             fs::remove_dir_all(&path)?;
         }
         fs::create_dir(&path)?;
-        build(path.clone())
-            .await
-            .with_context(|| format!("preparing {name}"))?;
+        build(path.clone()).await.with_context(|| format!("preparing {name}"))?;
         fs::write(marker, recipe)?;
     }
     Ok(path)

@@ -34,10 +34,7 @@ impl Authority {
         builder.append_extension(BasicConstraints::new().critical().ca().build()?)?;
         builder.append_extension(KeyUsage::new().critical().key_cert_sign().build()?)?;
         builder.sign(&key, MessageDigest::sha256())?;
-        Ok(Self {
-            certificate: builder.build(),
-            key,
-        })
+        Ok(Self { certificate: builder.build(), key })
     }
 
     /// The authority's own certificate in PEM, for those who are to trust it.

@@ -37,22 +37,15 @@ pub struct Report {
 impl Report {
     /// `records` must be in the order of their offsets within each partition.
     pub(crate) fn compare(events: &[Event], records: &[Record]) -> Self {
-        let mut report = Self {
-            committed: events.len(),
-            ..Self::default()
-        };
-        let by_id: HashMap<_, _> = events
-            .iter()
-            .map(|event| (event.id.as_str(), event))
-            .collect();
+        let mut report = Self { committed: events.len(), ..Self::default() };
+        let by_id: HashMap<_, _> = events.iter().map(|event| (event.id.as_str(), event)).collect();
         let mut delivered = HashSet::new();
         let mut partition_and_rank_by_key = HashMap::new();
         for record in records {
             let Some(id) = record.header("id") else {
-                report.phantom.push(format!(
-                    "partition {} offset {}",
-                    record.partition, record.offset
-                ));
+                report
+                    .phantom
+                    .push(format!("partition {} offset {}", record.partition, record.offset));
                 continue;
             };
             let first = delivered.insert(id);
@@ -63,26 +56,20 @@ impl Report {
                 report.phantom.extend(first.then(|| id.into()));
                 continue;
             };
-            let digest = record
-                .value
-                .as_deref()
-                .map(|value| openssl::sha::sha256(value).to_vec());
+            let digest = record.value.as_deref().map(|value| openssl::sha::sha256(value).to_vec());
             if record.key_text() != event.key.as_deref() || digest != event.payload_sha256 {
                 report.altered.push(id.into());
             }
             if let (true, Some(key), Some(rank)) = (first, &event.key, event.rank) {
-                let (partition, highest) = partition_and_rank_by_key
-                    .entry(key)
-                    .or_insert((record.partition, rank));
+                let (partition, highest) =
+                    partition_and_rank_by_key.entry(key).or_insert((record.partition, rank));
                 if record.partition != *partition || rank < *highest {
                     report.out_of_order.push(id.into());
                 }
                 *highest = rank.max(*highest);
             }
         }
-        let missing = events
-            .iter()
-            .filter(|event| !delivered.contains(event.id.as_str()));
+        let missing = events.iter().filter(|event| !delivered.contains(event.id.as_str()));
         report.missing = missing.map(|event| event.id.clone()).collect();
         report
     }
@@ -90,12 +77,7 @@ impl Report {
     /// Fails on any difference but repeats, and on an empty table, which would prove nothing.
     pub fn at_least_once(&self) -> Result<()> {
         ensure!(self.committed > 0, "nothing was committed: {self:?}");
-        let faults = [
-            &self.missing,
-            &self.phantom,
-            &self.out_of_order,
-            &self.altered,
-        ];
+        let faults = [&self.missing, &self.phantom, &self.out_of_order, &self.altered];
         ensure!(faults.iter().all(|ids| ids.is_empty()), "{self:?}");
         Ok(())
     }
@@ -121,11 +103,7 @@ impl fmt::Debug for Report {
         ] {
             write!(formatter, ", {} {kind}", ids.len())?;
             if !ids.is_empty() {
-                write!(
-                    formatter,
-                    " (such as {})",
-                    ids[..ids.len().min(3)].join(", ")
-                )?;
+                write!(formatter, " (such as {})", ids[..ids.len().min(3)].join(", "))?;
             }
         }
         Ok(())
@@ -163,9 +141,7 @@ mod tests {
 
     #[test]
     fn keys_may_interleave_freely() {
-        compare("a1 a2 b1 b2", "b1 a1 b2 a2")
-            .exactly_once()
-            .unwrap();
+        compare("a1 a2 b1 b2", "b1 a1 b2 a2").exactly_once().unwrap();
     }
 
     #[test]
@@ -199,10 +175,7 @@ mod tests {
 
     #[test]
     fn a_key_in_two_partitions_is_out_of_order() {
-        let strayed = Record {
-            partition: 1,
-            ..record("a2")
-        };
+        let strayed = Record { partition: 1, ..record("a2") };
         let report = Report::compare(&[event("a1"), event("a2")], &[record("a1"), strayed]);
         assert_eq!(report.out_of_order, ["a2"]);
     }
@@ -210,18 +183,9 @@ mod tests {
     #[test]
     fn finds_a_wrong_key_a_wrong_value_and_a_record_without_id() {
         let records = [
-            Record {
-                key: None,
-                ..record("a1")
-            },
-            Record {
-                value: Some("{}".into()),
-                ..record("a2")
-            },
-            Record {
-                offset: 2,
-                ..Record::default()
-            },
+            Record { key: None, ..record("a1") },
+            Record { value: Some("{}".into()), ..record("a2") },
+            Record { offset: 2, ..Record::default() },
         ];
         let report = Report::compare(&[event("a1"), event("a2")], &records);
         assert_eq!(report.altered, ["a1", "a2"]);

@@ -27,11 +27,7 @@ impl Manifest {
                 "kafka": {"bootstrapServers": {"value": bootstrap_servers}},
             },
         });
-        Self {
-            pipeline,
-            secrets: BTreeMap::new(),
-        }
-        .secret("shop-app", "uri", uri)
+        Self { pipeline, secrets: BTreeMap::new() }.secret("shop-app", "uri", uri)
     }
 
     /// Applies a JSON merge patch to the whole resource: objects merge, and `null` removes.
@@ -50,10 +46,7 @@ impl Manifest {
     /// Sets one key of a Secret.
     #[must_use]
     pub fn secret(mut self, name: &str, key: &str, value: &str) -> Self {
-        self.secrets
-            .entry(name.into())
-            .or_default()
-            .insert(key.into(), value.into());
+        self.secrets.entry(name.into()).or_default().insert(key.into(), value.into());
         self
     }
 

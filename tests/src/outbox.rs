@@ -35,10 +35,7 @@ pub struct Outbox {
 impl Outbox {
     /// Events in `outbox_events` whose aggregate type, and so whose topic, no other test uses.
     pub fn unique(prefix: &str) -> Self {
-        Self {
-            table: "outbox_events".into(),
-            aggregate_type: unique(prefix),
-        }
+        Self { table: "outbox_events".into(), aggregate_type: unique(prefix) }
     }
 
     pub fn topic(&self) -> String {
@@ -63,8 +60,7 @@ impl Outbox {
 
     /// Inserts a ranked event, and returns its id.
     pub async fn insert(&self, client: &impl GenericClient, key: &str) -> Result<String> {
-        self.insert_payload(client, key, &json!({"rank": take_ranks(1)}))
-            .await
+        self.insert_payload(client, key, &json!({"rank": take_ranks(1)})).await
     }
 
     /// Inserts an event of type `Created` with exactly this payload, and returns its id.
@@ -78,9 +74,7 @@ impl Outbox {
             "INSERT INTO {} ({COLUMNS}) VALUES (gen_random_uuid(), $1, $2, 'Created', $3) RETURNING id::text",
             self.table
         );
-        let row = client
-            .query_one(&insert, &[&self.aggregate_type, &key, payload])
-            .await?;
+        let row = client.query_one(&insert, &[&self.aggregate_type, &key, payload]).await?;
         Ok(row.try_get(0)?)
     }
 
@@ -100,9 +94,7 @@ impl Outbox {
              FROM generate_series(0, {count} - 1) n",
             self.table
         );
-        client
-            .execute(&insert, &[&self.aggregate_type, &take_ranks(count)])
-            .await?;
+        client.execute(&insert, &[&self.aggregate_type, &take_ranks(count)]).await?;
         Ok(())
     }
 
@@ -112,10 +104,7 @@ impl Outbox {
         let (aggregate_type, key, first) =
             (quote(&self.aggregate_type), quote(key), take_ranks(count));
         let line = |rank| {
-            let (id, payload) = (
-                fastrand::u128(..),
-                quote(&json!({"rank": rank}).to_string()),
-            );
+            let (id, payload) = (fastrand::u128(..), quote(&json!({"rank": rank}).to_string()));
             format!("{id:032x},{aggregate_type},{key},Created,{payload}\n")
         };
         let lines: String = (first..first + i64::from(count)).map(line).collect();
@@ -147,22 +136,14 @@ impl Outbox {
         deadline: Duration,
     ) -> Result<Report> {
         let (events, topic) = (self.committed(client).await?, self.topic());
-        eventually(
-            &format!("{topic} has every committed event"),
-            deadline,
-            || async {
-                // Counting is far cheaper than reading.
-                let count = kafka.count(&topic).await?;
-                ensure!(
-                    count >= events.len(),
-                    "it has {count} records for {} events",
-                    events.len()
-                );
-                let report = Report::compare(&events, &kafka.read(&topic).await?);
-                ensure!(report.missing.is_empty(), "{report:?}");
-                Ok(report)
-            },
-        )
+        eventually(&format!("{topic} has every committed event"), deadline, || async {
+            // Counting is far cheaper than reading.
+            let count = kafka.count(&topic).await?;
+            ensure!(count >= events.len(), "it has {count} records for {} events", events.len());
+            let report = Report::compare(&events, &kafka.read(&topic).await?);
+            ensure!(report.missing.is_empty(), "{report:?}");
+            Ok(report)
+        })
         .await
     }
 

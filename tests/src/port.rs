@@ -41,10 +41,7 @@ impl Port {
         let probe = TcpSocket::new_v4()?;
         probe.set_reuseaddr(true)?;
         probe.bind(address)?;
-        Ok(Self {
-            address,
-            _lock: lock,
-        })
+        Ok(Self { address, _lock: lock })
     }
 
     pub fn address(&self) -> SocketAddr {

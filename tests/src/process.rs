@@ -102,17 +102,8 @@ pub(crate) async fn run_with_input(command: &mut Command, input: &str) -> Result
     fs::write(&file, input)?;
     let input = file.reopen()?;
     file.close()?;
-    let Finished {
-        status,
-        stdout,
-        stderr,
-    } = finish(command, input.into()).await?;
-    ensure!(
-        status.success(),
-        "{command:?}: {status}\n{}\n{}",
-        tail(&stdout),
-        tail(&stderr)
-    );
+    let Finished { status, stdout, stderr } = finish(command, input.into()).await?;
+    ensure!(status.success(), "{command:?}: {status}\n{}\n{}", tail(&stdout), tail(&stderr));
     Ok(stdout)
 }
 
@@ -170,11 +161,7 @@ impl Process {
 
     /// `None` while it runs.
     pub fn exit_status(&self) -> Result<Option<ExitStatus>> {
-        Ok(self
-            .child
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .try_wait()?)
+        Ok(self.child.lock().unwrap_or_else(PoisonError::into_inner).try_wait()?)
     }
 
     /// Fails if it has already exited, when its id may be another's.
@@ -186,11 +173,9 @@ impl Process {
     /// Waits for its exit.
     pub async fn exited(&self, deadline: Duration) -> Result<ExitStatus> {
         let what = format!("{} exits", self.name);
-        eventually(&what, deadline, || async {
-            self.exit_status()?.context("still running")
-        })
-        .await
-        .map_err(|error| self.explain(&error))
+        eventually(&what, deadline, || async { self.exit_status()?.context("still running") })
+            .await
+            .map_err(|error| self.explain(&error))
     }
 
     /// Like [`eventually`], but gives up when the process exits, and adds its log to the error.
@@ -207,10 +192,7 @@ impl Process {
                 }
             }
         });
-        outcome
-            .await
-            .flatten()
-            .map_err(|error| self.explain(&error))
+        outcome.await.flatten().map_err(|error| self.explain(&error))
     }
 
     /// All that it has written to standard output and standard error.
@@ -266,11 +248,8 @@ mod tests {
     #[tokio::test]
     async fn a_frozen_process_ends_when_the_pipe_from_its_owner_closes() -> Result<()> {
         let scratch = Scratch::new("process")?;
-        let mut process = Process::spawn(
-            "sleep",
-            Command::new("sleep").arg("600"),
-            &scratch.join("log"),
-        )?;
+        let mut process =
+            Process::spawn("sleep", Command::new("sleep").arg("600"), &scratch.join("log"))?;
         process.signal(Signal::SIGSTOP)?;
         drop(process._group.leader.stdin.take());
         let status = process.exited(DEADLINE).await?;
@@ -286,10 +265,7 @@ mod tests {
         let process = Process::spawn("sh", &mut command, &scratch.join("log"))?;
         let wait = process.until("it listens", || async { Err::<(), _>(anyhow!("refused")) });
         let message = wait.await.unwrap_err().to_string();
-        assert!(
-            message.contains("exit status: 3") && message.contains("last words"),
-            "{message}"
-        );
+        assert!(message.contains("exit status: 3") && message.contains("last words"), "{message}");
         Ok(())
     }
 }

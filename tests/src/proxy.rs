@@ -36,10 +36,7 @@ impl Proxy {
     pub fn start(target: SocketAddr) -> Result<Self> {
         let port = Port::reserve()?;
         let proxy = Self::serve(std::net::TcpListener::bind(port.address())?, target)?;
-        Ok(Self {
-            _port: Some(port),
-            ..proxy
-        })
+        Ok(Self { _port: Some(port), ..proxy })
     }
 
     pub(crate) fn serve(listener: std::net::TcpListener, target: SocketAddr) -> Result<Self> {
@@ -54,12 +51,7 @@ impl Proxy {
         });
         let mut acceptor = JoinSet::new();
         acceptor.spawn(accept(TcpListener::from_std(listener)?, watched));
-        Ok(Self {
-            address,
-            rules,
-            _acceptor: acceptor,
-            _port: None,
-        })
+        Ok(Self { address, rules, _acceptor: acceptor, _port: None })
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -94,8 +86,7 @@ impl Proxy {
 
     /// Limits each direction of each connection, until [`heal`](Self::heal).
     pub fn throttle(&self, bytes_per_second: u32) {
-        self.rules
-            .send_modify(|rules| rules.bytes_per_second = Some(bytes_per_second.max(1)));
+        self.rules.send_modify(|rules| rules.bytes_per_second = Some(bytes_per_second.max(1)));
     }
 
     /// Ends refusing, freezing and throttling. Bytes that were held go on their way.
@@ -156,9 +147,7 @@ async fn pump(
     loop {
         // A twentieth of a second's worth at a time, so that a slow link does not look frozen.
         let rate = rules.borrow().bytes_per_second;
-        let limit = rate.map_or(buffer.len(), |rate| {
-            (rate as usize / 20).clamp(1, buffer.len())
-        });
+        let limit = rate.map_or(buffer.len(), |rate| (rate as usize / 20).clamp(1, buffer.len()));
         let read = from.read(&mut buffer[..limit]).await;
         let rate = thawed(&mut rules).await?.bytes_per_second;
         let length = read?;

@@ -43,11 +43,7 @@ impl Relay {
         adjust(command.args(["--listen", &port.address().to_string()]));
         let name = format!("the relay at {}", port.address());
         let process = Process::spawn(&name, &mut command, &scratch.join("log"))?;
-        Ok(Self {
-            process,
-            port,
-            scratch,
-        })
+        Ok(Self { process, port, scratch })
     }
 
     /// Runs `outbox-relay check` to its end.
@@ -81,9 +77,7 @@ impl Relay {
             let body = String::from_utf8(body.collect().await?.to_bytes().into())?;
             Ok((head.status.as_u16(), body))
         };
-        timeout(HTTP_TIMEOUT, exchange)
-            .await
-            .with_context(|| format!("no answer to GET {path}"))?
+        timeout(HTTP_TIMEOUT, exchange).await.with_context(|| format!("no answer to GET {path}"))?
     }
 
     /// The answer of `/status`.
@@ -120,17 +114,12 @@ impl Relay {
 
     /// Waits until its role is `Leader`, `Standby` or `Starting`, and returns the status.
     pub async fn role(&self, role: &str) -> Result<Value> {
-        self.until(&format!("its role is {role}"), |status| {
-            status["role"] == role
-        })
-        .await
+        self.until(&format!("its role is {role}"), |status| status["role"] == role).await
     }
 
     async fn until_condition(&self, kind: &str, field: &str, value: &str) -> Result<Value> {
         let what = format!("the {field} of {kind} is {value}");
-        let status = self
-            .until(&what, |status| condition(status, kind)[field] == value)
-            .await?;
+        let status = self.until(&what, |status| condition(status, kind)[field] == value).await?;
         Ok(condition(&status, kind).clone())
     }
 
@@ -153,10 +142,7 @@ impl Relay {
     pub async fn terminate(&self) -> Result<()> {
         self.process.signal(Signal::SIGTERM)?;
         let status = self.exited().await?;
-        ensure!(
-            status.success(),
-            "after SIGTERM the relay ended with {status}"
-        );
+        ensure!(status.success(), "after SIGTERM the relay ended with {status}");
         Ok(())
     }
 
@@ -190,23 +176,15 @@ impl Relay {
     pub fn peak_memory(&self) -> Result<u64> {
         self.process.ensure_running()?;
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.process.id()))?;
-        let peak = status
-            .lines()
-            .find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
-        Ok(peak
-            .context("the kernel reports no VmHWM")?
-            .trim()
-            .parse::<u64>()?
-            * 1024)
+        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
+        Ok(peak.context("the kernel reports no VmHWM")?.trim().parse::<u64>()? * 1024)
     }
 }
 
 /// The condition of type `kind` in a status, or null.
 pub(crate) fn condition<'a>(status: &'a Value, kind: &str) -> &'a Value {
     let mut conditions = status["conditions"].as_array().into_iter().flatten();
-    conditions
-        .find(|condition| condition["type"] == kind)
-        .unwrap_or(&Value::Null)
+    conditions.find(|condition| condition["type"] == kind).unwrap_or(&Value::Null)
 }
 
 fn command(subcommand: &str, manifest: &Manifest, scratch: &Scratch) -> Result<Command> {
@@ -216,9 +194,7 @@ fn command(subcommand: &str, manifest: &Manifest, scratch: &Scratch) -> Result<C
         }
     }
     let mut command = Command::new(tools::built("outbox-relay")?);
-    command
-        .arg(subcommand)
-        .arg(scratch.write("pipeline.yaml", manifest.yaml()?)?);
+    command.arg(subcommand).arg(scratch.write("pipeline.yaml", manifest.yaml()?)?);
     command.arg("--secrets-dir").arg(scratch.join("secrets"));
     // A developer's own libpq settings must not steer a test.
     let is_libpq = |name: &OsString| name.as_encoded_bytes().starts_with(b"PG");
@@ -229,7 +205,5 @@ fn command(subcommand: &str, manifest: &Manifest, scratch: &Scratch) -> Result<C
 }
 
 fn write_secret(scratch: &Scratch, name: &str, key: &str, value: &str) -> Result<()> {
-    scratch
-        .write(Path::new("secrets").join(name).join(key), value)
-        .map(drop)
+    scratch.write(Path::new("secrets").join(name).join(key), value).map(drop)
 }

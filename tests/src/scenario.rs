@@ -88,9 +88,7 @@ mod tests {
     #[tokio::test]
     async fn a_wait_in_vain_names_its_goal_and_the_last_error() {
         let deadline = Duration::from_millis(30);
-        let wait = eventually("pigs fly", deadline, || async {
-            Err::<(), _>(anyhow!("no wings"))
-        });
+        let wait = eventually("pigs fly", deadline, || async { Err::<(), _>(anyhow!("no wings")) });
         let message = format!("{:#}", wait.await.unwrap_err());
         assert_eq!(message, "waited 30ms in vain until pigs fly: no wings");
     }
@@ -98,10 +96,6 @@ mod tests {
     #[tokio::test]
     async fn an_attempt_that_hangs_is_cut_off() {
         let hang = std::future::pending::<Result<()>>;
-        assert!(
-            eventually("never", Duration::from_millis(30), hang)
-                .await
-                .is_err()
-        );
+        assert!(eventually("never", Duration::from_millis(30), hang).await.is_err());
     }
 }

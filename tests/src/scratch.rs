@@ -44,9 +44,7 @@ impl Scratch {
         fs::create_dir_all(path.parent().unwrap_or(self.path()))?;
         let draft = tempfile::NamedTempFile::new_in(self.path())?;
         fs::write(&draft, contents)?;
-        draft
-            .persist(&path)
-            .with_context(|| format!("writing {}", path.display()))?;
+        draft.persist(&path).with_context(|| format!("writing {}", path.display()))?;
         Ok(path)
     }
 }
@@ -59,10 +57,7 @@ fn root() -> Result<PathBuf> {
     let path = tempfile::Builder::new().prefix("outbox-").tempdir()?.keep();
     // A server that is still dying may add a file, and so fail the first removal.
     let sweeper = Command::new("sh")
-        .args([
-            "-c",
-            r#"read -r _; rm -rf "$0" || { sleep 3; rm -rf "$0"; }"#,
-        ])
+        .args(["-c", r#"read -r _; rm -rf "$0" || { sleep 3; rm -rf "$0"; }"#])
         .arg(&path)
         .process_group(0)
         .stdin(Stdio::piped())

@@ -17,11 +17,7 @@ const KUBERNETES: &[&str] = &["kubernetes-server=1.34", "kubernetes-node=1.34", 
 
 /// The directory of PostgreSQL's programs.
 pub async fn postgres(version: u32) -> Result<PathBuf> {
-    conda(
-        &format!("postgres{version}"),
-        &[&format!("postgresql={version}")],
-    )
-    .await
+    conda(&format!("postgres{version}"), &[&format!("postgresql={version}")]).await
 }
 
 /// The directory of etcd, the control plane, the kubelet and kube-proxy.
@@ -48,11 +44,7 @@ pub async fn program(name: &str) -> Result<PathBuf> {
 /// A program of this workspace, from the target directory that holds the running executable.
 pub fn built(name: &str) -> Result<PathBuf> {
     let executable = env::current_exe()?;
-    let mut candidates = executable
-        .ancestors()
-        .skip(1)
-        .take(2)
-        .map(|parent| parent.join(name));
+    let mut candidates = executable.ancestors().skip(1).take(2).map(|parent| parent.join(name));
     candidates
         .find(|path| path.is_file())
         .with_context(|| format!("{name} is not built; run `cargo build --workspace`"))
@@ -84,12 +76,7 @@ pub async fn kafka() -> Result<Command> {
     let mut command = Command::new(java.join("lib/jvm/bin/java"));
     // These JVMs are short-lived and share few cores, so they are tuned to start cheaply.
     command
-        .args([
-            "-Xmx768m",
-            "-XX:+UseSerialGC",
-            "-XX:TieredStopAtLevel=1",
-            "-XX:-UsePerfData",
-        ])
+        .args(["-Xmx768m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-XX:-UsePerfData"])
         .args(["-Dorg.slf4j.simpleLogger.defaultLogLevel=warn", "-cp"])
         .arg(libraries.join("libs/*"));
     Ok(command)
@@ -130,13 +117,7 @@ async fn conda(name: &str, packages: &[&str]) -> Result<PathBuf> {
         let _lock = cache::lock("micromamba").await?;
         let mut command = Command::new(micromamba);
         command
-            .args([
-                "create",
-                "--yes",
-                "--quiet",
-                "--override-channels",
-                "--channel=conda-forge",
-            ])
+            .args(["create", "--yes", "--quiet", "--override-channels", "--channel=conda-forge"])
             .arg("--root-prefix")
             .arg(cache::directory()?.join("micromamba"))
             .arg("--prefix")
@@ -150,9 +131,7 @@ async fn conda(name: &str, packages: &[&str]) -> Result<PathBuf> {
 /// Makes sure of system packages, each given with a program (or absolute path) that it brings.
 pub async fn debian(packages: &[(&str, &str)]) -> Result<()> {
     let _lock = cache::lock("apt").await?;
-    let missing = packages
-        .iter()
-        .filter(|(_, program)| find(program).is_none());
+    let missing = packages.iter().filter(|(_, program)| find(program).is_none());
     let missing: Vec<_> = missing.map(|(package, _)| *package).collect();
     if missing.is_empty() {
         return Ok(());

@@ -51,11 +51,7 @@ impl Default for Workload {
 impl Workload {
     /// A light load of up to 100 transactions a second, to run until [`Writers::stop`].
     pub fn steady() -> Self {
-        Self {
-            transactions: u64::MAX,
-            pause: Duration::from_millis(80),
-            ..Self::default()
-        }
+        Self { transactions: u64::MAX, pause: Duration::from_millis(80), ..Self::default() }
     }
 
     /// Starts writing. The table must exist. See [`Postgres::uri_at`](crate::Postgres::uri_at)
@@ -99,31 +95,24 @@ impl Writers {
     /// Waits until `count` more transactions have committed.
     pub async fn commit_more(&self, count: u64) -> Result<()> {
         let goal = self.committed() + count;
-        eventually(
-            &format!("{goal} transactions have committed"),
-            DEADLINE,
-            || async {
-                ensure!(self.committed() >= goal, "{} have", self.committed());
-                Ok(())
-            },
-        )
+        eventually(&format!("{goal} transactions have committed"), DEADLINE, || async {
+            ensure!(self.committed() >= goal, "{} have", self.committed());
+            Ok(())
+        })
         .await
     }
 
     /// Lets open transactions end, and returns [`committed`](Self::committed).
     pub async fn stop(self) -> Result<u64> {
         self.shared.stopping.store(true, Relaxed);
-        timeout(DEADLINE, self.finish())
-            .await
-            .context("a writer is stuck")?
+        timeout(DEADLINE, self.finish()).await.context("a writer is stuck")?
     }
 
     /// Waits until the workload reaches its count or time, and returns [`committed`](Self::committed).
     pub async fn finish(mut self) -> Result<u64> {
         let end = self.shared.end + DEADLINE;
-        while let Some(outcome) = timeout_at(end, self.tasks.join_next())
-            .await
-            .context("a writer is stuck")?
+        while let Some(outcome) =
+            timeout_at(end, self.tasks.join_next()).await.context("a writer is stuck")?
         {
             outcome?.context("a writer failed")?;
         }
@@ -175,12 +164,7 @@ impl Shared {
     }
 
     async fn transact(&self, client: &mut Client) -> Result<()> {
-        let Workload {
-            keys,
-            max_writes,
-            pause,
-            ..
-        } = self.workload;
+        let Workload { keys, max_writes, pause, .. } = self.workload;
         let writes = fastrand::u32(1..=max_writes);
         let mut keys: Vec<_> = (0..writes).map(|_| fastrand::u32(..keys)).collect();
         // Locks taken in one order cannot deadlock.
@@ -212,11 +196,7 @@ impl Shared {
     async fn write_event(&self, transaction: &Transaction<'_>, number: u32) -> Result<()> {
         let key = format!("key-{number}");
         if !self.workload.lock_aggregates {
-            return self
-                .outbox
-                .insert_payload(transaction, &key, &json!({}))
-                .await
-                .map(drop);
+            return self.outbox.insert_payload(transaction, &key, &json!({})).await.map(drop);
         }
         let lock = format!("SELECT pg_advisory_xact_lock(hashtext('workload'), {number})");
         transaction.batch_execute(&lock).await?;
@@ -232,19 +212,17 @@ fn one_in(chances: u32) -> bool {
 }
 
 fn is_outage(error: &anyhow::Error) -> bool {
-    error
-        .downcast_ref::<tokio_postgres::Error>()
-        .is_some_and(|error| match error.code() {
-            Some(code) => [
-                SqlState::ADMIN_SHUTDOWN,
-                SqlState::CRASH_SHUTDOWN,
-                SqlState::READ_ONLY_SQL_TRANSACTION,
-            ]
-            .contains(code),
-            None => {
-                error.is_closed()
-                    || std::error::Error::source(error)
-                        .is_some_and(|cause| cause.is::<std::io::Error>())
-            }
-        })
+    error.downcast_ref::<tokio_postgres::Error>().is_some_and(|error| match error.code() {
+        Some(code) => [
+            SqlState::ADMIN_SHUTDOWN,
+            SqlState::CRASH_SHUTDOWN,
+            SqlState::READ_ONLY_SQL_TRANSACTION,
+        ]
+        .contains(code),
+        None => {
+            error.is_closed()
+                || std::error::Error::source(error)
+                    .is_some_and(|cause| cause.is::<std::io::Error>())
+        }
+    })
 }

@@ -44,25 +44,12 @@ impl Broker {
         let (port, controller_port) = (Port::reserve()?, Port::reserve()?);
         let (lanes, scratch) = (Lanes::reserve()?, Scratch::new("kafka")?);
         let mut properties = properties(port.address(), controller_port.address(), &lanes.routes());
-        properties.extend(
-            settings
-                .iter()
-                .map(|(name, value)| format!("{name}={value}\n")),
-        );
+        properties.extend(settings.iter().map(|(name, value)| format!("{name}={value}\n")));
         scratch.write("broker.properties", properties)?;
         let storage = formatted_storage().await?;
-        run(Command::new("cp")
-            .arg("-R")
-            .arg(storage)
-            .arg(scratch.join("data")))
-        .await?;
-        let mut broker = Self {
-            process: None,
-            port,
-            _controller_port: controller_port,
-            lanes,
-            scratch,
-        };
+        run(Command::new("cp").arg("-R").arg(storage).arg(scratch.join("data"))).await?;
+        let mut broker =
+            Self { process: None, port, _controller_port: controller_port, lanes, scratch };
         broker.launch().await?;
         Ok(broker)
     }
@@ -70,14 +57,10 @@ impl Broker {
     pub(super) async fn launch(&mut self) -> Result<()> {
         ensure!(self.process.is_none(), "Kafka is already running");
         let mut command = tools::kafka().await?;
-        command
-            .current_dir(self.scratch.path())
-            .args(["kafka.Kafka", "broker.properties"]);
+        command.current_dir(self.scratch.path()).args(["kafka.Kafka", "broker.properties"]);
         let process = Process::spawn("Kafka", &mut command, &self.scratch.join("log"))?;
         let address = self.address();
-        process
-            .until("it answers", || topics::answers(address))
-            .await?;
+        process.until("it answers", || topics::answers(address)).await?;
         self.process = Some(process);
         Ok(())
     }
@@ -133,17 +116,10 @@ async fn formatted_storage() -> Result<PathBuf> {
         "-c",
         "broker.properties",
     ]);
-    let entry = cache::entry(
-        "kafka-storage",
-        &format!("{command:?}"),
-        |directory| async move {
-            let unused = |port| SocketAddr::from(([127, 0, 0, 1], port));
-            fs::write(
-                directory.join("broker.properties"),
-                properties(unused(1), unused(2), &[]),
-            )?;
-            run(command.current_dir(directory)).await.map(drop)
-        },
-    );
+    let entry = cache::entry("kafka-storage", &format!("{command:?}"), |directory| async move {
+        let unused = |port| SocketAddr::from(([127, 0, 0, 1], port));
+        fs::write(directory.join("broker.properties"), properties(unused(1), unused(2), &[]))?;
+        run(command.current_dir(directory)).await.map(drop)
+    });
     Ok(entry.await?.join("data"))
 }

@@ -30,20 +30,13 @@ impl Lanes {
         let route = |_| {
             let (inner, outer) = (Port::reserve()?, Port::reserve()?);
             let listener = Arc::new(Mutex::new(TcpListener::bind(outer.address())?));
-            Ok(Route {
-                inner,
-                outer,
-                listener,
-            })
+            Ok(Route { inner, outer, listener })
         };
         (0..LANES).map(route).collect::<Result<_>>().map(Self)
     }
 
     pub(super) fn routes(&self) -> Vec<(SocketAddr, SocketAddr)> {
-        self.0
-            .iter()
-            .map(|route| (route.inner.address(), route.outer.address()))
-            .collect()
+        self.0.iter().map(|route| (route.inner.address(), route.outer.address())).collect()
     }
 
     pub(super) async fn lease(&self) -> Result<Lane> {
@@ -51,10 +44,7 @@ impl Lanes {
             for route in &self.0 {
                 if let Ok(lease) = route.listener.clone().try_lock_owned() {
                     let proxy = Proxy::serve(lease.try_clone()?, route.inner.address())?;
-                    return Ok(Lane {
-                        proxy,
-                        _lease: lease,
-                    });
+                    return Ok(Lane { proxy, _lease: lease });
                 }
             }
             anyhow::bail!("all {LANES} are leased")

@@ -26,18 +26,14 @@ impl Kafka {
         static SHARED: OnceCell<Result<Arc<Broker>>> = OnceCell::const_new();
         let start = || async { Broker::start(&[]).await.map(Arc::new) };
         match SHARED.get_or_init(start).await {
-            Ok(broker) => Ok(Self {
-                broker: broker.clone(),
-            }),
+            Ok(broker) => Ok(Self { broker: broker.clone() }),
             Err(error) => Err(anyhow!("the shared broker did not start: {error:#}")),
         }
     }
 
     /// A broker of the caller's own, to kill or to configure. It costs seconds of processor time.
     pub async fn private(settings: &[(&str, &str)]) -> Result<Self> {
-        Ok(Self {
-            broker: Arc::new(Broker::start(settings).await?),
-        })
+        Ok(Self { broker: Arc::new(Broker::start(settings).await?) })
     }
 
     /// The `host:port` of the direct listener.

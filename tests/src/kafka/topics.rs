@@ -43,9 +43,7 @@ impl Record {
     }
 
     pub fn json(&self) -> Result<serde_json::Value> {
-        Ok(serde_json::from_slice(
-            self.value.as_deref().context("the record has no value")?,
-        )?)
+        Ok(serde_json::from_slice(self.value.as_deref().context("the record has no value")?)?)
     }
 
     /// The last header of this name, as Java's `lastHeader` has it, if it is UTF-8.
@@ -79,11 +77,7 @@ impl Kafka {
     ) -> Result<()> {
         let mut request = NewTopic::new(topic, partitions, TopicReplication::Fixed(1));
         request.config = config.to_vec();
-        for outcome in self
-            .admin()?
-            .create_topics([&request], &AdminOptions::new())
-            .await?
-        {
+        for outcome in self.admin()?.create_topics([&request], &AdminOptions::new()).await? {
             outcome.map_err(|(topic, code)| anyhow!("creating {topic}: {code}"))?;
         }
         self.until_partitions(topic, partitions.try_into()?).await
@@ -91,11 +85,7 @@ impl Kafka {
 
     /// Deletes a topic, and waits until it is gone.
     pub async fn delete_topic(&self, topic: &str) -> Result<()> {
-        for outcome in self
-            .admin()?
-            .delete_topics(&[topic], &AdminOptions::new())
-            .await?
-        {
+        for outcome in self.admin()?.delete_topics(&[topic], &AdminOptions::new()).await? {
             outcome.map_err(|(topic, code)| anyhow!("deleting {topic}: {code}"))?;
         }
         self.until_partitions(topic, 0).await
@@ -103,18 +93,12 @@ impl Kafka {
 
     /// Each partition's end offset. Empty if the topic does not exist.
     pub async fn end_offsets(&self, topic: &str) -> Result<BTreeMap<i32, i64>> {
-        self.query(topic, |config, topic| end_offsets(&config.create()?, topic))
-            .await
+        self.query(topic, |config, topic| end_offsets(&config.create()?, topic)).await
     }
 
     /// The sum of the end offsets: the number of records, unless transactions wrote them.
     pub async fn count(&self, topic: &str) -> Result<usize> {
-        Ok(self
-            .end_offsets(topic)
-            .await?
-            .values()
-            .sum::<i64>()
-            .try_into()?)
+        Ok(self.end_offsets(topic).await?.values().sum::<i64>().try_into()?)
     }
 
     /// Every committed record up to the present end, by partition and then offset.
@@ -125,21 +109,13 @@ impl Kafka {
 
     /// Waits until the topic has at least `count` records, and returns all that it has.
     pub async fn wait_for(&self, topic: &str, count: usize) -> Result<Vec<Record>> {
-        eventually(
-            &format!("{topic} has {count} records"),
-            DEADLINE,
-            || async {
-                let offsets = self.count(topic).await?;
-                ensure!(offsets >= count, "it has {offsets}");
-                let records = self.read(topic).await?;
-                ensure!(
-                    records.len() >= count,
-                    "it has {} that are committed",
-                    records.len()
-                );
-                Ok(records)
-            },
-        )
+        eventually(&format!("{topic} has {count} records"), DEADLINE, || async {
+            let offsets = self.count(topic).await?;
+            ensure!(offsets >= count, "it has {offsets}");
+            let records = self.read(topic).await?;
+            ensure!(records.len() >= count, "it has {} that are committed", records.len());
+            Ok(records)
+        })
         .await
     }
 
@@ -154,21 +130,14 @@ impl Kafka {
         self.create_topic(&topic, partitions, &[]).await?;
         let mut producer = tools::kafka().await?;
         producer
-            .args([
-                "-Dfile.encoding=UTF-8",
-                "org.apache.kafka.tools.ConsoleProducer",
-            ])
+            .args(["-Dfile.encoding=UTF-8", "org.apache.kafka.tools.ConsoleProducer"])
             .args(["--bootstrap-server", &self.bootstrap(), "--topic", &topic])
             .args(["--reader-property", "parse.key=true"]);
         let lines: String = keys.iter().map(|key| format!("{key}\t-\n")).collect();
         run_with_input(&mut producer, &lines).await?;
         let records = self.wait_for(&topic, keys.len()).await?;
         let place = |record: &Record| Some((record.key_text()?.to_owned(), record.partition));
-        records
-            .iter()
-            .map(place)
-            .collect::<Option<_>>()
-            .context("a record has no key")
+        records.iter().map(place).collect::<Option<_>>().context("a record has no key")
     }
 
     fn admin(&self) -> Result<AdminClient<DefaultClientContext>> {
@@ -176,15 +145,11 @@ impl Kafka {
     }
 
     async fn until_partitions(&self, topic: &str, count: usize) -> Result<()> {
-        eventually(
-            &format!("{topic} has {count} partitions"),
-            DEADLINE,
-            || async {
-                let found = self.end_offsets(topic).await?.len();
-                ensure!(found == count, "it has {found}");
-                Ok(())
-            },
-        )
+        eventually(&format!("{topic} has {count} partitions"), DEADLINE, || async {
+            let found = self.end_offsets(topic).await?.len();
+            ensure!(found == count, "it has {found}");
+            Ok(())
+        })
         .await
     }
 
@@ -225,20 +190,13 @@ fn client_config(address: SocketAddr) -> ClientConfig {
 
 fn end_offsets(consumer: &BaseConsumer, topic: &str) -> Result<BTreeMap<i32, i64>> {
     let metadata = consumer.fetch_metadata(Some(topic), REQUEST_TIMEOUT)?;
-    let found = metadata
-        .topics()
-        .first()
-        .context("the metadata names no topic")?;
+    let found = metadata.topics().first().context("the metadata names no topic")?;
     match found.error().map(RDKafkaErrorCode::from) {
         None | Some(RDKafkaErrorCode::UnknownTopicOrPartition) => {}
         Some(code) => return Err(code.into()),
     }
     let end = |id| Ok((id, consumer.fetch_watermarks(topic, id, REQUEST_TIMEOUT)?.1));
-    found
-        .partitions()
-        .iter()
-        .map(|partition| end(partition.id()))
-        .collect()
+    found.partitions().iter().map(|partition| end(partition.id())).collect()
 }
 
 fn read(mut config: ClientConfig, topic: &str) -> Result<Vec<Record>> {
@@ -260,10 +218,7 @@ fn read(mut config: ClientConfig, topic: &str) -> Result<Vec<Record>> {
 
     let mut records = Vec::new();
     while !unread.is_empty() {
-        match consumer
-            .poll(REQUEST_TIMEOUT)
-            .context("the broker sent nothing")?
-        {
+        match consumer.poll(REQUEST_TIMEOUT).context("the broker sent nothing")? {
             Ok(message) => match unread.get(&message.partition()) {
                 Some(&end) if message.offset() < end => {
                     records.push(Record::from_message(&message))

@@ -34,9 +34,7 @@ impl Postgres {
     pub async fn dump(&self) -> Result<Dump> {
         let scratch = Scratch::new("dump")?;
         let mut command = self.program("pg_dump");
-        command
-            .args(["--format=custom", "--no-sync", "--file"])
-            .arg(scratch.join("dump"));
+        command.args(["--format=custom", "--no-sync", "--file"]).arg(scratch.join("dump"));
         run(command.arg(self.superuser_uri())).await?;
         Ok(Dump(scratch))
     }
@@ -60,9 +58,7 @@ impl Postgres {
     pub(super) async fn base_backup(&self, to: &Path) -> Result<()> {
         let mut command = self.program("pg_basebackup");
         command.args(["--checkpoint=fast", "--no-sync", "--no-manifest"]);
-        command
-            .args(["--dbname", &self.superuser_uri(), "--pgdata"])
-            .arg(to);
+        command.args(["--dbname", &self.superuser_uri(), "--pgdata"]).arg(to);
         run(&mut command).await.map(drop)
     }
 

@@ -30,18 +30,10 @@ fn roles_and_database() -> String {
 
 /// Makes a cluster with a system identifier of its own.
 pub(super) async fn initialize(programs: &Path, data: &Path) -> Result<()> {
-    run(unprivileged(&programs.join("initdb"))
-        .args(INITDB)
-        .arg(data))
-    .await?;
+    run(unprivileged(&programs.join("initdb")).args(INITDB).arg(data)).await?;
     let mut backend = unprivileged(&programs.join("postgres"));
-    backend
-        .args(["--single", "-F", "-c", "exit_on_error=on", "-D"])
-        .arg(data)
-        .arg("postgres");
-    run_with_input(&mut backend, &roles_and_database())
-        .await
-        .map(drop)
+    backend.args(["--single", "-F", "-c", "exit_on_error=on", "-D"]).arg(data).arg("postgres");
+    run_with_input(&mut backend, &roles_and_database()).await.map(drop)
 }
 
 /// Much faster than [`initialize`], but all copies share a system identifier.
@@ -54,7 +46,5 @@ pub(super) async fn copy_template(programs: &Path, data: &Path) -> Result<()> {
 }
 
 pub(super) async fn copy(from: &Path, to: &Path) -> Result<()> {
-    run(Command::new("cp").arg("-Rp").arg(from).arg(to))
-        .await
-        .map(drop)
+    run(Command::new("cp").arg("-Rp").arg(from).arg(to)).await.map(drop)
 }

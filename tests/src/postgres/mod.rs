@@ -118,20 +118,12 @@ impl Postgres {
     /// Like [`uri`](Self::uri), for a proxy, or for several servers of which one is the primary.
     pub fn uri_at(addresses: &[SocketAddr]) -> String {
         let hosts: Vec<_> = addresses.iter().map(ToString::to_string).collect();
-        format!(
-            "postgresql://app:{}@{}/app",
-            Self::PASSWORD,
-            hosts.join(",")
-        )
+        format!("postgresql://app:{}@{}/app", Self::PASSWORD, hosts.join(","))
     }
 
     /// The URI of the superuser, to the database `app`.
     pub fn superuser_uri(&self) -> String {
-        format!(
-            "postgresql://postgres:{}@{}/app",
-            Self::SUPERUSER_PASSWORD,
-            self.address()
-        )
+        format!("postgresql://postgres:{}@{}/app", Self::SUPERUSER_PASSWORD, self.address())
     }
 
     /// A new connection as `app`.
@@ -190,21 +182,12 @@ impl Postgres {
         ensure!(self.process.is_none(), "PostgreSQL is already running");
         let mut command = self.program("postgres");
         command.arg("-D").arg(self.data());
-        command.args([
-            "-h",
-            &host().to_string(),
-            "-p",
-            &self.address().port().to_string(),
-        ]);
+        command.args(["-h", &host().to_string(), "-p", &self.address().port().to_string()]);
         let name = format!("PostgreSQL {} at {}", self.version, self.address());
         let log = self.scratch.join("log");
         // Backends leave the process group, and SIGKILL would leak a shared memory segment.
-        self.process = Some(Process::spawn_with_farewell(
-            &name,
-            &mut command,
-            &log,
-            Signal::SIGQUIT,
-        )?);
+        self.process =
+            Some(Process::spawn_with_farewell(&name, &mut command, &log, Signal::SIGQUIT)?);
         self.until("SELECT true").await
     }
 
@@ -217,8 +200,7 @@ impl Postgres {
     /// `ALTER SYSTEM` and a reload. Some settings also need a [`restart`](Self::restart).
     pub async fn set(&self, name: &str, value: &str) -> Result<()> {
         let (name, value) = (escape_identifier(name), escape_literal(value));
-        self.execute(&format!("ALTER SYSTEM SET {name} = {value}"))
-            .await?;
+        self.execute(&format!("ALTER SYSTEM SET {name} = {value}")).await?;
         self.reload().await
     }
 
@@ -249,11 +231,7 @@ impl Postgres {
     /// Returns once new connections see the new configuration.
     async fn reload(&self) -> Result<()> {
         let loaded_at = || async {
-            let row = self
-                .superuser()
-                .await?
-                .query_one("SELECT pg_conf_load_time()", &[])
-                .await?;
+            let row = self.superuser().await?.query_one("SELECT pg_conf_load_time()", &[]).await?;
             anyhow::Ok(row.try_get::<_, SystemTime>(0)?)
         };
         let before = loaded_at().await?;
@@ -283,8 +261,6 @@ fn unprivileged(program: &Path) -> Command {
         return Command::new(program);
     }
     let mut command = Command::new("unshare");
-    command
-        .args(["--user", "--map-user=65534", "--map-group=65534"])
-        .arg(program);
+    command.args(["--user", "--map-user=65534", "--map-group=65534"]).arg(program);
     command
 }

@@ -37,16 +37,9 @@ impl PgBouncer {
         let mut command = unprivileged(&tools::program("pgbouncer").await?);
         command.arg(scratch.write("pgbouncer.ini", configuration)?);
         let process = Process::spawn("PgBouncer", &mut command, &scratch.join("log"))?;
-        let pooler = Self {
-            process,
-            port,
-            _scratch: scratch,
-        };
+        let pooler = Self { process, port, _scratch: scratch };
         let uri = pooler.uri();
-        pooler
-            .process
-            .until("it takes connections", || connect(&uri))
-            .await?;
+        pooler.process.until("it takes connections", || connect(&uri)).await?;
         Ok(pooler)
     }
 

@@ -47,22 +47,15 @@ impl Postgres {
     /// It must hold no WAL that `primary` lacks. For an old primary that means a clean stop, and
     /// [`reserve_wal`](Self::reserve_wal) on its successor before the promotion.
     pub async fn follow(&mut self, primary: &Self, name: &str, sync: SlotSync) -> Result<()> {
-        ensure!(
-            sync == SlotSync::Off || self.version >= 17,
-            "slot sync needs PostgreSQL 17"
-        );
+        ensure!(sync == SlotSync::Off || self.version >= 17, "slot sync needs PostgreSQL 17");
         primary.reserve_wal(name).await?;
         let conninfo = format!("{}?application_name={name}", primary.superuser_uri());
-        let mut settings = File::options()
-            .append(true)
-            .open(self.data().join("postgresql.auto.conf"))?;
+        let mut settings =
+            File::options().append(true).open(self.data().join("postgresql.auto.conf"))?;
         writeln!(settings, "primary_conninfo = {}", escape_literal(&conninfo))?;
         writeln!(settings, "primary_slot_name = {}", escape_literal(name))?;
         if sync == SlotSync::On {
-            writeln!(
-                settings,
-                "sync_replication_slots = on\nhot_standby_feedback = on"
-            )?;
+            writeln!(settings, "sync_replication_slots = on\nhot_standby_feedback = on")?;
         }
         fs::write(self.data().join("standby.signal"), "")?;
         self.start_again().await?;
@@ -85,11 +78,8 @@ impl Postgres {
     /// Waits until this standby has replayed all that `primary` has flushed by now.
     pub async fn caught_up_with(&self, primary: &Self) -> Result<()> {
         let client = primary.superuser().await?;
-        let row = client
-            .query_one("SELECT pg_current_wal_flush_lsn()::text", &[])
-            .await?;
+        let row = client.query_one("SELECT pg_current_wal_flush_lsn()::text", &[]).await?;
         let position = escape_literal(row.try_get(0)?);
-        self.until(&format!("SELECT pg_last_wal_replay_lsn() >= {position}"))
-            .await
+        self.until(&format!("SELECT pg_last_wal_replay_lsn() >= {position}")).await
     }
 }
