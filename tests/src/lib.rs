@@ -53,6 +53,9 @@ pub use postgres::{Backup, Dump, PgBouncer, Postgres, SlotSync, connect};
 pub use process::{Finished, Process, hide_logs};
 pub use proxy::Proxy;
 pub use relay::Relay;
-pub use scenario::{DEADLINE, eventually, on_each_postgres, postgres_versions, scale, unique};
+pub use scenario::{
+    DEADLINE, NEWEST_POSTGRES, eventually, on_each_postgres, on_each_postgres_with_slot_sync,
+    postgres_versions, scale, unique,
+};
 pub use scratch::Scratch;
 pub use workload::{Workload, Writers};

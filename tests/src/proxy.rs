@@ -18,6 +18,8 @@ struct Rules {
     target: SocketAddr,
     refusing: bool,
     frozen: bool,
+    /// How many more writes of clients pass before it freezes.
+    allowance: Option<u32>,
     bytes_per_second: Option<u32>,
     /// A connection ends when this differs from what it was at the start.
     cuts: u64,
@@ -42,15 +44,16 @@ impl Proxy {
     pub(crate) fn serve(listener: std::net::TcpListener, target: SocketAddr) -> Result<Self> {
         listener.set_nonblocking(true)?;
         let address = listener.local_addr()?;
-        let (rules, watched) = watch::channel(Rules {
+        let rules = watch::Sender::new(Rules {
             target,
             refusing: false,
             frozen: false,
+            allowance: None,
             bytes_per_second: None,
             cuts: 0,
         });
         let mut acceptor = JoinSet::new();
-        acceptor.spawn(accept(TcpListener::from_std(listener)?, watched));
+        acceptor.spawn(accept(TcpListener::from_std(listener)?, rules.clone()));
         Ok(Self { address, rules, _acceptor: acceptor, _port: None })
     }
 
@@ -84,6 +87,17 @@ impl Proxy {
         self.rules.send_modify(|rules| rules.frozen = true);
     }
 
+    /// Freezes once clients have made this many more writes, which stops one between two requests.
+    pub fn freeze_after(&self, writes: u32) {
+        self.rules.send_modify(|rules| rules.allowance = Some(writes));
+    }
+
+    /// Waits until it is frozen.
+    pub async fn frozen(&self) -> Result<()> {
+        self.rules.subscribe().wait_for(|rules| rules.frozen).await?;
+        Ok(())
+    }
+
     /// Limits each direction of each connection, until [`heal`](Self::heal).
     pub fn throttle(&self, bytes_per_second: u32) {
         self.rules.send_modify(|rules| rules.bytes_per_second = Some(bytes_per_second.max(1)));
@@ -94,12 +108,13 @@ impl Proxy {
         self.rules.send_modify(|rules| {
             rules.refusing = false;
             rules.frozen = false;
+            rules.allowance = None;
             rules.bytes_per_second = None;
         });
     }
 }
 
-async fn accept(listener: TcpListener, rules: watch::Receiver<Rules>) {
+async fn accept(listener: TcpListener, rules: watch::Sender<Rules>) {
     let mut connections = JoinSet::new();
     loop {
         let accepted = listener.accept().await;
@@ -110,7 +125,7 @@ async fn accept(listener: TcpListener, rules: watch::Receiver<Rules>) {
         };
         let rules = rules.clone();
         connections.spawn(async move {
-            let mut watched = rules.clone();
+            let mut watched = rules.subscribe();
             tokio::select! {
                 biased;
                 _ = watched.wait_for(|now| now.cuts != at_start.cuts) => {}
@@ -123,25 +138,34 @@ async fn accept(listener: TcpListener, rules: watch::Receiver<Rules>) {
 async fn forward(
     mut client: TcpStream,
     target: SocketAddr,
-    rules: watch::Receiver<Rules>,
+    rules: watch::Sender<Rules>,
 ) -> io::Result<()> {
-    thawed(&mut rules.clone()).await?;
+    thawed(&mut rules.subscribe()).await?;
     let mut server = TcpStream::connect(target).await?;
     client.set_nodelay(true)?;
     server.set_nodelay(true)?;
     let (from_client, to_client) = client.split();
     let (from_server, to_server) = server.split();
     tokio::try_join!(
-        pump(from_client, to_server, rules.clone()),
-        pump(from_server, to_client, rules)
+        pump(from_client, to_server, rules.subscribe(), || spend_allowance(&rules)),
+        pump(from_server, to_client, rules.subscribe(), || ())
     )
     .map(drop)
+}
+
+fn spend_allowance(rules: &watch::Sender<Rules>) {
+    rules.send_if_modified(|rules| {
+        rules.frozen |= rules.allowance == Some(0);
+        rules.allowance = rules.allowance.map(|left| left.saturating_sub(1));
+        rules.allowance.is_some()
+    });
 }
 
 async fn pump(
     mut from: ReadHalf<'_>,
     mut to: WriteHalf<'_>,
     mut rules: watch::Receiver<Rules>,
+    on_read: impl Fn(),
 ) -> io::Result<()> {
     let mut buffer = vec![0; 64 * 1024];
     loop {
@@ -149,6 +173,7 @@ async fn pump(
         let rate = rules.borrow().bytes_per_second;
         let limit = rate.map_or(buffer.len(), |rate| (rate as usize / 20).clamp(1, buffer.len()));
         let read = from.read(&mut buffer[..limit]).await;
+        on_read();
         let rate = thawed(&mut rules).await?.bytes_per_second;
         let length = read?;
         if length == 0 {

@@ -11,7 +11,9 @@ use hyper::body::Bytes;
 use hyper_util::client::legacy::Client;
 use hyper_util::rt::TokioExecutor;
 use nix::sys::signal::Signal;
-use serde_json::Value;
+use outbox_crds::Reason;
+use outbox_crds::status::{Kind, RelayStatus, Role, Truth, Verdict};
+use serde_json::json;
 use tokio::time::timeout;
 
 use crate::process::finish;
@@ -81,46 +83,64 @@ impl Relay {
     }
 
     /// The answer of `/status`.
-    pub async fn status(&self) -> Result<Value> {
+    pub async fn status(&self) -> Result<RelayStatus> {
         let (code, body) = self.get("/status").await?;
         serde_json::from_str(&body).with_context(|| format!("/status answered {code} {body:?}"))
     }
 
-    /// Waits for a status that `accept`s, and returns it. An error shows the last status and the log.
-    pub async fn until(&self, what: &str, accept: impl Fn(&Value) -> bool) -> Result<Value> {
+    /// Waits for a status in which `find` finds something. An error shows the last status and the log.
+    pub async fn until<T>(
+        &self,
+        what: &str,
+        find: impl Fn(&RelayStatus) -> Option<T>,
+    ) -> Result<T> {
         self.process
             .until(what, || async {
                 let status = self.status().await?;
-                ensure!(accept(&status), "its status is {status:#}");
-                Ok(status)
+                find(&status).with_context(|| format!("its status is {:#}", json!(status)))
             })
             .await
     }
 
-    /// Waits until `Ready` is true, and returns that condition.
-    pub async fn ready(&self) -> Result<Value> {
-        self.until_condition("Ready", "status", "True").await
+    /// Waits until it leads and `Ready` is true.
+    pub async fn ready(&self) -> Result<()> {
+        self.until("it leads and is ready", |status| {
+            let ready = verdict(status, Kind::Ready)?.status == Truth::True;
+            (ready && status.role == Role::Leader).then_some(())
+        })
+        .await
     }
 
-    /// Waits until `Ready` is false, and returns that condition.
-    pub async fn not_ready(&self) -> Result<Value> {
-        self.until_condition("Ready", "status", "False").await
+    pub async fn role(&self, role: Role) -> Result<()> {
+        let what = format!("its role is {role:?}");
+        self.until(&what, |status| (status.role == role).then_some(())).await
     }
 
-    /// Waits until the condition of type `kind` has this reason, and returns that condition.
-    pub async fn condition(&self, kind: &str, reason: &str) -> Result<Value> {
-        self.until_condition(kind, "reason", reason).await
+    /// Waits until a condition has this reason, and returns that condition.
+    pub async fn reports(&self, kind: Kind, reason: Reason) -> Result<Verdict> {
+        self.until(&format!("the reason of {kind:?} is {reason}"), |status| {
+            verdict(status, kind).filter(|verdict| verdict.reason == reason).cloned()
+        })
+        .await
     }
 
-    /// Waits until its role is `Leader`, `Standby` or `Starting`, and returns the status.
-    pub async fn role(&self, role: &str) -> Result<Value> {
-        self.until(&format!("its role is {role}"), |status| status["role"] == role).await
+    /// Waits until `Ready` is false, and both status and log give this reason. Returns the message.
+    pub async fn stopped_by(&self, reason: Reason) -> Result<String> {
+        let explanation = if reason.stalls() { Kind::Stalled } else { Kind::Reconciling };
+        let stopped = |status: &RelayStatus| {
+            let (ready, why) = (verdict(status, Kind::Ready)?, verdict(status, explanation)?);
+            let found = (ready.status, ready.reason, why.reason) == (Truth::False, reason, reason);
+            found.then(|| ready.message.clone())
+        };
+        let message = self.until(&format!("it is stopped by {reason}"), stopped).await?;
+        self.logged(&reason.to_string()).await?;
+        Ok(message)
     }
 
-    async fn until_condition(&self, kind: &str, field: &str, value: &str) -> Result<Value> {
-        let what = format!("the {field} of {kind} is {value}");
-        let status = self.until(&what, |status| condition(status, kind)[field] == value).await?;
-        Ok(condition(&status, kind).clone())
+    /// Waits until it has halted at a gap, and returns the gap's id.
+    pub async fn halted(&self) -> Result<String> {
+        self.stopped_by(Reason::GapHalted).await?;
+        self.until("it shows the gap", |status| Some(status.gap.clone()?.id)).await
     }
 
     /// Waits until its log holds `text`.
@@ -181,10 +201,8 @@ impl Relay {
     }
 }
 
-/// The condition of type `kind` in a status, or null.
-pub(crate) fn condition<'a>(status: &'a Value, kind: &str) -> &'a Value {
-    let mut conditions = status["conditions"].as_array().into_iter().flatten();
-    conditions.find(|condition| condition["type"] == kind).unwrap_or(&Value::Null)
+fn verdict(status: &RelayStatus, kind: Kind) -> Option<&Verdict> {
+    status.conditions.iter().find(|verdict| verdict.kind == kind)
 }
 
 fn command(subcommand: &str, manifest: &Manifest, scratch: &Scratch) -> Result<Command> {

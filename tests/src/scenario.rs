@@ -9,6 +9,9 @@ use tokio::time::{Instant, sleep, timeout_at};
 /// How long a wait lasts unless told otherwise. Only a failing test waits this long.
 pub const DEADLINE: Duration = Duration::from_secs(60);
 
+/// The major version for scenarios in which the version plays no part.
+pub const NEWEST_POSTGRES: u32 = 18;
+
 /// Repeats `attempt` until it succeeds. After `deadline`, fails with `what` and the last error.
 ///
 /// ```no_run
@@ -68,11 +71,21 @@ pub fn postgres_versions() -> Result<Vec<u32>> {
 }
 
 /// Runs `scenario` on each of [`postgres_versions`] in turn.
-pub async fn on_each_postgres<F>(mut scenario: impl FnMut(u32) -> F) -> Result<()>
-where
-    F: Future<Output = Result<()>>,
-{
-    for version in postgres_versions()? {
+pub async fn on_each_postgres(scenario: impl AsyncFn(u32) -> Result<()>) -> Result<()> {
+    on_each(postgres_versions()?, scenario).await
+}
+
+/// Runs `scenario` on those of [`postgres_versions`] that can synchronize slots, or else on the newest.
+pub async fn on_each_postgres_with_slot_sync(
+    scenario: impl AsyncFn(u32) -> Result<()>,
+) -> Result<()> {
+    let mut versions = postgres_versions()?;
+    versions.retain(|&version| version >= 17);
+    on_each(if versions.is_empty() { vec![NEWEST_POSTGRES] } else { versions }, scenario).await
+}
+
+async fn on_each(versions: Vec<u32>, scenario: impl AsyncFn(u32) -> Result<()>) -> Result<()> {
+    for version in versions {
         // A panic carries no context, so the captured output names the version too.
         eprintln!("===== PostgreSQL {version}");
         let outcome = scenario(version).await;

@@ -109,7 +109,8 @@ fn kafka_pom() -> String {
 
 /// Installs conda-forge packages into a prefix of their own, and returns its `bin`.
 async fn conda(name: &str, packages: &[&str]) -> Result<PathBuf> {
-    let entry = cache::entry(name, &packages.join(" "), |directory| async move {
+    let recipe = packages.join(" ");
+    let entry = cache::entry(name, &recipe, |directory| async move {
         let micromamba = find("micromamba").with_context(|| {
             format!("micromamba is needed to install {packages:?}; put it on PATH")
         })?;

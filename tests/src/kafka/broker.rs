@@ -116,7 +116,8 @@ async fn formatted_storage() -> Result<PathBuf> {
         "-c",
         "broker.properties",
     ]);
-    let entry = cache::entry("kafka-storage", &format!("{command:?}"), |directory| async move {
+    let recipe = format!("{command:?}");
+    let entry = cache::entry("kafka-storage", &recipe, |directory| async move {
         let unused = |port| SocketAddr::from(([127, 0, 0, 1], port));
         fs::write(directory.join("broker.properties"), properties(unused(1), unused(2), &[]))?;
         run(command.current_dir(directory)).await.map(drop)

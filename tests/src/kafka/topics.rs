@@ -5,7 +5,9 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
+use rdkafka::admin::{
+    AdminClient, AdminOptions, AlterConfig, NewTopic, ResourceSpecifier, TopicReplication,
+};
 use rdkafka::client::DefaultClientContext;
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
@@ -81,6 +83,15 @@ impl Kafka {
             outcome.map_err(|(topic, code)| anyhow!("creating {topic}: {code}"))?;
         }
         self.until_partitions(topic, partitions.try_into()?).await
+    }
+
+    /// Replaces a topic's configuration with this one setting.
+    pub async fn configure_topic(&self, topic: &str, name: &str, value: &str) -> Result<()> {
+        let request = AlterConfig::new(ResourceSpecifier::Topic(topic)).set(name, value);
+        for outcome in self.admin()?.alter_configs([&request], &AdminOptions::new()).await? {
+            outcome.map_err(|(_, code)| anyhow!("configuring {topic}: {code}"))?;
+        }
+        Ok(())
     }
 
     /// Deletes a topic, and waits until it is gone.

@@ -4,6 +4,7 @@ mod backup;
 mod data;
 mod pgbouncer;
 mod standby;
+mod wal;
 
 use std::fmt::Write;
 use std::fs;
@@ -16,6 +17,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
 use postgres_protocol::escape::{escape_identifier, escape_literal};
+use tokio_postgres::types::FromSqlOwned;
 use tokio_postgres::{Client, NoTls};
 
 pub use self::backup::{Backup, Dump};
@@ -142,12 +144,17 @@ impl Postgres {
         outcome.with_context(|| format!("running {sql}"))
     }
 
+    /// The single value that a query gives, run as the superuser.
+    pub async fn value<T: FromSqlOwned>(&self, query: &str) -> Result<T> {
+        let row = self.superuser().await?.query_one(query, &[]).await;
+        Ok(row.with_context(|| format!("running {query}"))?.try_get(0)?)
+    }
+
     /// Waits until a query, run as the superuser, gives one row that is `true`.
     pub async fn until(&self, query: &str) -> Result<()> {
         self.running()?
             .until(query, || async {
-                let row = self.superuser().await?.query_one(query, &[]).await?;
-                let answer: Option<bool> = row.try_get(0)?;
+                let answer: Option<bool> = self.value(query).await?;
                 ensure!(answer == Some(true), "it is {answer:?}");
                 Ok(())
             })
@@ -212,7 +219,8 @@ impl Postgres {
     }
 
     fn write_hba(&self, rules: &str) -> Result<()> {
-        let rules = format!("host all,replication postgres all scram-sha-256\n{rules}\n");
+        // Waits connect as the superuser over and over, and SCRAM is slow in a debug build.
+        let rules = format!("host all,replication postgres all password\n{rules}\n");
         Ok(fs::write(self.data().join("pg_hba.conf"), rules)?)
     }
 
@@ -230,10 +238,7 @@ impl Postgres {
 
     /// Returns once new connections see the new configuration.
     async fn reload(&self) -> Result<()> {
-        let loaded_at = || async {
-            let row = self.superuser().await?.query_one("SELECT pg_conf_load_time()", &[]).await?;
-            anyhow::Ok(row.try_get::<_, SystemTime>(0)?)
-        };
+        let loaded_at = || self.value::<SystemTime>("SELECT pg_conf_load_time()");
         let before = loaded_at().await?;
         let process = self.running()?;
         process.signal(Signal::SIGHUP)?;

@@ -75,11 +75,9 @@ impl Postgres {
         Ok(())
     }
 
-    /// Waits until this standby has replayed all that `primary` has flushed by now.
+    /// Waits until this standby has replayed all that `primary` has written by now.
     pub async fn caught_up_with(&self, primary: &Self) -> Result<()> {
-        let client = primary.superuser().await?;
-        let row = client.query_one("SELECT pg_current_wal_flush_lsn()::text", &[]).await?;
-        let position = escape_literal(row.try_get(0)?);
-        self.until(&format!("SELECT pg_last_wal_replay_lsn() >= {position}")).await
+        let position = primary.wal_position().await?;
+        self.until(&format!("SELECT pg_last_wal_replay_lsn() >= '{position}'")).await
     }
 }

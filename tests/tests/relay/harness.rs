@@ -19,7 +19,7 @@ async fn rows(server: &Postgres) -> Result<i64> {
 
 #[tokio::test]
 async fn writers_follow_a_switchover_and_a_failover() -> Result<()> {
-    on_each_postgres(|version| async move {
+    on_each_postgres(async |version| {
         let sync = if version >= 17 { SlotSync::On } else { SlotSync::Off };
         let mut a = Postgres::start(version, &[]).await?;
         let outbox = Outbox::unique("orders");
@@ -114,6 +114,11 @@ async fn a_proxy_freezes_throttles_blocks_and_moves() -> Result<()> {
     assert!(timeout(A_MOMENT, client.batch_execute("SELECT repeat('x', 500000)")).await.is_err());
     proxy.heal();
     client.batch_execute("SELECT 1").await?;
+
+    proxy.freeze_after(1);
+    client.batch_execute("SELECT 1").await?;
+    assert!(timeout(A_MOMENT, client.batch_execute("SELECT 1")).await.is_err());
+    proxy.frozen().await?;
 
     proxy.block();
     assert!(client.batch_execute("SELECT 1").await.is_err());
