@@ -69,6 +69,11 @@ pub async fn kafka() -> Result<Command> {
                 .env("JAVA_HOME", java.join("lib/jvm"))
                 .args(["-q", "-B", "dependency:copy-dependencies"])
                 .args(["-DoutputDirectory=libs", "-DincludeScope=runtime"]);
+            // conda-forge's JDK has roots of its own, which lack those of a company's proxy.
+            let system_roots = "/etc/ssl/certs/java/cacerts";
+            if Path::new(system_roots).exists() {
+                maven.arg(format!("-Djavax.net.ssl.trustStore={system_roots}"));
+            }
             run(&mut maven).await.map(drop)
         }
     })
