@@ -1,3 +1,23 @@
 //! Scenarios with real PostgreSQL and Kafka, and no Kubernetes. One binary, so one shared broker.
 
+mod stage;
+
+mod bad_events;
+mod check;
+mod checkpoint;
+mod connection;
+mod delivery;
+mod failover;
+mod failover_safe;
+mod halts;
 mod harness;
+mod lease;
+mod ownership;
+mod provisioning;
+mod publication;
+mod quorum;
+mod records;
+mod recovery;
+mod shutdown;
+mod tls;
+mod wal;

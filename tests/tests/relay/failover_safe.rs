@@ -1,0 +1,61 @@
+//! `FailoverSafe` says what a failover would cost now, and which setting would lower that.
+
+use anyhow::Result;
+use outbox_crds::Reason;
+use outbox_crds::status::{Kind, Truth};
+use outbox_tests::*;
+use serde_json::json;
+
+use crate::stage::*;
+
+/// Runs a relay until it gives this verdict, and returns the message.
+async fn verdict(stage: &Stage, status: Truth, reason: Reason) -> Result<String> {
+    let relay = stage.stream().await?;
+    let verdict = relay.reports(Kind::FailoverSafe, reason).await?;
+    assert_eq!(verdict.status, status, "{verdict:?}");
+    stage.flows(&relay).await?.exactly_once()?;
+    stage.stop(relay).await?;
+    Ok(verdict.message)
+}
+
+#[tokio::test]
+async fn each_setting_lowers_the_cost_where_the_slot_has_no_copy() -> Result<()> {
+    on_each_postgres(async |version| {
+        let mut stage = Stage::new(version, Table::Created).await?;
+        verdict(&stage, Truth::False, Reason::NoStandby).await?;
+
+        let _standby = stage.standby("b", SlotSync::Off).await?;
+        assert_names(&verdict(&stage, Truth::False, Reason::EventsCouldBeLost).await?, "onGap");
+
+        stage.recover_gaps();
+        assert_names(&verdict(&stage, Truth::False, Reason::PhantomsPossible).await?, "quorum");
+
+        stage.spec(json!({"postgres": {"standbys": {"quorum": 1}}}));
+        verdict(&stage, Truth::True, Reason::TableWouldBeReread).await.map(drop)
+    })
+    .await
+}
+
+#[tokio::test]
+async fn copies_of_the_slot_count_only_once_they_have_been_seen() -> Result<()> {
+    on_each_postgres_with_slot_sync(async |version| {
+        let mut stage = Stage::new(version, Table::Created).await?;
+        stage.spec(json!({"postgres": {"standbys": {"quorum": 1}}}));
+        let standby = stage.postgres.standby("b", SlotSync::On).await?;
+        let message = verdict(&stage, Truth::Unknown, Reason::StandbysUnverified).await?;
+        assert_names(&message, "standbys.hosts");
+
+        stage.spec(json!({"postgres": {"standbys": {"hosts": [standby.address()]}}}));
+        // A copy becomes usable only once the slot has moved on.
+        let writers = stage.load();
+        let relay = stage.stream().await?;
+        stage.postgres.execute("CHECKPOINT").await?;
+        let ready = relay.reports(Kind::FailoverSafe, Reason::SlotCopiesReady).await?;
+        assert_eq!(ready.status, Truth::True);
+        assert!(standby.value::<bool>(&slot_is("synced AND NOT temporary")).await?);
+
+        writers.stop().await?;
+        stage.flows(&relay).await?.exactly_once()
+    })
+    .await
+}

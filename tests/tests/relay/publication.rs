@@ -1,0 +1,102 @@
+//! PostgreSQL says nothing when a changed publication leaves rows out. The relay notices anyway.
+
+use anyhow::Result;
+use outbox_tests::*;
+
+use crate::stage::*;
+
+const DROP: &str = "DROP PUBLICATION orders";
+const REMOVE_TABLE: &str = "ALTER PUBLICATION orders DROP TABLE outbox_events";
+const ADD_TABLE: &str = "ALTER PUBLICATION orders ADD TABLE outbox_events";
+const IS_WHOLE: &str =
+    "SELECT pubinsert FROM pg_publication JOIN pg_publication_tables USING (pubname)
+                        WHERE pubname = 'orders' AND tablename = 'outbox_events'";
+
+#[tokio::test]
+async fn damage_under_a_streaming_relay_is_repaired_and_its_rows_arrive() -> Result<()> {
+    on_each_postgres(async |version| {
+        let mut stage = Stage::new(version, Table::Created).await?;
+        stage.recover_gaps();
+        let relay = stage.stream().await?;
+
+        for damage in [DROP, REMOVE_TABLE] {
+            eprintln!("===== {damage}");
+            stage.migrate(damage).await?;
+            stage.write(10).await?;
+            stage.postgres.until(IS_WHOLE).await?;
+            stage.delivered().await?;
+            stage.flows(&relay).await?.at_least_once()?;
+        }
+        Ok(())
+    })
+    .await
+}
+
+#[tokio::test]
+async fn damage_while_no_relay_runs_is_found_even_if_it_was_undone() -> Result<()> {
+    on_each_postgres(async |version| {
+        let mut stage = Stage::new(version, Table::Created).await?;
+        stage.recover_gaps();
+        stage.stream_and_stop().await?;
+
+        let no_inserts = "ALTER PUBLICATION orders SET (publish = 'update')";
+        for (damage, undo) in [
+            (DROP, ""),
+            (REMOVE_TABLE, ADD_TABLE),
+            (no_inserts, ""),
+            (no_inserts, "ALTER PUBLICATION orders SET (publish = 'insert')"),
+            ("ALTER PUBLICATION orders SET (publish_via_partition_root = false)", ""),
+        ] {
+            eprintln!("===== {damage}; {undo}");
+            stage.migrate(damage).await?;
+            stage.write(10).await?;
+            stage.migrate(undo).await?;
+            let relay = stage.start()?;
+            stage.flows(&relay).await?.at_least_once()?;
+            stage.stop(relay).await?;
+        }
+        Ok(())
+    })
+    .await
+}
+
+#[tokio::test]
+async fn no_checkpoint_passes_a_change_that_has_yet_to_commit() -> Result<()> {
+    on_each_postgres(async |version| {
+        let mut stage = Stage::new(version, Table::Own).await?;
+        stage.recover_gaps();
+        let relay = stage.stream().await?;
+        let migration = stage.postgres.client().await?;
+
+        migration.batch_execute(&format!("BEGIN; {REMOVE_TABLE}")).await?;
+        stage.outbox.insert(&migration, "migration").await?;
+        let writers = stage.load();
+        stage.heartbeats(3).await?;
+        migration.batch_execute("COMMIT").await?;
+        writers.commit_more(10).await?;
+
+        writers.stop().await?;
+        stage.delivered().await?;
+        stage.flows(&relay).await?.at_least_once()
+    })
+    .await
+}
+
+#[tokio::test]
+async fn a_repair_leaves_the_gap_standing() -> Result<()> {
+    let stage = Stage::new(NEWEST_POSTGRES, Table::Created).await?;
+    let relay = stage.stream().await?;
+
+    let client = stage.postgres.client().await?;
+    client.batch_execute(&format!("BEGIN; {REMOVE_TABLE}")).await?;
+    stage.outbox.insert_many(&client, 10, 8, 0).await?;
+    client.batch_execute("COMMIT").await?;
+    let gap = relay.halted().await?;
+    stage.postgres.until(IS_WHOLE).await?;
+    relay.terminate().await?;
+
+    let relay = stage.start()?;
+    assert_eq!(relay.halted().await?, gap);
+    stage.task("recover", &gap).await?;
+    stage.flows(&relay).await?.at_least_once()
+}

@@ -1,0 +1,102 @@
+//! The slot keeps no more WAL than it must, and `WalHealthy` warns before PostgreSQL takes it.
+
+use anyhow::Result;
+use outbox_crds::Reason;
+use outbox_crds::status::{Kind, Truth};
+use outbox_tests::*;
+
+use crate::stage::*;
+
+#[tokio::test]
+async fn the_slot_follows_the_wal_while_the_outbox_is_quiet() -> Result<()> {
+    on_each_postgres(async |version| {
+        let stage = Stage::new(version, Table::Created).await?;
+        let (postgres, relay) = (&stage.postgres, stage.stream().await?);
+
+        for (database, follower) in [("app", "confirmed_flush_lsn"), ("postgres", "restart_lsn")] {
+            postgres.write_wal(database, scale(8, 1024)).await?;
+            let head = postgres.wal_position().await?;
+            postgres.checkpoint_until(&slot_is(&format!("{follower} >= '{head}'"))).await?;
+        }
+
+        stage.flows(&relay).await?.exactly_once()
+    })
+    .await
+}
+
+#[tokio::test]
+async fn wal_health_asks_for_a_cap_and_names_the_transaction_that_holds_wal_back() -> Result<()> {
+    let stage = Stage::new(NEWEST_POSTGRES, Table::Created).await?;
+    let (postgres, relay) = (&stage.postgres, stage.stream().await?);
+    let uncapped = relay.reports(Kind::WalHealthy, Reason::WalUncapped).await?;
+    assert_names(&uncapped.message, "max_slot_wal_keep_size");
+
+    postgres.set("max_slot_wal_keep_size", "32MB").await?;
+    let capped = relay.reports(Kind::WalHealthy, Reason::WalWithinLimits).await?;
+    assert_eq!(capped.status, Truth::True);
+
+    // The relay has confirmed everything, yet the slot cannot let go.
+    let blocker = postgres.client().await?;
+    blocker.batch_execute("BEGIN; CREATE TABLE unrelated ()").await?;
+    let pid: i32 = blocker.query_one("SELECT pg_backend_pid()", &[]).await?.get(0);
+    postgres.write_wal("app", 18).await?;
+    let warning = relay.reports(Kind::WalHealthy, Reason::WalNearLimit).await?;
+    assert_eq!(warning.status, Truth::False);
+    assert_names(&warning.message, pid);
+
+    blocker.batch_execute("COMMIT").await?;
+    postgres.checkpoint_until(&slot_is("pg_current_wal_lsn() - restart_lsn < 8e6")).await?;
+    relay.reports(Kind::WalHealthy, Reason::WalWithinLimits).await?;
+    stage.flows(&relay).await?.exactly_once()
+}
+
+#[tokio::test]
+async fn a_warning_comes_before_the_cap_takes_the_slot_and_no_event_is_lost_after() -> Result<()> {
+    on_each_postgres(async |version| {
+        let settings = [("max_slot_wal_keep_size", "16MB")];
+        let mut stage = Stage::with_settings(version, Table::Created, &settings).await?;
+        stage.recover_gaps();
+        let lane = stage.kafka_lane().await?;
+        let (postgres, relay) = (&stage.postgres, stage.stream().await?);
+
+        lane.block();
+        stage.write(50).await?;
+        postgres.write_wal("app", 9).await?;
+        relay.reports(Kind::WalHealthy, Reason::WalNearLimit).await?;
+        assert!(postgres.value::<bool>(&slot_is("wal_status <> 'lost'")).await?);
+
+        relay.kill().await?;
+        stage.write(50).await?;
+        postgres.write_wal("app", 10).await?;
+        postgres.checkpoint_until(&slot_is("wal_status = 'lost'")).await?;
+
+        // A new slot would only pile up WAL again until Kafka answers.
+        let relay = stage.start()?;
+        relay.stopped_by(Reason::KafkaUnreachable).await?;
+        relay.reports(Kind::WalHealthy, Reason::SlotLost).await?;
+        lane.heal();
+
+        let report = stage.flows(&relay).await?;
+        assert_eq!(stage.recovered().await?, 100);
+        report.exactly_once()
+    })
+    .await
+}
+
+#[tokio::test]
+async fn a_warning_comes_before_the_idle_timeout_takes_the_slot() -> Result<()> {
+    let settings = [("idle_replication_slot_timeout", "6s")];
+    let mut stage = Stage::with_settings(18, Table::Created, &settings).await?;
+    stage.recover_gaps();
+    let lane = stage.kafka_lane().await?;
+    let relay = stage.stream().await?;
+
+    lane.block();
+    stage.write(50).await?;
+    let warning = relay.reports(Kind::WalHealthy, Reason::SlotIdle).await?;
+    assert_names(&warning.message, "idle_replication_slot_timeout");
+
+    stage.postgres.checkpoint_until(&slot_is("invalidation_reason = 'idle_timeout'")).await?;
+    lane.heal();
+    stage.flows(&relay).await?.at_least_once()
+}
