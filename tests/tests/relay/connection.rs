@@ -58,7 +58,9 @@ async fn a_password_that_changes_under_a_running_relay() -> Result<()> {
     let relay = stage.stream().await?;
 
     stage.postgres.execute("ALTER ROLE app PASSWORD 'p@ss/word'").await?;
-    disconnect_the_relay(&stage).await?;
+    let disconnect = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+                      WHERE application_name = 'outbox-relay'";
+    stage.postgres.execute(disconnect).await?;
     relay.stopped_by(Reason::AuthenticationFailed).await?;
     stage.write(10).await?;
 
@@ -104,16 +106,17 @@ async fn a_role_that_may_log_in_but_no_longer_replicate() -> Result<()> {
 #[tokio::test]
 async fn connections_that_freeze_without_closing() -> Result<()> {
     let mut stage = Stage::new(NEWEST_POSTGRES, Table::Created).await?;
-    let (dead, live) = (stage.postgres_proxy()?, stage.postgres.uri());
+    let (service, path) = (stage.postgres_proxy()?, Proxy::start(stage.postgres.address())?);
+    service.move_to(path.address());
     let relay = stage.stream().await?;
     stage.flows(&relay).await?;
 
-    dead.freeze();
+    path.freeze();
     stage.write(10).await?;
     relay.stopped_by(Reason::DatabaseUnreachable).await?;
 
     // The old connections never thaw, so their backends keep the lease and the slot.
-    relay.set_secret("shop-app", "uri", &live)?;
+    service.move_to(stage.postgres.address());
     stage.flows(&relay).await?.at_least_once()
 }
 
@@ -138,10 +141,4 @@ async fn a_uri_that_leads_to_a_pooler_harms_none_of_its_connections() -> Result<
     application.batch_execute("COMMIT").await?;
     assert!(!stage.postgres.log().contains("due to administrator command"));
     report.exactly_once()
-}
-
-async fn disconnect_the_relay(stage: &Stage) -> Result<()> {
-    let end = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity
-               WHERE application_name = 'outbox-relay'";
-    stage.postgres.execute(end).await
 }

@@ -162,17 +162,14 @@ async fn a_timeline_that_forks_behind_kafka_is_reported_and_its_successor_delive
         let relay = stage.stream().await?;
         standby.caught_up_with(&stage.postgres).await?;
         standby.stop().await?;
+        let undone = stage.postgres.wal_position().await?;
         stage.write(20).await?;
-        let last_commit = stage.postgres.wal_position().await?;
         stage.delivered().await?;
         stage.checkpointed().await?;
 
         // The new timeline uses the same positions and transaction ids before the relay sees it.
         relay.freeze()?;
-        stage.postgres.crash().await?;
-        standby.start_again().await?;
-        standby.promote().await?;
-        stage.postgres = standby;
+        stage.fail_over_to_stopped(&mut standby).await?;
         for _ in 0..10 {
             stage.write(8).await?;
         }
@@ -180,9 +177,8 @@ async fn a_timeline_that_forks_behind_kafka_is_reported_and_its_successor_delive
 
         let fork = relay.until("it reports a fork", |status| status.last_fork.clone()).await?;
         assert_eq!(fork.timeline, 1);
-        let spans =
-            format!("SELECT '{last_commit}'::pg_lsn BETWEEN '{}' AND '{}'", fork.from, fork.to);
-        assert!(stage.postgres.value::<bool>(&spans).await?, "{fork:?} misses {last_commit}");
+        let spans = format!("SELECT '{undone}'::pg_lsn BETWEEN '{}' AND '{}'", fork.from, fork.to);
+        assert!(stage.postgres.value::<bool>(&spans).await?, "{fork:?} misses {undone}");
         relay.logged(&Reason::TimelineForked.to_string()).await?;
         let mut report = stage.flows(&relay).await?;
         assert_eq!(std::mem::take(&mut report.phantom).len(), 20);

@@ -26,10 +26,7 @@ async fn events_that_the_standby_never_got_never_reach_kafka() -> Result<()> {
         standby.stop().await?;
         stage.write(20).await?;
         relay.stopped_by(Reason::WaitingForStandby).await?;
-        stage.postgres.crash().await?;
-        standby.start_again().await?;
-        standby.promote().await?;
-        stage.postgres = standby;
+        stage.fail_over_to_stopped(&mut standby).await?;
         let _successor = stage.postgres.standby("c", SlotSync::Off).await?;
 
         stage.flows(&relay).await?.at_least_once()

@@ -102,6 +102,17 @@ impl Stage {
     /// Crashes the primary and promotes `standby`, which it changes places with.
     pub async fn fail_over(&mut self, standby: &mut Postgres) -> Result<()> {
         self.postgres.crash().await?;
+        self.promote(standby).await
+    }
+
+    /// Like [`fail_over`](Self::fail_over), to a stopped standby, which so lacks the latest WAL.
+    pub async fn fail_over_to_stopped(&mut self, standby: &mut Postgres) -> Result<()> {
+        self.postgres.crash().await?;
+        standby.start_again().await?;
+        self.promote(standby).await
+    }
+
+    async fn promote(&mut self, standby: &mut Postgres) -> Result<()> {
         standby.promote().await?;
         std::mem::swap(&mut self.postgres, standby);
         Ok(())
