@@ -47,6 +47,31 @@ async fn the_slot_is_never_ahead_of_the_row() -> Result<()> {
     stage.flows(&relay).await?.exactly_once()
 }
 
+/// A copy of the slot that outran the standby's row would look as if someone else had moved it.
+#[tokio::test]
+async fn the_slot_is_never_ahead_of_the_row_that_a_standby_has() -> Result<()> {
+    on_each_postgres_with_slot_sync(async |version| {
+        let mut stage = Stage::new(version, Table::Created).await?;
+        stage.recover_gaps();
+        let mut standby = stage.standby("b", SlotSync::On).await?;
+        stage.postgres.set("synchronized_standby_slots", "b").await?;
+        let relay = stage.stream().await?;
+        stage.flows(&relay).await?;
+
+        // The stream ends here, and later heartbeats store a position that the standby never learns.
+        standby.stop().await?;
+        stage.heartbeats(2).await?;
+        let confirmed: String = stage.postgres.value(&slot_is("confirmed_flush_lsn::text")).await?;
+        relay.kill().await?;
+        stage.fail_over_to_stopped(&mut standby).await?;
+
+        let covered = row_has(&format!("delivered >= '{confirmed}'"));
+        assert!(stage.postgres.value::<bool>(&covered).await?, "the slot was at {confirmed}");
+        stage.flows(&stage.start()?).await?.at_least_once()
+    })
+    .await
+}
+
 #[tokio::test]
 async fn the_checkpoint_does_not_pass_events_that_kafka_lacks() -> Result<()> {
     let mut stage = Stage::new(NEWEST_POSTGRES, Table::Created).await?;

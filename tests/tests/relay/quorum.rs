@@ -44,7 +44,9 @@ async fn neither_a_wal_archiver_nor_a_logical_consumer_counts_as_a_standby() -> 
     let _archiver = Process::spawn("pg_receivewal", &mut archiver, &files.join("archiver"))?;
     let mut consumer = postgres.program("pg_recvlogical");
     consumer.args(["--dbname", &format!("{uri}?application_name=other"), "--slot=other"]);
-    consumer.args(["--create-slot", "--plugin=pgoutput", "--start", "--file=-"]);
+    consumer
+        .args(["--create-slot", "--plugin=pgoutput", "--start", "--file"])
+        .arg(files.join("changes"));
     consumer.args(["--option=proto_version=1", "--option=publication_names=orders"]);
     consumer.args(["--status-interval=1", "--fsync-interval=1"]);
     let _consumer = Process::spawn("pg_recvlogical", &mut consumer, &files.join("consumer"))?;
