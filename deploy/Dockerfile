@@ -1,0 +1,31 @@
+# One image for the operator and its relays. From the root of the repository:
+#
+#   docker build -f deploy/Dockerfile -t outbox-operator:0.1.0 .
+
+# Both must be of one Debian release, since the programs link to its libraries.
+ARG BUILD_BASE=rust:1.95-bookworm
+ARG BASE=debian:bookworm-slim
+# An image that stands in for a stage, which is then skipped. The tests supply both.
+ARG RUNTIME=runtime
+ARG PROGRAMS=programs
+
+FROM ${BUILD_BASE} AS programs
+RUN apt-get update \
+ && apt-get install --yes --no-install-recommends g++ make pkg-config libssl-dev zlib1g-dev libcurl4-openssl-dev
+WORKDIR /source
+COPY . .
+RUN cargo build --release --locked --bin outbox-operator --bin outbox-relay \
+ && install -D --target-directory /programs target/release/outbox-operator target/release/outbox-relay
+
+FROM ${BASE} AS runtime
+RUN apt-get update \
+ && apt-get install --yes --no-install-recommends ca-certificates libssl3 zlib1g libcurl4 \
+ && rm -rf /var/lib/apt/lists/* /var/cache/apt/*
+
+FROM ${PROGRAMS} AS chosen-programs
+
+FROM ${RUNTIME}
+COPY --from=chosen-programs /programs/ /usr/local/bin/
+# A number, so that the kubelet can verify runAsNonRoot.
+USER 65532:65532
+ENTRYPOINT ["outbox-operator"]
