@@ -1,0 +1,61 @@
+{{- if .Values.rbac.create }}
+{{- $name := include "outbox-operator.name" . }}
+{{- $kind := empty .Values.watchNamespaces | ternary "ClusterRole" "Role" }}
+{{- range $namespace := .Values.watchNamespaces | default (list "") }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}
+metadata:
+  name: {{ $name }}
+  {{- with $namespace }}
+  namespace: {{ quote . }}
+  {{- end }}
+  labels:
+    {{- include "outbox-operator.labels" $ | nindent 4 }}
+rules:
+  - apiGroups: [outbox-operator.io]
+    resources: [outboxpipelines, outboxtasks]
+    verbs: [get, list, watch, patch]
+  - apiGroups: [outbox-operator.io]
+    resources: [outboxpipelines/status, outboxtasks/status]
+    verbs: [get, patch, update]
+  # To set blockOwnerDeletion on what a pipeline owns.
+  - apiGroups: [outbox-operator.io]
+    resources: [outboxpipelines/finalizers, outboxtasks/finalizers]
+    verbs: [update]
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [get, list, watch]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [get, list, watch, create, patch, update, delete]
+  - apiGroups: [apps]
+    resources: [deployments]
+    verbs: [get, list, watch, create, patch, update, delete]
+  - apiGroups: [policy]
+    resources: [poddisruptionbudgets]
+    verbs: [get, list, watch, create, patch, update, delete]
+  - apiGroups: [events.k8s.io]
+    resources: [events]
+    verbs: [create, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+metadata:
+  name: {{ $name }}
+  {{- with $namespace }}
+  namespace: {{ quote . }}
+  {{- end }}
+  labels:
+    {{- include "outbox-operator.labels" $ | nindent 4 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: {{ $kind }}
+  name: {{ $name }}
+subjects:
+  {{- include "outbox-operator.subjects" $ | nindent 2 }}
+{{- end }}
+{{- end }}
