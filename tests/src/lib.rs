@@ -30,6 +30,7 @@
 mod cache;
 mod certificates;
 mod checker;
+mod cluster;
 mod kafka;
 mod manifest;
 mod outbox;
@@ -45,6 +46,7 @@ mod workload;
 
 pub use certificates::{Authority, Identity};
 pub use checker::Report;
+pub use cluster::{Cluster, Namespace, node};
 pub use kafka::{Kafka, Lane, Record};
 pub use manifest::Manifest;
 pub use outbox::Outbox;

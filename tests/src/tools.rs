@@ -6,14 +6,22 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
+use futures::future::try_join_all;
 use nix::unistd::geteuid;
 
-use crate::cache;
 use crate::process::run;
+use crate::{cache, postgres_versions};
 
 const KAFKA_VERSION: &str = "4.4.0";
 const JAVA: &[&str] = &["openjdk=17", "maven=3.9"];
 const KUBERNETES: &[&str] = &["kubernetes-server=1.34", "kubernetes-node=1.34", "etcd=3.4"];
+
+/// Installs ahead of use what the tests need, other than for a node.
+pub async fn install() -> Result<()> {
+    let servers = async { try_join_all(postgres_versions()?.into_iter().map(postgres)).await };
+    let clients = try_join_all(["helm", "kubectl"].map(program));
+    tokio::try_join!(kafka(), servers, clients).map(drop)
+}
 
 /// The directory of PostgreSQL's programs.
 pub async fn postgres(version: u32) -> Result<PathBuf> {
@@ -25,12 +33,11 @@ pub async fn kubernetes() -> Result<PathBuf> {
     conda("kubernetes", KUBERNETES).await
 }
 
-/// The path of `kubectl`, `helm`, `kustomize`, `shellcheck` or `pgbouncer`.
+/// The path of `kubectl`, `helm`, `shellcheck` or `pgbouncer`.
 pub async fn program(name: &str) -> Result<PathBuf> {
     let package = match name {
         "kubectl" => "kubernetes-client=1.34",
         "helm" => "kubernetes-helm=4.2",
-        "kustomize" => "kustomize=5.8",
         "shellcheck" => "shellcheck=0.11",
         "pgbouncer" => {
             debian(&[("pgbouncer", "pgbouncer")]).await?;
@@ -53,6 +60,11 @@ pub fn built(name: &str) -> Result<PathBuf> {
 /// The root of the checkout.
 pub fn repository() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("")
+}
+
+/// The directory of the Helm chart.
+pub fn chart() -> PathBuf {
+    repository().join("charts/outbox-operator")
 }
 
 /// A JVM with Kafka's broker and tools on its class path. Add a main class and its arguments.
