@@ -1,0 +1,69 @@
+# docs/development.md describes these targets.
+
+# Tests at a time. Each runs servers of its own, and mostly waits for them.
+THREADS ?= 4
+# Only the tests whose names hold this text.
+FILTER ?=
+
+DEV := $(or $(CARGO_TARGET_DIR),target)/debug/outbox-dev
+# Always the whole workspace: cargo picks other features for one package, and builds everything again.
+CARGO_FLAGS := --workspace --locked
+TEST := cargo test $(CARGO_FLAGS) --no-fail-fast
+TEST_ARGS = -- --test-threads=$(THREADS) $(FILTER)
+BUILD_PACKAGES := g++ make pkg-config libssl-dev zlib1g-dev libcurl4-openssl-dev
+
+.PHONY: test test-long test-local test-cluster lint format-check generate demo build build-packages
+.NOTPARALLEL:
+
+test: format-check lint test-local test-cluster
+
+test-long: export OUTBOX_TEST_LONG = 1
+test-long: export OUTBOX_TEST_POSTGRES = 14,15,16,17,18
+test-long: test
+	$(TEST) --test patroni $(TEST_ARGS)
+
+test-local: build
+	$(TEST) $(TEST_ARGS)
+
+test-cluster: build
+	@if $(DEV) can-run-pods; then \
+	  $(DEV) node $(TEST) --test cluster $(TEST_ARGS); \
+	else \
+	  echo "These tests were left out:"; \
+	  $(TEST) --quiet --test cluster -- --list $(FILTER) && [ "$$CI" != true ]; \
+	fi
+
+format-check:
+	cargo fmt --all --check
+
+# Clippy has the processors while the servers download. --all-targets omits what is `test = false`.
+lint: build
+	$(DEV) install & \
+	cargo clippy $(CARGO_FLAGS) --all-targets -- -D warnings && \
+	cargo clippy $(CARGO_FLAGS) --test '*' -- -D warnings; \
+	clippy=$$?; wait $$! && exit $$clippy
+	$(DEV) tool shellcheck .ci/run $$(git ls-files '*.sh')
+	$(DEV) tool helm lint --strict charts/outbox-operator
+
+# The chart is made from the CRDs, so the order matters.
+generate: build-packages
+	OUTBOX_GENERATE=1 $(TEST) --test generated
+	OUTBOX_GENERATE=1 $(TEST) --test packaging generated
+
+demo: build-packages
+	cargo build $(CARGO_FLAGS)
+	@$(DEV) demo
+
+build: build-packages
+	cargo build $(CARGO_FLAGS) --all-targets
+
+build-packages:
+	@if command -v c++ >/dev/null && pkg-config --exists openssl zlib libcurl 2>/dev/null; then :; \
+	elif [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
+	  apt-get update; \
+	  DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends $(BUILD_PACKAGES); \
+	else \
+	  echo "The build needs a C++ compiler, pkg-config, and the headers of OpenSSL, zlib and libcurl."; \
+	  echo "On Debian or Ubuntu: sudo apt-get install $(BUILD_PACKAGES)"; \
+	  exit 1; \
+	fi
