@@ -10,7 +10,7 @@ use futures::future::try_join_all;
 use nix::unistd::geteuid;
 
 use crate::process::run;
-use crate::{cache, postgres_versions};
+use crate::{NEWEST_POSTGRES, cache, postgres_versions};
 
 const KAFKA_VERSION: &str = "4.4.0";
 const JAVA: &[&str] = &["openjdk=17", "maven=3.9"];
@@ -18,7 +18,8 @@ const KUBERNETES: &[&str] = &["kubernetes-server=1.34", "kubernetes-node=1.34", 
 
 /// Installs ahead of use what the tests need, other than for a node.
 pub async fn install() -> Result<()> {
-    let servers = async { try_join_all(postgres_versions()?.into_iter().map(postgres)).await };
+    let versions = postgres_versions()?.into_iter().chain([NEWEST_POSTGRES]);
+    let servers = try_join_all(versions.map(postgres));
     let clients = try_join_all(["helm", "kubectl"].map(program));
     tokio::try_join!(kafka(), servers, clients).map(drop)
 }

@@ -36,6 +36,8 @@ pub use self::namespace::Namespace;
 use crate::process::{logs_are_shown, run, run_with_input};
 use crate::tools;
 
+const OPERATOR_PODS: &str = "--selector=app.kubernetes.io/name=outbox-operator";
+
 /// Shared by the tests that leave the release alone, and held whole by one that changes it.
 static TURNS: RwLock<()> = RwLock::const_new(());
 /// How installing the chart with its defaults went, unless it may have been changed since.
@@ -107,8 +109,9 @@ impl Cluster {
 
     /// Uninstalls the chart, if it is installed, and waits until the operator's Pods are gone.
     pub async fn uninstall(&self) -> Result<()> {
-        let flags = ["--ignore-not-found", "--cascade=foreground", "--wait", "--timeout=2m"];
-        run(helm()?.args(["uninstall", Self::RELEASE]).args(flags)).await.map(drop)
+        run(helm()?.args(["uninstall", Self::RELEASE, "--ignore-not-found", "--wait"])).await?;
+        let wait = ["wait", "pods", OPERATOR_PODS, "--for=delete", "--timeout=2m"];
+        kubectl(&[&wait[..], &["--namespace", Self::SYSTEM]].concat()).await.map(drop)
     }
 
     /// The image that is built from `deploy/Dockerfile`. Pull it with the policy `Never`.
@@ -135,8 +138,8 @@ impl Cluster {
 
     /// All that the operator's present Pods have logged.
     pub async fn operator_log(&self) -> Result<String> {
-        let selector = format!("--selector=app.kubernetes.io/instance={}", Self::RELEASE);
-        kubectl(&["logs", "--namespace", Self::SYSTEM, &selector, "--prefix", "--tail=-1"]).await
+        kubectl(&["logs", "--namespace", Self::SYSTEM, OPERATOR_PODS, "--prefix", "--tail=-1"])
+            .await
     }
 
     /// Every API request of a service account so far, as audit events: see `verb`, `objectRef`,
