@@ -6,6 +6,9 @@
 //!             conditions, Events, logs ◀── Problem (a Reason + its cause)
 //! ```
 
+// Clippy takes two printer columns of one type for a repeated attribute.
+#![allow(clippy::duplicated_attributes)]
+
 pub mod definition;
 mod duration;
 mod layout;

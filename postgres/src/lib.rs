@@ -1,1 +1,27 @@
 //! What the operator and the relay do in PostgreSQL.
+//!
+//! ```text
+//! Pipeline + Secrets ──▶ Target ──▶ Session (SQL)    ──▶ catalog, state ──▶ plan ──▶ apply
+//!                               └─▶ Wire (replication)                 └──▶ health
+//! ```
+//!
+//! [`survey`] is one whole pass. Every call is bounded in time, and every failure is a `Problem`.
+
+pub mod catalog;
+mod connect;
+mod error;
+mod health;
+mod lsn;
+mod provision;
+mod reread;
+mod snapshot;
+pub mod state;
+pub mod survey;
+pub mod teardown;
+
+pub use connect::{Access, Frame, Session, Target, Wire};
+pub use error::{Error, Result};
+pub use lsn::Lsn;
+pub use reread::Reread;
+pub use snapshot::Snapshot;
+pub use tokio_postgres::error::SqlState;

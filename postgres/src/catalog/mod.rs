@@ -1,0 +1,15 @@
+//! What PostgreSQL says of itself. Nothing here changes anything, or needs a privilege beyond logging in.
+
+mod publication;
+mod sample;
+mod server;
+mod slot;
+mod standbys;
+mod table;
+
+pub(crate) use publication::Publication;
+pub use sample::{Fingerprint, Sample, flushed};
+pub use server::{Server, Writer};
+pub use slot::Slot;
+pub use standbys::{Standby, awaited_standbys};
+pub use table::{Column, Table};

@@ -1,0 +1,120 @@
+//! The makings of a checkpoint, read in one snapshot.
+
+use outbox_crds::Pipeline;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Publication, publication,
+    table::{self, OID},
+};
+use crate::{Lsn, Result, Session, Snapshot};
+
+/// Changes whenever rows could have stayed out of the stream, even if the change is undone at once.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Fingerprint {
+    /// The publication's OID and `xmin`.
+    publication: Option<(u32, u32)>,
+    tables: Vec<TablePrint>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+struct TablePrint {
+    schema: String,
+    name: String,
+    oid: Option<u32>,
+    /// The catalog rows that put it in the publication.
+    entries: Vec<u32>,
+    /// No part of the stream's identity, but a re-read must find each of them.
+    partitions: Vec<u32>,
+}
+
+impl Fingerprint {
+    /// The OID under which the table's rows are streamed.
+    pub fn table(&self) -> Option<u32> {
+        self.tables.first()?.oid
+    }
+
+    pub fn partitions(&self) -> &[u32] {
+        self.tables.first().map_or(&[], |table| &table.partitions)
+    }
+
+    /// What has happened since `earlier` that may have kept rows out of the stream.
+    pub fn change_since(&self, earlier: &Self) -> Option<&'static str> {
+        let entries = |print: &Self| print.tables.first().map(|table| table.entries.clone());
+        if self.table() != earlier.table() {
+            Some("the outbox table was dropped, renamed or replaced")
+        } else if self.publication != earlier.publication {
+            Some("the publication was altered or dropped")
+        } else if entries(self) != entries(earlier) {
+            Some("the table was taken out of the publication, or its entry there was changed")
+        } else {
+            None
+        }
+    }
+
+    /// What has happened since `earlier` that may have taken rows out of the table.
+    pub fn loss_since(&self, earlier: &Self) -> Option<&'static str> {
+        if self.table() != earlier.table() {
+            return Some("the table is not the one that the checkpoint was taken on");
+        }
+        let gone = |oid: &u32| self.partitions().binary_search(oid).is_err();
+        earlier
+            .partitions()
+            .iter()
+            .any(gone)
+            .then_some("a partition was removed since the checkpoint")
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Sample {
+    pub snapshot: Snapshot,
+    /// Read after the snapshot, so every commit visible in that lies before it.
+    pub lsn: Lsn,
+    pub fingerprint: Fingerprint,
+    /// A change to the fingerprint's catalog rows may be in force for decoding, and not yet visible.
+    pub in_flux: bool,
+    publication: Option<Publication>,
+    partitioned: bool,
+}
+
+impl Sample {
+    pub async fn read(session: &Session, pipeline: &Pipeline) -> Result<Self> {
+        let ours = "pg_publication p WHERE pubname = $3";
+        let entries = format!(
+            "SELECT e.* FROM pg_publication p, LATERAL ({}) e WHERE pubname = $3",
+            publication::entries(session.version())
+        );
+        let statement = format!(
+            "SELECT pg_current_snapshot() AS snapshot, pg_current_wal_insert_lsn() AS lsn,
+                json_build_object(
+                    'publication', (SELECT ARRAY[oid::bigint, xmin::text::bigint] FROM {ours}),
+                    'tables', json_build_array(json_build_object(
+                        'schema', $1::name, 'name', $2::name, 'oid', {OID}::bigint,
+                        'entries', ARRAY(SELECT oid::bigint FROM ({entries}) entries ORDER BY 1),
+                        'partitions', ARRAY(SELECT oid::bigint FROM ({partitions}) partitions ORDER BY 1)))
+                ) AS fingerprint,
+                EXISTS (SELECT FROM (SELECT oid, xmax FROM {ours} UNION ALL {entries}
+                                     UNION ALL SELECT oid, xmax FROM pg_class WHERE oid = {OID}) catalog
+                        WHERE age(xmax) BETWEEN 0 AND age(pg_snapshot_xmin(pg_current_snapshot())::xid)) AS in_flux,
+                (SELECT to_json(publication) FROM ({publication}) publication) AS publication,
+                EXISTS (SELECT FROM pg_class WHERE oid = {OID} AND relkind = 'p') AS partitioned",
+            partitions = table::partitions(),
+            publication = publication::statement(session.version()),
+        );
+        let Pipeline { table, publication, .. } = pipeline;
+        let names = [table.schema.as_str(), table.name.as_str(), publication.as_str()];
+        session.row(&statement, &[&names[0], &names[1], &names[2]]).await
+    }
+
+    /// Whether the table exists and each insert into it reaches the stream.
+    pub fn is_published(&self) -> bool {
+        self.fingerprint.table().is_some()
+            && self.publication.as_ref().is_some_and(|found| found.carries(self.partitioned))
+    }
+}
+
+/// How far the WAL is on disk, which includes every commit of this session.
+pub async fn flushed(session: &Session) -> Result<Lsn> {
+    session.value("pg_current_wal_flush_lsn()", &[]).await
+}

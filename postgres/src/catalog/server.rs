@@ -1,0 +1,123 @@
+//! The server's settings, the role's rights, and the transactions that hold things back.
+
+use std::fmt;
+
+use outbox_crds::{Pipeline, Problem, Reason};
+use serde::Deserialize;
+
+use crate::{Result, Session};
+
+#[derive(Clone, Debug, Default, Deserialize)]
+pub struct Server {
+    pub(crate) now: jiff::Timestamp,
+    /// Quoted for SQL, like `database`.
+    pub(crate) role: String,
+    pub(crate) database: String,
+    pub(crate) may_create: bool,
+    /// Whether the role may create in the state schema; `None` if there is no such schema.
+    pub(crate) state_schema: Option<bool>,
+    /// The same for the schema of the outbox table.
+    pub(crate) table_schema: Option<bool>,
+    pub(crate) wal_level: String,
+    pub(crate) free_slots: i64,
+    pub(crate) wal_cap_bytes: Option<i64>,
+    pub(crate) slot_idle_limit_seconds: Option<i64>,
+    pub(crate) synchronized_standby_slots: Option<String>,
+    pub tracks_commit_time: bool,
+    pub(crate) application_name: String,
+    pub(crate) synchronous_standby_names: String,
+}
+
+impl Server {
+    pub async fn read(session: &Session, pipeline: &Pipeline) -> Result<Self> {
+        let may_create_in =
+            "SELECT has_schema_privilege(oid, 'CREATE') AND has_schema_privilege(oid, 'USAGE')
+            FROM pg_namespace WHERE nspname";
+        let statement = format!(
+            "SELECT now(), quote_ident(current_user) AS role, quote_ident(current_database()) AS database,
+                has_database_privilege(current_database(), 'CREATE') AS may_create,
+                ({may_create_in} = $1) AS state_schema, ({may_create_in} = $2) AS table_schema,
+                current_setting('wal_level') AS wal_level,
+                current_setting('max_replication_slots')::int - (SELECT count(*) FROM pg_replication_slots) AS free_slots,
+                nullif(pg_size_bytes(current_setting('max_slot_wal_keep_size')), -1) AS wal_cap_bytes,
+                (SELECT nullif(setting::bigint, 0) FROM pg_settings
+                 WHERE name = 'idle_replication_slot_timeout') AS slot_idle_limit_seconds,
+                current_setting('synchronized_standby_slots', true) AS synchronized_standby_slots,
+                current_setting('track_commit_timestamp')::bool AS tracks_commit_time,
+                current_setting('application_name') AS application_name,
+                current_setting('synchronous_standby_names') AS synchronous_standby_names"
+        );
+        session
+            .row(&statement, &[&pipeline.state_schema.as_str(), &pipeline.table.schema.as_str()])
+            .await
+    }
+
+    /// Fails if commits would wait for the relay, and so for Kafka.
+    pub fn refuse_synchronous(&self) -> std::result::Result<(), Problem> {
+        let names = &self.synchronous_standby_names;
+        let list = names.split_once('(').map_or(names.as_str(), |(_, list)| list);
+        let mut list = list.split([',', ')']).map(|name| name.trim().trim_matches('"'));
+        if list.any(|name| name == "*" || name.eq_ignore_ascii_case(&self.application_name)) {
+            let cause = format!("synchronous_standby_names is {names:?}, which takes in the relay");
+            return Err(Problem::new(Reason::SynchronousStandby, cause));
+        }
+        Ok(())
+    }
+}
+
+/// An open transaction that has written, in any database. It delays a new slot and pins an old one's WAL.
+#[derive(Clone, Debug, Deserialize)]
+pub struct Writer {
+    /// `None` for a prepared transaction.
+    pid: Option<i32>,
+    name: String,
+    database: String,
+    role: String,
+}
+
+impl Writer {
+    /// The oldest, unless it is known to have begun within the last second.
+    pub async fn oldest(session: &Session) -> Result<Option<Self>> {
+        let statement = "SELECT pid, coalesce(name, '') AS name, coalesce(database, '') AS database,
+                coalesce(role, '') AS role
+            FROM (SELECT pid, application_name, datname, usename, backend_xid, xact_start FROM pg_stat_activity
+                  WHERE backend_xid IS NOT NULL AND pid <> pg_backend_pid()
+                  UNION ALL SELECT NULL, gid, database, owner, transaction, prepared FROM pg_prepared_xacts)
+                AS writers (pid, name, database, role, xid, began)
+            WHERE (began > now() - interval '1s') IS NOT TRUE ORDER BY age(xid) DESC LIMIT 1";
+        session.optional(statement, &[]).await
+    }
+}
+
+impl fmt::Display for Writer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { pid, name, database, role } = self;
+        match pid {
+            Some(pid) => write!(f, "the open transaction of pid {pid} (application {name:?}, ")?,
+            None => write!(f, "the prepared transaction {name:?} (")?,
+        }
+        write!(f, "role {role:?}, database {database:?})")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_star_or_our_own_name_would_make_the_relay_synchronous() {
+        let refused = |names: &str| {
+            let (synchronous_standby_names, application_name) =
+                (names.into(), "outbox-relay".into());
+            let server =
+                Server { synchronous_standby_names, application_name, ..Server::default() };
+            server.refuse_synchronous().is_err()
+        };
+        for names in ["*", "ANY 1 (*)", "a, \"*\"", "FIRST 2 (a, \"Outbox-Relay\")"] {
+            assert!(refused(names), "{names}");
+        }
+        for names in ["", "a,b", "ANY 1 (\"outbox-relay-2\", b)"] {
+            assert!(!refused(names), "{names}");
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! The outbox table.
+
+use outbox_crds::{Layout, Pipeline, Problem, Reason, TableName};
+use serde::Deserialize;
+
+use crate::{Result, Session};
+
+#[derive(Clone, Debug, Default, Deserialize)]
+pub struct Table {
+    pub(crate) partitioned: bool,
+    /// It is a table, and neither it nor a partition is unlogged.
+    pub(crate) logged: bool,
+    pub(crate) owned: bool,
+    pub(crate) readable: bool,
+    pub columns: Vec<Column>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+pub struct Column {
+    pub name: String,
+    /// The name of its type, or of the type beneath a domain.
+    pub base_type: String,
+    pub(crate) nullable: bool,
+    /// Computed from other columns, and so not in the stream.
+    pub(crate) generated: bool,
+    /// Its default rises with each insert: a sequence, or `clock_timestamp()`.
+    pub(crate) rising: bool,
+}
+
+/// The OID that the name in `$1` and `$2` resolves to in the statement's snapshot.
+pub(super) const OID: &str =
+    "(SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+    WHERE n.nspname = $1 AND c.relname = $2)";
+
+/// The OIDs of all partitions below the table. Unlike `pg_partition_tree`, it takes no locks.
+pub(super) fn partitions() -> String {
+    format!(
+        "WITH RECURSIVE tree (oid) AS (
+            SELECT inhrelid FROM pg_inherits WHERE inhparent = {OID} AND NOT inhdetachpending
+            UNION ALL SELECT inhrelid FROM pg_inherits JOIN tree ON inhparent = tree.oid
+         ) SELECT oid FROM tree"
+    )
+}
+
+impl Table {
+    pub async fn read(session: &Session, name: &TableName) -> Result<Option<Self>> {
+        let statement = format!(
+            "SELECT relkind = 'p' AS partitioned,
+                relkind IN ('r', 'p') AND NOT EXISTS (SELECT FROM pg_class WHERE relpersistence <> 'p'
+                    AND (oid = c.oid OR oid IN ({partitions}))) AS logged,
+                pg_has_role(relowner, 'USAGE') AS owned,
+                has_table_privilege(c.oid, 'SELECT') AND has_schema_privilege(relnamespace, 'USAGE')
+                    AND NOT row_security_active(c.oid) AS readable,
+                (SELECT coalesce(json_agg(columns), '[]') FROM (
+                    SELECT attname AS name, format_type(coalesce(nullif(typbasetype, 0), atttypid), NULL) AS base_type,
+                        NOT attnotnull AS nullable, attgenerated <> '' AS generated,
+                        attidentity <> '' OR coalesce(adbin::text ~ ':funcid (1574|2649) ', false) AS rising
+                    FROM pg_attribute JOIN pg_type t ON t.oid = atttypid
+                    LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
+                    WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum) columns) AS columns
+             FROM pg_class c WHERE c.oid = {OID}",
+            partitions = partitions()
+        );
+        // 1574 and 2649 are nextval and clock_timestamp. pg_get_expr would wait for the table's lock.
+        session.optional(&statement, &[&name.schema.as_str(), &name.name.as_str()]).await
+    }
+
+    pub(crate) fn missing(name: &TableName) -> Problem {
+        Problem::new(Reason::TableMissing, format!("there is no table {name}"))
+    }
+
+    /// Like [`Table::read`], for those who cannot go on without it.
+    pub async fn require(session: &Session, name: &TableName) -> Result<Self> {
+        Ok(Self::read(session, name).await?.ok_or_else(|| Self::missing(name))?)
+    }
+
+    pub(crate) async fn is_empty(session: &Session, name: &TableName) -> Result<bool> {
+        session.value(&format!("NOT EXISTS (SELECT FROM {name})"), &[]).await
+    }
+
+    pub fn column(&self, name: &str) -> Option<&Column> {
+        self.columns.iter().find(|column| column.name == name)
+    }
+
+    /// The pipeline's `record` on this table.
+    pub fn layout(&self, pipeline: &Pipeline) -> std::result::Result<Layout, Problem> {
+        let streamed = self.columns.iter().filter(|column| !column.generated);
+        let names: Vec<&str> = streamed.map(|column| column.name.as_str()).collect();
+        let layout = Layout::resolve(&pipeline.spec.record, |name| names.contains(&name))?;
+        let is_generated = |name: &str| self.column(name).is_some_and(|column| column.generated);
+        if let Some((field, name)) =
+            layout.columns().into_iter().find(|(_, name)| is_generated(name))
+        {
+            let cause =
+                format!("record.{field} needs {name:?}, and generated columns are not replicated");
+            return Err(Problem::new(Reason::ColumnMissing, cause));
+        }
+        layout.require(&names)?;
+        Ok(layout)
+    }
+}

@@ -1,0 +1,159 @@
+//! Ordinary SQL through tokio-postgres, on a connection that has already logged in.
+
+use std::{
+    io,
+    pin::Pin,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use serde::de::DeserializeOwned;
+use tokio::{
+    io::{AsyncReadExt, AsyncWrite},
+    sync::watch,
+};
+use tokio_postgres::{Client, Config, NoTls, config::SslMode, types::ToSql};
+
+use super::{Wire, dial::Peer};
+use crate::{
+    Error, Result,
+    error::{CALL_TIMEOUT, within},
+};
+
+/// AuthenticationOk and ReadyForQuery.
+const LOGGED_IN: &[u8] = b"R\0\0\0\x08\0\0\0\0Z\0\0\0\x05I";
+
+pub(crate) type Parameters<'a> = &'a [&'a (dyn ToSql + Sync)];
+
+/// Dropping it closes the connection, which ends its transaction and frees its locks.
+pub struct Session {
+    client: Client,
+    alive: watch::Receiver<()>,
+    pub(super) peer: Peer,
+}
+
+impl Session {
+    pub(super) async fn start(wire: Wire, peer: Peer) -> Result<Self> {
+        let (reader, writer) = tokio::io::split(wire.stream);
+        let stream =
+            tokio::io::join(LOGGED_IN.chain(reader), SkipStartup { writer, skipped: false });
+        let mut config = Config::new();
+        config.user("logged in").ssl_mode(SslMode::Disable);
+        let (client, connection) = config.connect_raw(stream, NoTls).await?;
+        let (running, alive) = watch::channel(());
+        tokio::spawn(async move {
+            let abandoned = async {
+                running.closed().await;
+                // Time for a goodbye, which a frozen server would never take.
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            };
+            // An error reaches the caller through the client.
+            tokio::select! { _ = connection => {}, () = abandoned => {} }
+        });
+        Ok(Self { client, alive, peer })
+    }
+
+    /// The server's major version.
+    pub fn version(&self) -> u32 {
+        self.peer.version
+    }
+
+    pub fn server(&self) -> String {
+        self.peer.endpoint.to_string()
+    }
+
+    /// Waits until the connection is gone.
+    pub async fn closed(&self) -> Error {
+        // Nothing is ever sent, so this ends only when the sender is dropped.
+        let _ = self.alive.clone().changed().await;
+        io::Error::other("the server closed it").into()
+    }
+
+    /// The rows of a statement, each read into a `T` by the names of its columns.
+    pub(crate) async fn rows<T: DeserializeOwned>(
+        &self,
+        statement: &str,
+        parameters: Parameters<'_>,
+    ) -> Result<Vec<T>> {
+        let as_json = format!("WITH result AS ({statement}) SELECT to_json(result) FROM result");
+        let rows = within(CALL_TIMEOUT, self.client.query(&as_json, parameters)).await?;
+        let read = |row: tokio_postgres::Row| {
+            serde_json::from_value(row.try_get(0)?).map_err(Error::protocol)
+        };
+        rows.into_iter().map(read).collect()
+    }
+
+    pub(crate) async fn optional<T: DeserializeOwned>(
+        &self,
+        statement: &str,
+        parameters: Parameters<'_>,
+    ) -> Result<Option<T>> {
+        Ok(self.rows(statement, parameters).await?.pop())
+    }
+
+    pub(crate) async fn row<T: DeserializeOwned>(
+        &self,
+        statement: &str,
+        parameters: Parameters<'_>,
+    ) -> Result<T> {
+        self.optional(statement, parameters).await?.ok_or_else(|| Error::protocol("no row"))
+    }
+
+    /// The value of an SQL expression.
+    pub(crate) async fn value<T: DeserializeOwned>(
+        &self,
+        expression: &str,
+        parameters: Parameters<'_>,
+    ) -> Result<T> {
+        #[derive(serde::Deserialize)]
+        struct Single<T> {
+            value: T,
+        }
+        let statement = format!("SELECT ({expression}) AS value");
+        Ok(self.row::<Single<T>>(&statement, parameters).await?.value)
+    }
+
+    /// Gives the number of rows changed.
+    pub(crate) async fn execute(&self, statement: &str, parameters: Parameters<'_>) -> Result<u64> {
+        within(CALL_TIMEOUT, self.client.execute(statement, parameters)).await
+    }
+
+    pub(crate) async fn batch(&self, statements: &str) -> Result<()> {
+        within(CALL_TIMEOUT, self.client.batch_execute(statements)).await
+    }
+
+    /// Commits what `work` did on this session if it succeeds, and rolls it back if not.
+    pub(crate) async fn transaction<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        self.batch("BEGIN").await?;
+        let outcome = work.await;
+        let ended = self.batch(if outcome.is_ok() { "COMMIT" } else { "ROLLBACK" }).await;
+        outcome.and_then(|value| ended.map(|()| value))
+    }
+}
+
+/// Drops the first write, which is the startup message of tokio-postgres.
+struct SkipStartup<W> {
+    writer: W,
+    skipped: bool,
+}
+
+impl<W: AsyncWrite + Unpin> AsyncWrite for SkipStartup<W> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        if !std::mem::replace(&mut self.skipped, true) {
+            return Poll::Ready(Ok(bytes.len()));
+        }
+        Pin::new(&mut self.writer).poll_write(context, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.writer).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.writer).poll_shutdown(context)
+    }
+}

@@ -1,0 +1,97 @@
+//! Maps whatever goes wrong with PostgreSQL to a reason that users can act on.
+
+use std::{fmt, io, time::Duration};
+
+use outbox_crds::{Problem, Reason};
+use tokio_postgres::error::SqlState;
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// No call that should be quick takes longer.
+pub(crate) const CALL_TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{problem}")]
+pub struct Error {
+    pub problem: Problem,
+    code: Option<SqlState>,
+}
+
+impl Error {
+    /// The server's detail is left out, since it can quote a row.
+    pub(crate) fn server(code: SqlState, message: &str) -> Self {
+        let reason = match code.code() {
+            "28000" | "28P01" => Reason::AuthenticationFailed,
+            "3D000" => Reason::DatabaseMissing,
+            "42501" => Reason::PrivilegeMissing,
+            "53300" | "53400" => Reason::ServerLimitReached,
+            "55006" => Reason::SlotInUse,
+            "55P03" | "57014" | "40P01" => Reason::DatabaseBusy,
+            "25006" => Reason::NoPrimary,
+            code if code.starts_with("57P") || code.starts_with("08") => {
+                Reason::DatabaseUnreachable
+            }
+            _ => Reason::DatabaseError,
+        };
+        let cause = format!("PostgreSQL said: {message} (SQLSTATE {})", code.code());
+        Self { problem: Problem::new(reason, cause), code: Some(code) }
+    }
+
+    pub fn new(reason: Reason, cause: impl Into<String>) -> Self {
+        Problem::new(reason, cause).into()
+    }
+
+    /// The server sent something that PostgreSQL would not.
+    pub fn protocol(what: impl fmt::Display) -> Self {
+        Self::new(Reason::DatabaseError, format!("PostgreSQL's answer makes no sense: {what}"))
+    }
+
+    pub fn is(&self, code: &SqlState) -> bool {
+        self.code.as_ref() == Some(code)
+    }
+
+    /// The same error, saying what was being done.
+    pub fn during(mut self, what: impl fmt::Display) -> Self {
+        self.problem.cause = format!("{what}: {}", self.problem.cause);
+        self
+    }
+}
+
+impl From<Problem> for Error {
+    fn from(problem: Problem) -> Self {
+        Self { problem, code: None }
+    }
+}
+
+impl From<Error> for Problem {
+    fn from(error: Error) -> Self {
+        error.problem
+    }
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        Self::new(Reason::DatabaseUnreachable, format!("the connection failed: {error}"))
+    }
+}
+
+impl From<tokio_postgres::Error> for Error {
+    fn from(error: tokio_postgres::Error) -> Self {
+        match error.as_db_error() {
+            Some(said) => Self::server(said.code().clone(), said.message()),
+            None => io::Error::other(error).into(),
+        }
+    }
+}
+
+/// Fails as an unreachable database does if `call` takes longer than `limit`.
+pub(crate) async fn within<T, E: Into<Error>>(
+    limit: Duration,
+    call: impl Future<Output = std::result::Result<T, E>>,
+) -> Result<T> {
+    let silent = |_| {
+        let cause = format!("PostgreSQL did not answer within {} s", limit.as_secs());
+        Error::new(Reason::DatabaseUnreachable, cause)
+    };
+    tokio::time::timeout(limit, call).await.map_err(silent)?.map_err(Into::into)
+}

@@ -1,0 +1,131 @@
+//! `FailoverSafe`: what would a failover cost now?
+
+use outbox_crds::{
+    Pipeline, Problem, Reason,
+    spec::OnGap,
+    status::{Kind, Truth, Verdict},
+};
+use serde::Deserialize;
+
+use crate::{
+    Result, Session, Target,
+    catalog::{Slot, Standby},
+    provision::Observation,
+};
+
+/// What one standby says of itself. The primary cannot tell whether a copy is usable.
+struct Copy {
+    server: String,
+    slot: Option<Slot>,
+    settings: Settings,
+}
+
+/// What PostgreSQL's own slot synchronization needs. `None` where the role may not see it.
+#[derive(Default, Deserialize)]
+struct Settings {
+    sync_replication_slots: Option<String>,
+    hot_standby_feedback: Option<String>,
+    primary_slot_name: Option<String>,
+}
+
+pub(crate) async fn read(
+    session: &Session,
+    target: &Target,
+    pipeline: &Pipeline,
+    seen: &Observation,
+) -> Result<Verdict> {
+    let mut copies = Vec::new();
+    for standby in target.standbys(session).await {
+        let settings = "SELECT json_object_agg(name, setting) FROM pg_settings
+            WHERE name IN ('sync_replication_slots', 'hot_standby_feedback', 'primary_slot_name')";
+        // One that stops answering counts as unverified.
+        if let Ok((slot, settings)) =
+            tokio::try_join!(Slot::read(&standby, &pipeline.slot), standby.value(settings, &[]))
+        {
+            copies.push(Copy { server: standby.server(), slot, settings });
+        }
+    }
+    let finding = judge(pipeline, seen, Standby::all(session).await?.len(), &copies);
+    Ok(match finding.reason {
+        Reason::StandbysUnverified => Verdict::new(Kind::FailoverSafe, Truth::Unknown, &finding),
+        _ => Verdict::of(Kind::FailoverSafe, &finding),
+    })
+}
+
+fn judge(pipeline: &Pipeline, seen: &Observation, connected: usize, copies: &[Copy]) -> Problem {
+    let progress = seen.row.as_ref().map(|row| &row.progress);
+    let timeline_start = progress.and_then(|progress| progress.timeline?.start);
+    let is_leftover =
+        |copy: &&Copy| copy.slot.as_ref().is_some_and(|slot| slot.is_leftover(timeline_start));
+    if let Some(Copy { server, .. }) = copies.iter().find(is_leftover) {
+        let cause = format!(
+            "the standby {server} still has the slot {} from when it was primary",
+            pipeline.slot
+        );
+        return Problem::new(Reason::LeftoverSlot, cause);
+    }
+    if connected == 0 {
+        return Problem::new(Reason::NoStandby, "no standby is streaming from the primary");
+    }
+
+    let lacking = copies.iter().find_map(Copy::lack);
+    let halts = if pipeline.on_gap() == OnGap::Halt {
+        Some("delivery.onGap is Halt")
+    } else {
+        progress
+            .is_some_and(|p| p.started && p.snapshot.is_none())
+            .then_some("there is no checkpoint yet")
+    };
+    if let (Some(lack), Some(halts)) = (&lacking, halts) {
+        return Problem::new(Reason::EventsCouldBeLost, format!("{lack}, and {halts}"));
+    }
+    let held_by_server = seen.slot.as_ref().is_some_and(|slot| slot.failover)
+        && seen.server.synchronized_standby_slots.as_ref().is_some_and(|slots| !slots.is_empty());
+    let report = seen.row.as_ref().and_then(|row| row.fresh_report());
+    if report.is_some_and(|report| report.activity.detail.reason == Reason::QuorumTimedOut) {
+        return Problem::new(Reason::PhantomsPossible, "postgres.standbys.timeout has passed")
+            .with_remedy("Bring the standbys back.");
+    }
+    if pipeline.quorum() == 0 && !held_by_server {
+        let cause = "events are sent before a standby has them";
+        let cause = lacking.map_or(cause.into(), |lack| format!("{cause}; besides, {lack}"));
+        return Problem::new(Reason::PhantomsPossible, cause);
+    }
+    match lacking {
+        Some(lack) => Problem::new(
+            Reason::TableWouldBeReread,
+            format!("after a failover the table would be read again, because {lack}"),
+        ),
+        None if copies.len() < connected => Problem::new(
+            Reason::StandbysUnverified,
+            format!("{} of {connected} standbys could be asked for the slot's copy", copies.len()),
+        ),
+        None => Problem::new(Reason::SlotCopiesReady, Reason::SlotCopiesReady.meaning()),
+    }
+}
+
+impl Copy {
+    /// Why this standby could not carry the slot on.
+    fn lack(&self) -> Option<String> {
+        let Settings { sync_replication_slots, hot_standby_feedback, primary_slot_name } =
+            &self.settings;
+        let is = |setting: &Option<String>, value| setting.as_deref() == Some(value);
+        let why = match &self.slot {
+            Some(slot) if slot.invalidated.is_some() => "its copy was invalidated",
+            Some(slot) if slot.temporary => "its copy is still being synchronized",
+            Some(slot) if slot.synced && is(sync_replication_slots, "off") => {
+                "its copy is not kept up; it needs sync_replication_slots = on"
+            }
+            Some(_) if is(hot_standby_feedback, "off") => "it needs hot_standby_feedback = on",
+            Some(_) => return None,
+            None if sync_replication_slots.is_none() => {
+                "before PostgreSQL 17 it takes Patroni's permanent slots or pg_failover_slots to copy one"
+            }
+            None if is(sync_replication_slots, "off") => "it needs sync_replication_slots = on",
+            None if is(hot_standby_feedback, "off") => "it needs hot_standby_feedback = on",
+            None if is(primary_slot_name, "") => "it needs primary_slot_name",
+            None => "it has not synchronized yet, or needs dbname in primary_conninfo",
+        };
+        Some(format!("the standby {} has no usable copy of the slot ({why})", self.server))
+    }
+}

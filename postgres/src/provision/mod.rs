@@ -1,0 +1,66 @@
+//! Observe, plan, apply: the state tables, the pipeline's row, the outbox table and the publication.
+//! The slot is the relay's to make.
+
+mod ownership;
+mod plan;
+mod step;
+mod table;
+#[cfg(test)]
+pub(crate) mod tests;
+
+use outbox_crds::Pipeline;
+pub(crate) use plan::Plan;
+
+use crate::{
+    Result, Session,
+    catalog::{Publication, Server, Slot, Table},
+    state::{Presence, Row},
+};
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Observation {
+    pub server: Server,
+    pub state: Presence,
+    pub row: Option<Row>,
+    pub table: Option<Table>,
+    /// Looked at only while there is no row to remember it.
+    pub table_has_rows: bool,
+    pub publication: Option<Publication>,
+    pub slot: Option<Slot>,
+}
+
+impl Observation {
+    pub async fn read(session: &Session, pipeline: &Pipeline) -> Result<Self> {
+        // Whoever makes a slot or publication has written the row before, so the row is read after them.
+        let slot = Slot::read(session, &pipeline.slot).await?;
+        let publication = Publication::read(session, pipeline).await?;
+        let state = Presence::read(session, pipeline).await?;
+        let row = match state {
+            Presence::Usable => Row::read(session, pipeline).await?,
+            _ => None,
+        };
+        let table = Table::read(session, &pipeline.table).await?;
+        let table_has_rows = row.is_none()
+            && table.as_ref().is_some_and(|table| table.readable && table.logged)
+            && !Table::is_empty(session, &pipeline.table).await?;
+        let server = Server::read(session, pipeline).await?;
+        Ok(Self { server, state, row, table, table_has_rows, publication, slot })
+    }
+}
+
+/// Takes each step in a transaction of its own, planned afresh under a lock that all provisioners of the
+/// database share. So a crash between two steps, or a second replica, does no harm.
+pub(crate) async fn apply(session: &Session, pipeline: &Pipeline, steps: usize) -> Result<()> {
+    for _ in 0..steps {
+        let step = async {
+            session.batch("SELECT pg_advisory_xact_lock(1869968482, 1870160641)").await?;
+            let seen = Observation::read(session, pipeline).await?;
+            match Plan::new(pipeline, &seen).steps.first() {
+                Some(step) => step.take(session, pipeline).await,
+                None => Ok(()),
+            }
+        };
+        session.transaction(step).await?;
+    }
+    Ok(())
+}

@@ -1,0 +1,15 @@
+//! What pipelines keep in the database, where it fails over and is restored with the data.
+//!
+//! Every write to a pipeline's row stores the writer's transaction id. Where that is not the row's `xmin`,
+//! the row came from a dump, in which transaction ids and WAL positions mean nothing.
+
+mod lease;
+mod row;
+mod schema;
+mod tasks;
+
+pub use lease::Lease;
+pub use row::{Frontier, Progress, Recovery, Report, Row, Rows, Timeline, record_fork};
+pub(crate) use row::{claim, note_publication, release};
+pub(crate) use schema::{Presence, ddl};
+pub use tasks::Task;

@@ -1,0 +1,266 @@
+//! A pipeline's row.
+
+use std::time::Duration;
+
+use outbox_crds::{
+    Owner, Pipeline, Problem, Reason,
+    spec::OnGap,
+    status::{Activity, Fork, GapStatus},
+};
+use serde::{Deserialize, Serialize};
+use tokio_postgres::types::Json;
+
+use super::{Lease, schema::FORMAT_VERSION};
+use crate::{Error, Lsn, Result, Session, Snapshot, SqlState, catalog::Fingerprint};
+
+/// How far delivery has come. Only the holder of the lease changes it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Progress {
+    /// The pipeline has had a slot, so a missing one is a gap and not a first start.
+    pub started: bool,
+    /// Kafka has every event committed before this position.
+    pub delivered: Option<Lsn>,
+    /// Kafka has every event visible in this snapshot.
+    pub snapshot: Option<Snapshot>,
+    pub fingerprint: Option<Fingerprint>,
+    pub gap: Option<GapStatus>,
+    /// Present from before a slot is dropped or made until what it lacks has been delivered.
+    pub recovery: Option<Recovery>,
+    pub timeline: Option<Timeline>,
+}
+
+impl Progress {
+    /// Why reading the table again might not find all that a lost slot held, given the table as it is `now`.
+    pub fn doubt(&self, pipeline: &Pipeline, now: &Fingerprint) -> Option<&'static str> {
+        if self.delivered.is_none() {
+            Some("the database was restored from a dump, so the checkpoint means nothing in it")
+        } else if self.snapshot.is_none() {
+            Some("the slot's backlog had not been sent yet, so there is no checkpoint")
+        } else if let Some(loss) = self.fingerprint.as_ref().and_then(|then| now.loss_since(then)) {
+            Some(loss)
+        } else {
+            (pipeline.on_gap() == OnGap::Halt).then_some("delivery.onGap is Halt")
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Recovery {
+    pub rows: Rows,
+    /// How often reading the table has failed.
+    pub failures: u32,
+    /// The task that asked for it.
+    pub task: Option<i64>,
+}
+
+/// Which rows to send before streaming from a new slot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Rows {
+    All,
+    SinceCheckpoint,
+    None,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Timeline {
+    pub id: u32,
+    /// Where it branched off; `None` for the first.
+    pub start: Option<Lsn>,
+}
+
+/// The last commit whose events were handed to Kafka.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Frontier {
+    pub timeline: u32,
+    pub commit: Lsn,
+}
+
+/// What the holder of the lease last said of itself.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Report {
+    /// Of the manifest that it runs.
+    pub revision: String,
+    pub activity: Activity,
+    pub frontier: Option<Frontier>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+pub struct Row {
+    pub(crate) owner_namespace: String,
+    pub(crate) owner_name: String,
+    pub(crate) owner_uid: String,
+    /// Its pipeline was deleted.
+    pub(crate) released: bool,
+    pub(crate) publication: String,
+    /// The publication that we made, and so may narrow and drop.
+    pub(crate) made_publication: Option<String>,
+    /// The table was absent or empty when first seen.
+    pub found_empty: bool,
+    pub epoch: i64,
+    pub holder: Option<String>,
+    /// Changes with every heartbeat.
+    pub heartbeat_at: String,
+    pub(crate) silent_seconds: f64,
+    /// Some session has the lease's lock.
+    pub(crate) held: bool,
+    pub report: Option<Report>,
+    pub fork: Option<Fork>,
+    #[serde(flatten)]
+    pub progress: Progress,
+}
+
+/// The columns that a dump makes meaningless.
+const POSITIONS: [&str; 5] = ["delivered", "snapshot", "gap", "recovery", "timeline"];
+
+/// What every update sets, beside its own columns.
+pub(super) fn stamp() -> String {
+    let voided =
+        POSITIONS.map(|column| format!("{column} = CASE WHEN writer = xmin THEN {column} END"));
+    format!("{}, writer = pg_current_xact_id()::xid", voided.join(", "))
+}
+
+/// Matches the row, if it is this pipeline's. `$1` to `$4` are from [`identity`].
+pub(super) const OURS: &str =
+    "slot = $1 AND (owner_namespace, owner_name, owner_uid) = ($2, $3, $4)";
+
+pub(super) fn identity(pipeline: &Pipeline) -> [&str; 4] {
+    let Owner { namespace, name, uid } = &pipeline.owner;
+    [pipeline.slot.as_str(), namespace, name, uid]
+}
+
+impl Row {
+    /// Reads positions from a dump as absent, as the next write will leave them.
+    pub async fn read(session: &Session, pipeline: &Pipeline) -> Result<Option<Self>> {
+        let expression = format!(
+            "SELECT to_jsonb(p) - CASE WHEN writer = p.xmin THEN '{{}}' ELSE $2::text[] END
+                || jsonb_build_object('held', EXISTS ({holders}),
+                    'silent_seconds', extract(epoch FROM clock_timestamp() - heartbeat_at))
+             FROM {schema}.pipelines p WHERE slot = $1",
+            holders = Lease::holders(pipeline),
+            schema = pipeline.state_schema,
+        );
+        let found: Result<Option<serde_json::Value>> =
+            session.value(&expression, &[&pipeline.slot.as_str(), &&POSITIONS[..]]).await;
+        let row = match found {
+            Ok(Some(row)) => row,
+            Err(error) if !error.is(&SqlState::UNDEFINED_TABLE) => return Err(error),
+            _ => return Ok(None),
+        };
+        let format = &row["format_version"];
+        if format.as_i64() > Some(FORMAT_VERSION.into()) {
+            let cause = format!(
+                "the pipeline's row has format {format}, and this version reads {FORMAT_VERSION}"
+            );
+            return Err(Error::new(Reason::StateTooNew, cause));
+        }
+        serde_json::from_value(row).map_err(Error::protocol)
+    }
+
+    pub(crate) fn has_name_of(&self, owner: &Owner) -> bool {
+        (&self.owner_namespace, &self.owner_name) == (&owner.namespace, &owner.name)
+    }
+
+    pub(crate) fn was_claimed_by(&self, owner: &Owner) -> bool {
+        self.has_name_of(owner) && self.owner_uid == owner.uid
+    }
+
+    pub fn belongs_to(&self, owner: &Owner) -> bool {
+        self.was_claimed_by(owner) && !self.released
+    }
+
+    pub(crate) fn is_stale(&self) -> bool {
+        self.silent_seconds > Lease::STALE.as_secs_f64()
+    }
+
+    /// The holder's report, unless the holder is gone or has fallen silent.
+    pub fn fresh_report(&self) -> Option<&Report> {
+        let fresh = self.silent_seconds < (Lease::STALE + Duration::from_secs(5)).as_secs_f64();
+        self.report.as_ref().filter(|_| self.held && self.holder.is_some() && fresh)
+    }
+
+    pub(crate) fn made(&self, pipeline: &Pipeline) -> bool {
+        self.made_publication.as_deref() == Some(pipeline.publication.as_str())
+    }
+
+    /// Whether a slot of the pipeline's name is one that it made or adopted.
+    pub(crate) fn owns_slot(&self) -> bool {
+        self.progress.started || self.progress.recovery.is_some()
+    }
+
+    /// Which rows precede the first slot.
+    pub fn existing_rows(&self, pipeline: &Pipeline) -> std::result::Result<Rows, Problem> {
+        use outbox_crds::spec::ExistingRows::{Publish, Skip};
+        match pipeline.spec.outbox.existing_rows {
+            Some(Skip) => Ok(Rows::None),
+            Some(Publish) => Ok(Rows::All),
+            None if self.found_empty => Ok(Rows::All),
+            None => Err(Problem::new(
+                Reason::ExistingRows,
+                format!("{} already held rows when the pipeline first saw it", pipeline.table),
+            )),
+        }
+    }
+}
+
+/// Makes the row or takes it over. `fingerprint` is from before any repair, for a slot that is adopted.
+pub(crate) async fn claim(
+    session: &Session,
+    pipeline: &Pipeline,
+    found_empty: bool,
+    fingerprint: &Fingerprint,
+) -> Result<()> {
+    let [slot, namespace, name, uid] = identity(pipeline);
+    let (schema, publication) = (&pipeline.state_schema, pipeline.publication.as_str());
+    let update = format!(
+        "UPDATE {schema}.pipelines SET owner_namespace = $2, owner_name = $3, owner_uid = $4, publication = $5,
+            released = false, epoch = epoch + 1, holder = NULL, report = NULL, heartbeat_at = now(), {}
+         WHERE slot = $1",
+        stamp()
+    );
+    if session.execute(&update, &[&slot, &namespace, &name, &uid, &publication]).await? == 0 {
+        let insert = format!(
+            "INSERT INTO {schema}.pipelines (slot, owner_namespace, owner_name, owner_uid, publication,
+                found_empty, fingerprint, format_version, heartbeat_at, writer)
+             VALUES ($1, $2, $3, $4, $5, $6, $7, {FORMAT_VERSION}, now(), pg_current_xact_id()::xid)"
+        );
+        let fingerprint = Json(fingerprint);
+        session
+            .execute(
+                &insert,
+                &[&slot, &namespace, &name, &uid, &publication, &found_empty, &fingerprint],
+            )
+            .await?;
+    }
+    Ok(())
+}
+
+async fn update(
+    session: &Session,
+    pipeline: &Pipeline,
+    assignments: &str,
+    value: &(dyn tokio_postgres::types::ToSql + Sync),
+) -> Result<()> {
+    let [slot, namespace, name, uid] = identity(pipeline);
+    let statement = format!(
+        "UPDATE {}.pipelines SET {assignments}, {} WHERE {OURS}",
+        pipeline.state_schema,
+        stamp()
+    );
+    session.execute(&statement, &[&slot, &namespace, &name, &uid, value]).await.map(drop)
+}
+
+pub(crate) async fn note_publication(session: &Session, pipeline: &Pipeline) -> Result<()> {
+    update(session, pipeline, "made_publication = $5", &pipeline.publication.as_str()).await
+}
+
+/// Ends the lease for good: no relay of this owner can write or take it again.
+pub(crate) async fn release(session: &Session, pipeline: &Pipeline) -> Result<()> {
+    update(session, pipeline, "released = $5, epoch = epoch + 1, holder = NULL", &true).await
+}
+
+/// Any replica may, since the one that knows how far events were sent need not win the next lease.
+pub async fn record_fork(session: &Session, pipeline: &Pipeline, fork: &Fork) -> Result<()> {
+    let further = "fork = CASE WHEN fork -> 'from' = $5::jsonb -> 'from'
+        AND (fork ->> 'to')::pg_lsn >= ($5 ->> 'to')::pg_lsn THEN fork ELSE $5 END";
+    update(session, pipeline, further, &Json(fork)).await
+}

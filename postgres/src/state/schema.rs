@@ -1,0 +1,70 @@
+//! The state tables. A later version must open these as they are, or migrate them.
+
+use outbox_crds::{Identifier, Pipeline};
+use serde::Deserialize;
+
+use crate::{Result, Session};
+
+pub(super) const FORMAT_VERSION: i32 = 1;
+
+pub(crate) fn ddl(schema: &Identifier) -> String {
+    format!(
+        "CREATE TABLE {schema}.pipelines (
+    slot text PRIMARY KEY,
+    format_version int NOT NULL,
+    id uuid NOT NULL DEFAULT gen_random_uuid(),
+    owner_namespace text NOT NULL,
+    owner_name text NOT NULL,
+    owner_uid text NOT NULL,
+    released boolean NOT NULL DEFAULT false,
+    publication text NOT NULL,
+    made_publication text,
+    found_empty boolean NOT NULL,
+    epoch bigint NOT NULL DEFAULT 0,
+    holder text,
+    heartbeat_at timestamptz NOT NULL,
+    report jsonb,
+    started boolean NOT NULL DEFAULT false,
+    delivered pg_lsn,
+    snapshot pg_snapshot,
+    fingerprint jsonb,
+    gap jsonb,
+    recovery jsonb,
+    timeline jsonb,
+    fork jsonb,
+    writer xid NOT NULL
+) WITH (fillfactor = 50);
+CREATE TABLE {schema}.tasks (
+    id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    slot text NOT NULL,
+    name text NOT NULL,
+    action jsonb NOT NULL,
+    phase text NOT NULL DEFAULT 'Pending',
+    events bigint NOT NULL DEFAULT 0,
+    message text NOT NULL DEFAULT '',
+    created_at timestamptz NOT NULL DEFAULT now(),
+    UNIQUE (slot, name, action)
+);"
+    )
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+pub(crate) enum Presence {
+    #[default]
+    Missing,
+    /// The role may not read and write the tables.
+    Forbidden,
+    Usable,
+}
+
+impl Presence {
+    pub async fn read(session: &Session, pipeline: &Pipeline) -> Result<Self> {
+        let expression = "SELECT CASE WHEN count(*) = 0 THEN 'Missing'
+                WHEN bool_and(has_schema_privilege(n.oid, 'USAGE') AND has_table_privilege(c.oid, privilege))
+                THEN 'Usable' ELSE 'Forbidden' END
+            FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace,
+                unnest(ARRAY['SELECT', 'INSERT', 'UPDATE']) privilege
+            WHERE nspname = $1 AND relname = 'pipelines'";
+        session.value(expression, &[&pipeline.state_schema.as_str()]).await
+    }
+}
