@@ -1,0 +1,135 @@
+//! The command line.
+
+mod check;
+mod run;
+mod task;
+
+use std::{
+    io::{self, IsTerminal},
+    net::SocketAddr,
+    path::PathBuf,
+    process::ExitCode,
+};
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use outbox_crds::Problem;
+use tracing_subscriber::EnvFilter;
+
+use crate::config::{Config, PROGRAM};
+
+/// Streams a PostgreSQL outbox table to Kafka.
+#[derive(Parser)]
+#[command(name = PROGRAM, version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// How to write the log, which goes to standard error. RUST_LOG sets its level.
+    #[arg(long, global = true, env = "LOG_FORMAT", default_value = "text")]
+    log_format: LogFormat,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum LogFormat {
+    Text,
+    Json,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Provisions, maintains and streams a pipeline. When halted, it stays up and says why.
+    Run {
+        #[command(flatten)]
+        manifest: Manifest,
+        /// Where to serve /healthz, /readyz and /status, such as 127.0.0.1:8080.
+        #[arg(long, value_name = "ADDR")]
+        listen: Option<SocketAddr>,
+        /// Leaves provisioning to the operator, and lets the URI use no file, socket or environment.
+        #[arg(long)]
+        no_provision: bool,
+    },
+    /// Lists each problem with its remedy, and the SQL that run would execute. Changes nothing.
+    /// Exits with 1 if run could not stream.
+    Check {
+        #[command(flatten)]
+        manifest: Manifest,
+    },
+    /// Asks the running relay to do something once, and waits until it has.
+    Task {
+        #[command(flatten)]
+        manifest: Manifest,
+        /// A task is recorded by name and action. Give another name to try a failed one again.
+        #[arg(long, global = true, default_value = PROGRAM)]
+        name: String,
+        #[command(subcommand)]
+        request: task::Request,
+    },
+}
+
+#[derive(Args)]
+struct Manifest {
+    /// A YAML file with one OutboxPipeline.
+    file: PathBuf,
+    /// A secretKeyRef is the file DIR/name/key.
+    #[arg(long, value_name = "DIR", default_value = "secrets", global = true)]
+    secrets_dir: PathBuf,
+}
+
+impl Manifest {
+    fn load(&self, managed: bool) -> Result<Config, Problem> {
+        Config::load(&self.file, &self.secrets_dir, managed)
+    }
+
+    /// The start of a `task` command for the same pipeline, as a shell takes it.
+    fn task_command(&self) -> String {
+        let [file, directory] = [&self.file, &self.secrets_dir].map(|path| {
+            let text = path.display().to_string();
+            let plain = text.chars().all(|c| c.is_alphanumeric() || "/._-".contains(c));
+            if plain { text } else { format!("'{}'", text.replace('\'', r"'\''")) }
+        });
+        format!("{PROGRAM} task {file} --secrets-dir {directory}")
+    }
+}
+
+/// The whole of the program.
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "info".into());
+    let log = tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_writer(io::stderr)
+        .with_target(false);
+    match cli.log_format {
+        LogFormat::Text => log.with_ansi(io::stderr().is_terminal()).init(),
+        LogFormat::Json => log.json().flatten_event(true).init(),
+    }
+    execute(cli.command).unwrap_or_else(|error| {
+        eprintln!("{PROGRAM}: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+fn execute(command: Command) -> anyhow::Result<ExitCode> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(async {
+        match command {
+            Command::Run { manifest, listen, no_provision } => {
+                run::run(
+                    manifest.load(no_provision)?,
+                    manifest.task_command(),
+                    listen,
+                    !no_provision,
+                )
+                .await
+            }
+            Command::Check { manifest } => {
+                check::run(manifest.load(false), &manifest.task_command()).await
+            }
+            Command::Task { manifest, name, request } => {
+                task::run(&manifest.load(false)?, &name, request).await
+            }
+        }
+    });
+    // A producer may still be waiting for a broker that is gone.
+    runtime.shutdown_background();
+    outcome
+}

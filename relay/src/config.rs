@@ -1,0 +1,77 @@
+//! The manifest and the Secrets beside it, from files.
+
+use std::{
+    fs::{self, File},
+    io::{self, Read},
+    path::{Path, PathBuf},
+};
+
+use outbox_crds::{Pipeline, Problem, Reason, Reference, Secrets, manifest};
+use outbox_postgres::{Access, Target};
+
+pub const PROGRAM: &str = "outbox-relay";
+
+pub struct Config {
+    pub pipeline: Pipeline,
+    pub revision: String,
+    secrets_dir: PathBuf,
+    access: Access,
+}
+
+impl Config {
+    /// A `managed` relay runs for the operator, on a manifest by someone who may use only the namespace.
+    pub fn load(file: &Path, secrets_dir: &Path, managed: bool) -> Result<Self, Problem> {
+        let text = File::open(file)
+            .and_then(|file| io::read_to_string(file.take(manifest::MAX_BYTES as u64 + 1)))
+            .map_err(|error| {
+                Problem::new(
+                    Reason::InvalidSpec,
+                    format!("cannot read {}: {error}", file.display()),
+                )
+                .with_remedy("Give the path of a UTF-8 file with an OutboxPipeline.")
+            })?;
+        let mut pipeline = Pipeline::new(&manifest::parse(&text)?)?;
+        if !managed {
+            // A file exported from a cluster must not pass for the pipeline that runs there.
+            pipeline.owner.uid.clear();
+        }
+        Ok(Self {
+            pipeline,
+            revision: manifest::revision(&text),
+            secrets_dir: secrets_dir.into(),
+            access: if managed { Access::Restricted } else { Access::Local },
+        })
+    }
+
+    /// Reads the files as they are now, since they change when credentials are rotated.
+    pub fn secrets(&self) -> Result<Secrets, Problem> {
+        let mut secrets = Secrets::default();
+        for reference in Reference::all(&self.pipeline.spec)? {
+            let directory = self.secrets_dir.join(reference.directory());
+            let mut read = || {
+                for entry in fs::read_dir(&directory)? {
+                    let key = entry?.file_name().to_string_lossy().into_owned();
+                    if reference.selects(&key) {
+                        secrets.insert(&reference, &key, fs::read(directory.join(&key))?);
+                    }
+                }
+                Ok::<_, io::Error>(())
+            };
+            let unread = read().err().map_or(String::new(), |error| format!(" ({error})"));
+            secrets.require(&[reference]).map_err(|mut problem| {
+                problem.cause = format!("{} in {}{unread}", problem.cause, directory.display());
+                match (problem.reason, self.access) {
+                    (Reason::SecretMissing, Access::Local) => {
+                        problem.with_remedy("Write it to a file there, or correct --secrets-dir.")
+                    }
+                    _ => problem,
+                }
+            })?;
+        }
+        Ok(secrets)
+    }
+
+    pub fn target(&self, secrets: &Secrets) -> Result<Target, Problem> {
+        Target::new(&self.pipeline, secrets, self.access, PROGRAM)
+    }
+}

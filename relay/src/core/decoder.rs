@@ -1,0 +1,141 @@
+//! Follows one replication connection's transactions, and offers the outbox's inserts for dispatch.
+
+use std::{
+    collections::{HashMap, HashSet},
+    time::Instant,
+};
+
+use outbox_crds::{Layout, Problem, spec::RecordSpec};
+use outbox_postgres::{Error, Lsn};
+
+use super::{
+    Dispatcher, Mapper, Origin, Position, Quorum, Sink,
+    pgoutput::{self, Message},
+};
+
+const BYTEA: u32 = 17;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fed {
+    Taken,
+    /// Taken, and the server waits for a status.
+    Ping,
+    /// To be fed again after a report or a lookup.
+    AwaitsKafka,
+    /// To be fed again when the standbys have moved on.
+    AwaitsQuorum,
+}
+
+struct Transaction {
+    /// Of the last event taken.
+    position: Position,
+    unix_millis: i64,
+}
+
+pub struct Decoder {
+    record: RecordSpec,
+    /// The OIDs of the table and its partitions. An adopted publication may carry other tables.
+    relations: HashSet<u32>,
+    mappers: HashMap<u32, Result<Mapper, Problem>>,
+    bytea_types: HashSet<u32>,
+    transaction: Option<Transaction>,
+    /// The stream has passed this position.
+    pub received: Lsn,
+    /// Changes whenever the server gets on, even through WAL that we have had before.
+    pub odometer: (Lsn, u64),
+    /// The last commit of which an event was handed to Kafka.
+    pub frontier: Option<Lsn>,
+}
+
+impl Decoder {
+    pub fn new(record: RecordSpec, relations: impl IntoIterator<Item = u32>) -> Self {
+        Self {
+            record,
+            relations: relations.into_iter().collect(),
+            mappers: HashMap::new(),
+            bytea_types: [BYTEA].into(),
+            transaction: None,
+            received: Lsn(0),
+            odometer: (Lsn(0), 0),
+            frontier: None,
+        }
+    }
+
+    /// Whether to stop here would leave a transaction half sent.
+    pub fn is_mid_transaction(&self) -> bool {
+        self.transaction.as_ref().is_some_and(|open| open.position.index > 0)
+    }
+
+    /// Takes the body of a CopyData message, or only its start if it has an `oversize`.
+    pub fn feed(
+        &mut self,
+        (data, oversize): (&[u8], Option<usize>),
+        quorum: &mut Quorum,
+        (dispatcher, sink): (&mut Dispatcher, &mut impl Sink),
+        now: Instant,
+    ) -> Result<Fed, Problem> {
+        match pgoutput::parse(data)? {
+            Message::Keepalive { sent, wants_reply } => {
+                self.odometer.0 = sent;
+                if self.transaction.is_none() {
+                    self.pass(sent, dispatcher);
+                }
+                return Ok(if wants_reply { Fed::Ping } else { Fed::Taken });
+            }
+            Message::Begin { commit, unix_millis } => {
+                self.transaction =
+                    Some(Transaction { position: Position { commit, index: 0 }, unix_millis });
+            }
+            Message::Commit { end } => {
+                self.transaction = None;
+                self.pass(end, dispatcher);
+            }
+            Message::Type { oid, is_bytea: true } => drop(self.bytea_types.insert(oid)),
+            Message::Relation { oid, columns } if self.relations.contains(&oid) => {
+                let is_bytea = |(name, kind)| (name, self.bytea_types.contains(&kind));
+                let columns: Vec<_> = columns.into_iter().map(is_bytea).collect();
+                let has_column = |name: &str| columns.iter().any(|(found, _)| *found == name);
+                let layout = Layout::resolve(&self.record, has_column)?;
+                self.mappers.insert(oid, Mapper::new(&layout, &columns));
+            }
+            Message::Insert { relation, tuple } if self.relations.contains(&relation) => {
+                let (open, mapper) =
+                    (self.transaction.as_mut().zip(self.mappers.get_mut(&relation)))
+                        .ok_or_else(|| Error::protocol("an insert out of turn"))?;
+                let position @ Position { commit, index } =
+                    Position { index: open.position.index + 1, ..open.position };
+                // After a reconnect, the start of a transaction comes again.
+                if position > dispatcher.acknowledged() {
+                    if !quorum.admits(commit, now) {
+                        return Ok(Fed::AwaitsQuorum);
+                    }
+                    let origin = Origin::Stream { unix_millis: open.unix_millis };
+                    let place =
+                        format_args!("event {index} of the transaction committed at {commit}");
+                    let mapper = mapper.as_mut().map_err(|problem| problem.clone())?;
+                    if !dispatcher.offer(
+                        position,
+                        &mapper.map(tuple, oversize, origin, place)?,
+                        sink,
+                        now,
+                    )? {
+                        return Ok(Fed::AwaitsKafka);
+                    }
+                    self.frontier = Some(commit);
+                }
+                open.position = position;
+            }
+            _ => {}
+        }
+        self.odometer.1 += 1;
+        Ok(Fed::Taken)
+    }
+
+    fn pass(&mut self, lsn: Lsn, dispatcher: &mut Dispatcher) {
+        self.received = self.received.max(lsn);
+        dispatcher.pass(lsn);
+    }
+}
+
+#[cfg(test)]
+mod tests;

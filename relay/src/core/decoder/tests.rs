@@ -1,0 +1,109 @@
+use outbox_crds::Reason;
+
+use super::*;
+use crate::core::{Record, Refusal, pgoutput::write::*};
+
+const TABLE: u32 = 7;
+
+impl Sink for Vec<String> {
+    fn send(&mut self, _: usize, _: usize, record: &Record<'_>) -> Result<(), Refusal> {
+        self.push(String::from_utf8_lossy(record.id).into());
+        Ok(())
+    }
+}
+
+/// The core with a producer that only remembers. Tickets count the records sent, from 0.
+struct Rig {
+    decoder: Decoder,
+    dispatcher: Dispatcher,
+    sent: Vec<String>,
+}
+
+impl Rig {
+    fn new() -> Self {
+        let decoder = Decoder::new(RecordSpec::default(), []);
+        let mut rig = Self { decoder, dispatcher: Dispatcher::default(), sent: Vec::new() };
+        rig.reconnect();
+        rig
+    }
+
+    fn reconnect(&mut self) {
+        self.decoder = Decoder::new(RecordSpec::default(), [TABLE]);
+        self.dispatcher.start_over();
+        self.dispatcher.learn("events.order", 1, Instant::now());
+        self.feed(relation(TABLE, &["id", "aggregate_type", "aggregate_id", "payload"]));
+    }
+
+    fn feed(&mut self, data: Vec<u8>) -> Fed {
+        let (quorum, outlet) = (&mut Quorum::new(0, None), (&mut self.dispatcher, &mut self.sent));
+        self.decoder.feed((&data, None), quorum, outlet, Instant::now()).unwrap()
+    }
+
+    fn event(&mut self, id: &str) -> Fed {
+        self.feed(insert(TABLE, &[Some(id), Some("order"), Some("key"), None]))
+    }
+
+    fn transaction(&mut self, lsn: u64, id: &str) {
+        assert_eq!(
+            [self.feed(begin(lsn)), self.event(id), self.feed(commit(lsn + 1))],
+            [Fed::Taken; 3]
+        );
+    }
+
+    fn report(&mut self, ticket: usize, accepted: bool) -> u64 {
+        let refusal = Refusal { reason: Reason::BadEvent, text: "too large".into() };
+        self.dispatcher.report(ticket, accepted.then_some(()).ok_or(refusal), Instant::now());
+        self.dispatcher.delivered().0
+    }
+}
+
+#[test]
+fn a_position_is_delivered_only_when_all_before_it_is() {
+    let mut rig = Rig::new();
+    rig.transaction(10, "a");
+    assert_eq!(rig.report(0, true), 11);
+    rig.transaction(20, "b");
+    rig.transaction(30, "c");
+    rig.feed(keepalive(40));
+    assert_eq!(rig.report(2, true), 11);
+    assert_eq!(rig.report(1, true), 40);
+}
+
+#[test]
+fn a_keepalive_within_a_transaction_passes_nothing_and_other_tables_are_left_out() {
+    let mut rig = Rig::new();
+    for message in [begin(10), insert(TABLE + 1, &[]), keepalive(50)] {
+        rig.feed(message);
+    }
+    assert_eq!((rig.dispatcher.delivered(), rig.sent.len()), (Lsn(0), 0));
+}
+
+#[test]
+fn a_new_partition_gets_one_record_before_any_more() {
+    let mut rig = Rig::new();
+    rig.feed(begin(10));
+    assert_eq!([rig.event("a"), rig.event("b")], [Fed::Taken, Fed::AwaitsKafka]);
+    rig.report(0, true);
+    assert_eq!([rig.event("b"), rig.event("c")], [Fed::Taken; 2]);
+}
+
+#[test]
+fn a_refused_batch_is_sent_singly_from_where_kafka_stopped_and_names_its_culprit() {
+    let mut rig = Rig::new();
+    rig.feed(begin(10));
+    rig.event("a");
+    rig.report(0, true);
+    assert_eq!([rig.event("b"), rig.event("c"), rig.event("d")], [Fed::Taken; 3]);
+    rig.report(1, false);
+    assert_eq!(rig.dispatcher.failure().unwrap().reason, Reason::DeliveryFailed);
+
+    rig.reconnect();
+    rig.feed(begin(10));
+    assert_eq!([rig.event("a"), rig.event("b")], [Fed::Taken; 2]);
+    rig.report(4, true);
+    assert_eq!([rig.event("c"), rig.event("d")], [Fed::Taken, Fed::AwaitsKafka]);
+    assert_eq!(rig.report(5, false), 0);
+    let problem = rig.dispatcher.failure().unwrap();
+    assert!(problem.reason == Reason::BadEvent && problem.cause.contains(r#"id "c""#), "{problem}");
+    assert_eq!(rig.sent, ["a", "b", "c", "d", "b", "c"]);
+}

@@ -1,0 +1,96 @@
+//! The records that Kafka has yet to acknowledge, oldest first.
+//! A position counts as delivered only when Kafka has everything that precedes it.
+
+use std::collections::VecDeque;
+
+use outbox_postgres::Lsn;
+
+use super::routes::Route;
+
+/// With one event in hand and the producer's copy of it, these keep the relay under 64 MiB.
+const MAX_BYTES: usize = 8 << 20;
+const MAX_RECORDS: usize = 20_000;
+
+/// Where an event stands in the stream: its transaction, and its place in that, from 1.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Position {
+    pub commit: Lsn,
+    pub index: u64,
+}
+
+struct Entry {
+    position: Position,
+    route: Route,
+    bytes: usize,
+    acknowledged: bool,
+    /// What is delivered once this and all before it are.
+    completes: Lsn,
+}
+
+#[derive(Default)]
+pub struct Ledger {
+    entries: VecDeque<Entry>,
+    /// The ticket of the oldest entry. No ticket is used twice.
+    first_ticket: usize,
+    bytes: usize,
+    /// Kafka has every event committed before this.
+    pub delivered: Lsn,
+    /// Kafka has every event up to this, which may be in the middle of a transaction.
+    pub acknowledged: Position,
+}
+
+impl Ledger {
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    pub fn has_room(&self, bytes: usize) -> bool {
+        self.is_empty() || (self.bytes + bytes <= MAX_BYTES && self.entries.len() < MAX_RECORDS)
+    }
+
+    pub fn next_ticket(&self) -> usize {
+        self.first_ticket.wrapping_add(self.entries.len())
+    }
+
+    pub fn push(&mut self, position: Position, route: Route, bytes: usize) {
+        self.bytes += bytes;
+        self.entries.push_back(Entry {
+            position,
+            route,
+            bytes,
+            acknowledged: false,
+            completes: Lsn(0),
+        });
+    }
+
+    /// Notes that every event committed before `lsn` has been pushed.
+    pub fn pass(&mut self, lsn: Lsn) {
+        let mark = self.entries.back_mut().map_or(&mut self.delivered, |last| &mut last.completes);
+        *mark = lsn.max(*mark);
+    }
+
+    pub fn route(&self, ticket: usize) -> Option<Route> {
+        Some(self.entries.get(ticket.wrapping_sub(self.first_ticket))?.route)
+    }
+
+    pub fn acknowledge(&mut self, ticket: usize) {
+        if let Some(entry) = self.entries.get_mut(ticket.wrapping_sub(self.first_ticket)) {
+            entry.acknowledged = true;
+        }
+        while let Some(entry) = self.entries.pop_front_if(|entry| entry.acknowledged) {
+            self.first_ticket = self.first_ticket.wrapping_add(1);
+            self.bytes -= entry.bytes;
+            self.acknowledged = entry.position;
+            self.delivered = self.delivered.max(entry.completes);
+        }
+    }
+
+    /// Gives up on all that is outstanding, and says from where to where that was.
+    pub fn abandon(&mut self) -> Option<(Position, Position)> {
+        let span = (self.entries.front()?.position, self.entries.back()?.position);
+        self.first_ticket = self.next_ticket();
+        self.entries.clear();
+        self.bytes = 0;
+        Some(span)
+    }
+}

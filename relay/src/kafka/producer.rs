@@ -1,0 +1,212 @@
+//! librdkafka, and what its errors mean to us.
+
+use std::{
+    fmt,
+    sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc},
+    time::{Duration, Instant},
+};
+
+use outbox_crds::{Problem, Reason};
+use rdkafka::{
+    ClientConfig, ClientContext,
+    config::RDKafkaLogLevel,
+    error::{KafkaError, RDKafkaErrorCode as Code},
+    message::{Header, OwnedHeaders},
+    producer::{BaseRecord, DeliveryResult, Producer as _, ProducerContext, ThreadedProducer},
+};
+use tokio::{sync::Notify, task::spawn_blocking};
+
+use super::Lookup;
+use crate::core::{Dispatcher, Record, Refusal, Sink};
+
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a topic that the broker is creating gets to appear.
+const TOPIC_PATIENCE: Duration = Duration::from_secs(3);
+
+/// Filled by librdkafka's thread.
+#[derive(Default)]
+struct Inbox {
+    mail: Mutex<Mail>,
+    arrived: Notify,
+}
+
+#[derive(Default)]
+struct Mail {
+    reports: Vec<(usize, Option<Code>)>,
+    /// The last trouble with a connection since Kafka last answered.
+    trouble: Option<(Code, String)>,
+    met_size_limit: bool,
+}
+
+impl Inbox {
+    fn mail(&self) -> MutexGuard<'_, Mail> {
+        self.mail.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn unreachable(&self, what: impl fmt::Display) -> Problem {
+        match &self.mail().trouble {
+            None => Problem::new(Reason::KafkaUnreachable, what.to_string()),
+            Some((code, text)) => {
+                let denied = reason(*code) == Reason::KafkaDenied;
+                // The time that follows would make each try look like news.
+                let text = text.split(" (after ").next().unwrap_or(text);
+                Problem::new(
+                    if denied { Reason::KafkaDenied } else { Reason::KafkaUnreachable },
+                    format!("{what}: {text}"),
+                )
+            }
+        }
+    }
+}
+
+impl ClientContext for Inbox {
+    fn log(&self, _: RDKafkaLogLevel, facility: &str, message: &str) {
+        tracing::debug!(facility, "{message}");
+    }
+
+    fn error(&self, error: KafkaError, text: &str) {
+        match error.rdkafka_error_code() {
+            None | Some(Code::AllBrokersDown) => {}
+            Some(code) => self.mail().trouble = Some((code, text.into())),
+        }
+    }
+}
+
+impl ProducerContext for Inbox {
+    type DeliveryOpaque = usize;
+
+    fn delivery(&self, result: &DeliveryResult<'_>, ticket: usize) {
+        let error = result.as_ref().err().map(|(error, _)| code(error));
+        let mut mail = self.mail();
+        mail.met_size_limit |=
+            matches!(error, Some(Code::MessageSizeTooLarge | Code::MessageBatchTooLarge));
+        mail.reports.push((ticket, error));
+        if mail.reports.len() == 1 {
+            self.arrived.notify_one();
+        }
+    }
+}
+
+fn code(error: &KafkaError) -> Code {
+    error.rdkafka_error_code().unwrap_or(Code::Unknown)
+}
+
+/// An authorization error is never a bad event: the next event would meet it too.
+fn reason(code: Code) -> Reason {
+    use Code::*;
+    match code {
+        MessageSizeTooLarge | MessageBatchTooLarge | InvalidMessageSize | InvalidMessage
+        | InvalidRecord | InvalidTimestamp | InvalidTopic => Reason::BadEvent,
+        TopicAuthorizationFailed
+        | ClusterAuthorizationFailed
+        | Authentication
+        | SaslAuthenticationFailed => Reason::KafkaDenied,
+        UnknownTopic | UnknownTopicOrPartition | UnknownPartition => Reason::TopicMissing,
+        _ => Reason::DeliveryFailed,
+    }
+}
+
+fn refusal(code: Code) -> Refusal {
+    Refusal { reason: reason(code), text: code.to_string() }
+}
+
+pub struct Producer {
+    client: Arc<ThreadedProducer<Inbox>>,
+    /// Dropped after `client`, which lets a thread of its own drop the last handle: that joins threads,
+    /// and must not hold up a reconnect.
+    _in_use: mpsc::Sender<()>,
+    inbox: Arc<Inbox>,
+    spare: Vec<(usize, Option<Code>)>,
+}
+
+impl Producer {
+    pub(super) fn new(settings: &ClientConfig, batch_bytes: usize) -> Result<Self, Problem> {
+        let client: ThreadedProducer<Inbox> = (settings.clone())
+            .set("batch.size", batch_bytes.to_string())
+            .create_with_context(Inbox::default())
+            .map_err(|error| match error {
+                // Its own text would show the value, which may be a credential.
+                KafkaError::ClientConfig(_, _, key, _) => {
+                    Problem::invalid("kafka", format!("the value for {key} is refused"))
+                }
+                error => Problem::invalid("kafka", error),
+            })?;
+        let client = Arc::new(client);
+        let (last, (_in_use, done)) = (client.clone(), mpsc::channel());
+        spawn_blocking(move || drop((done.recv(), last)));
+        Ok(Self { inbox: client.context().clone(), client, _in_use, spare: Vec::new() })
+    }
+
+    pub(super) async fn reported(&self) {
+        self.inbox.arrived.notified().await;
+    }
+
+    pub(super) fn report_to(&mut self, dispatcher: &mut Dispatcher, now: Instant) {
+        std::mem::swap(&mut self.inbox.mail().reports, &mut self.spare);
+        // The refusal that stopped the producer says more than the purge that followed it.
+        self.spare
+            .sort_by_key(|(_, error)| error.map(|code| reason(code) == Reason::DeliveryFailed));
+        for (ticket, error) in self.spare.drain(..) {
+            dispatcher.report(ticket, error.map(refusal).map_or(Ok(()), Err), now);
+        }
+    }
+
+    pub(super) fn met_size_limit(&self) -> bool {
+        self.inbox.mail().met_size_limit
+    }
+
+    pub(super) fn unreachable(&self, what: impl fmt::Display) -> Problem {
+        self.inbox.unreachable(what)
+    }
+
+    /// Asks how many partitions a topic has or, with none, only whether Kafka answers.
+    pub(super) fn look_up(&self, topic: Option<&str>) -> Lookup {
+        let (client, topic) = (self.client.clone(), topic.map(String::from));
+        spawn_blocking(move || {
+            let started = Instant::now();
+            loop {
+                let metadata = client.client().fetch_metadata(topic.as_deref(), LOOKUP_TIMEOUT);
+                let metadata = metadata
+                    .map_err(|_| client.context().unreachable("Kafka did not answer for 5 s"))?;
+                client.context().mail().trouble = None;
+                let (Some(name), [found]) = (&topic, metadata.topics()) else { return Ok(None) };
+                let code = match found.error().map(Code::from) {
+                    None if !found.partitions().is_empty() => {
+                        return Ok(Some((name.clone(), found.partitions().len())));
+                    }
+                    error => error.unwrap_or(Code::UnknownTopic),
+                };
+                if reason(code) == Reason::KafkaDenied || started.elapsed() >= TOPIC_PATIENCE {
+                    let reason =
+                        Some(reason(code)).filter(|reason| *reason != Reason::DeliveryFailed);
+                    let cause = format!("Kafka said of the topic {name:?}: {code}");
+                    return Err(Problem::new(reason.unwrap_or(Reason::KafkaUnreachable), cause));
+                }
+                std::thread::sleep(Duration::from_millis(100));
+            }
+        })
+    }
+}
+
+impl Sink for Producer {
+    fn send(
+        &mut self,
+        ticket: usize,
+        partition: usize,
+        record: &Record<'_>,
+    ) -> Result<(), Refusal> {
+        let headers = record.headers().fold(OwnedHeaders::new(), |headers, (key, value)| {
+            headers.insert(Header { key, value: Some(value) })
+        });
+        let message = BaseRecord {
+            topic: record.topic,
+            partition: i32::try_from(partition).ok(),
+            key: record.key,
+            payload: record.value,
+            timestamp: record.timestamp,
+            headers: Some(headers),
+            delivery_opaque: ticket,
+        };
+        self.client.send(message).map_err(|(error, _)| refusal(code(&error)))
+    }
+}

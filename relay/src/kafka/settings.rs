@@ -1,0 +1,43 @@
+//! The producer's settings, each spelled out with its reason.
+
+use outbox_crds::{Pipeline, Problem, Secrets};
+use outbox_postgres::Frame;
+use rdkafka::ClientConfig;
+
+use crate::config::PROGRAM;
+
+/// Well under Kafka's usual limit of 1 MB, which applies to a whole batch.
+pub(super) const BATCH_BYTES: usize = 256 << 10;
+
+const FIXED: [(&str, &str); 10] = [
+    ("acks", "all"),
+    ("enable.idempotence", "true"),
+    // A refused batch stops the producer, where otherwise those behind it would be written.
+    ("enable.gapless.guarantee", "true"),
+    // A record that timed out would leave a hole with no error.
+    ("message.timeout.ms", "0"),
+    // Every consumer can read it.
+    ("compression.type", "none"),
+    ("linger.ms", "1"),
+    // The broker's own setting decides.
+    ("allow.auto.create.topics", "true"),
+    ("topic.metadata.propagation.max.ms", "3000"),
+    ("reconnect.backoff.max.ms", "1000"),
+    ("socket.keepalive.enable", "true"),
+];
+
+pub(super) fn client(pipeline: &Pipeline, secrets: &Secrets) -> Result<ClientConfig, Problem> {
+    let mut settings = ClientConfig::new();
+    for (key, value) in FIXED {
+        settings.set(key, value);
+    }
+    settings
+        .set(
+            "bootstrap.servers",
+            secrets.value(&pipeline.spec.kafka.bootstrap_servers)?.expose().trim(),
+        )
+        .set("client.id", format!("{PROGRAM}.{}", pipeline.slot.as_str()))
+        // The topic's limit decides what is too large, and the ledger bounds the queue.
+        .set("message.max.bytes", (2 * Frame::MAX_BYTES).to_string());
+    Ok(settings)
+}

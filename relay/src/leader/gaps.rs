@@ -1,0 +1,101 @@
+//! Opening a gap, halting at it, and the tasks that close it.
+
+use std::time::Duration;
+
+use outbox_crds::{
+    Problem,
+    status::{Activity, GapStatus},
+    task::{Action, Phase},
+};
+use outbox_postgres::{
+    Lsn,
+    state::{Progress, Recovery, Rows, Task},
+};
+
+use super::Term;
+use crate::core::course::{self, Facts, MAX_FAILURES};
+
+impl Term<'_> {
+    /// The fingerprint stays that from before any repair, and there is no snapshot until the backlog is sent.
+    pub(super) async fn adopt(&self, position: Lsn) -> Result<(), Problem> {
+        tracing::info!(%position, "adopting the slot");
+        self.record(|checkpoints| {
+            checkpoints.progress.started = true;
+            checkpoints.progress.delivered = Some(position);
+        })
+        .await
+    }
+
+    pub(super) async fn open_gap(&self, cause: String) -> Result<(), Problem> {
+        let gap = GapStatus { id: format!("{:08x}", fastrand::u32(0xA000_0000..)), cause };
+        tracing::warn!(gap = gap.id, "the slot may lack events: {}", gap.cause);
+        self.record(|checkpoints| checkpoints.progress.gap = Some(gap)).await
+    }
+
+    /// Takes up a task for the gap if there is one, and else says how to make one.
+    pub(super) async fn halt(&self, why: &str, facts: &Facts) -> Result<(), Problem> {
+        let progress = self.progress();
+        let Some(gap) = &progress.gap else { return Ok(()) };
+        let spent = progress.recovery.as_ref().and_then(|recovery| recovery.task);
+        let mut tasks = Task::open(self.session(), self.pipeline).await?.into_iter();
+        let Some(task) = tasks.find(|task| gap_of(task) == gap.id && Some(task.id) != spent) else {
+            self.post(Activity::stopped(course::halted(gap, why, &self.replica.task_command)));
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            return Ok(());
+        };
+        facts.require_ready(self.pipeline)?;
+        tracing::info!(gap = gap.id, action = ?task.action, "running a task");
+        self.recovered.set(0);
+        Task::advance(self.session(), self.pipeline, task.id, (Phase::Running, 0, "")).await?;
+        let table = progress.fingerprint.as_ref().and_then(|stored| stored.table());
+        let has_checkpoint =
+            progress.snapshot.is_some() && table == facts.sample.fingerprint.table();
+        let rows = match (task.action, facts.salvage(&progress)) {
+            (Action::Recover(_), _) if has_checkpoint => Rows::SinceCheckpoint,
+            (Action::Recover(_), _) => Rows::All,
+            (Action::AcceptGap(_), None) => Rows::None,
+            (Action::AcceptGap(_), Some(position)) => {
+                return self
+                    .record(|all| all.reset(position, None, &facts.sample, facts.timeline))
+                    .await;
+            }
+        };
+        let recovery = Recovery { rows, failures: 0, task: Some(task.id) };
+        self.record(|checkpoints| checkpoints.progress.recovery = Some(recovery)).await
+    }
+
+    /// Brings the tasks in line with what the row has. A task that was running has succeeded when its gap
+    /// is closed, so a crash at any point leaves nothing in doubt.
+    pub(super) async fn settle_tasks(&self, stored: &Progress) -> Result<(), Problem> {
+        for task in Task::open(self.session(), self.pipeline).await? {
+            let id = gap_of(&task);
+            let is_open = stored.gap.as_ref().is_some_and(|gap| gap.id == id);
+            let recovery =
+                stored.recovery.as_ref().filter(|recovery| recovery.task == Some(task.id));
+            let (phase, message) = match (task.phase, recovery) {
+                (_, Some(recovery)) if recovery.failures >= MAX_FAILURES => (
+                    Phase::Failed,
+                    "Reading the table failed again and again. See the relay's log.".into(),
+                ),
+                (_, Some(_)) => (Phase::Running, String::new()),
+                _ if is_open => continue,
+                (Phase::Running, _) if stored.delivered.is_some() => {
+                    (Phase::Succeeded, format!("The gap {id} is closed."))
+                }
+                _ => (
+                    Phase::Failed,
+                    format!("There is no open gap {id:?}. Give the id that status shows."),
+                ),
+            };
+            let events = if task.phase == Phase::Running { self.recovered.get() } else { 0 };
+            Task::advance(self.session(), self.pipeline, task.id, (phase, events, &message))
+                .await?;
+        }
+        Ok(())
+    }
+}
+
+fn gap_of(task: &Task) -> &str {
+    let (Action::Recover(named) | Action::AcceptGap(named)) = &task.action;
+    &named.gap
+}

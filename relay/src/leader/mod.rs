@@ -1,0 +1,191 @@
+//! One term as the holder of the lease. It ends with the SQL session, and takes the stream with it, so that
+//! the relay never outstays a shutdown or a takeover.
+
+mod gaps;
+mod heartbeat;
+mod recover;
+mod stream;
+
+use std::{
+    cell::{Cell, RefCell},
+    time::{Duration, Instant},
+};
+
+use outbox_crds::{
+    Pipeline, Problem, Reason, Secrets,
+    status::{Activity, Role},
+};
+use outbox_postgres::{
+    Session, Target, Wire,
+    catalog::{Sample, Server, Slot},
+    state::{Lease, Progress, Row, Rows, Timeline},
+};
+use tokio::{
+    sync::{Mutex, Notify},
+    time::sleep,
+};
+
+use crate::{
+    board,
+    core::{
+        Checkpoints, Quorum,
+        course::{self, Course, Facts},
+    },
+    kafka::Outlet,
+    replica::{Backoff, Replica},
+    walsender,
+};
+
+/// What winning the lease comes with.
+pub struct Office {
+    pub secrets: Secrets,
+    pub target: Target,
+    pub session: Session,
+    pub lease: Lease,
+    pub row: Row,
+}
+
+/// Shared by the work and the heartbeat, which take turns on one thread.
+struct Term<'a> {
+    replica: &'a Replica,
+    pipeline: &'a Pipeline,
+    office: Office,
+    checkpoints: RefCell<Checkpoints>,
+    /// Keeps writes to the row in the order in which their contents were read.
+    writing: Mutex<()>,
+    /// Asks for a heartbeat at once.
+    news: Notify,
+    /// Events were delivered since the last heartbeat.
+    busy: Cell<bool>,
+    /// How many events the present or last recovery has sent.
+    recovered: Cell<u64>,
+}
+
+/// The work's own, kept from one try to the next.
+struct Tools {
+    outlet: Outlet,
+    quorum: Quorum,
+    /// How long a new slot may wait for one transaction.
+    patience: Duration,
+    /// The last try read the table, and so may repeat events.
+    reread: bool,
+}
+
+pub async fn lead(replica: &Replica, office: Office, outlet: Outlet) -> Result<(), Problem> {
+    let pipeline = &replica.config.pipeline;
+    let term = Term {
+        replica,
+        pipeline,
+        checkpoints: RefCell::new(Checkpoints::new(office.row.progress.clone())),
+        office,
+        writing: Mutex::new(()),
+        news: Notify::new(),
+        busy: Cell::new(true),
+        recovered: Cell::new(0),
+    };
+    let timeout = pipeline.spec.postgres.standbys.timeout.map(|timeout| timeout.get());
+    let quorum = Quorum::new(pipeline.quorum(), timeout);
+    let mut tools = Tools { outlet, quorum, patience: Duration::from_secs(5), reread: false };
+    replica.board.post(board::starting());
+    replica.board.post_role(Role::Leader);
+    tokio::select! {
+        outcome = term.work(&mut tools) => outcome?,
+        Err(problem) = term.beat() => return Err(problem),
+        error = term.session().closed() => return Err(error.during(term.session().server()).into()),
+    }
+    term.post(Activity::stopped(Problem::new(Reason::Starting, "the leader is handing over")));
+    term.store().await
+}
+
+impl Term<'_> {
+    fn session(&self) -> &Session {
+        &self.office.session
+    }
+
+    fn progress(&self) -> Progress {
+        self.checkpoints.borrow().progress.clone()
+    }
+
+    /// Changes the progress, and returns once the row has it.
+    async fn record(&self, change: impl FnOnce(&mut Checkpoints)) -> Result<(), Problem> {
+        change(&mut self.checkpoints.borrow_mut());
+        self.store().await
+    }
+
+    fn post(&self, activity: Activity) {
+        if self.replica.board.post(activity) {
+            self.news.notify_one();
+        }
+    }
+
+    /// Tries again after every failure, until told to stop or the Secrets have changed.
+    async fn work(&self, tools: &mut Tools) -> Result<(), Problem> {
+        let (stop, mut backoff) = (&self.replica.stop, Backoff::default());
+        while !stop.is_cancelled() {
+            let started = Instant::now();
+            tools.reread = false;
+            let Err(problem) = self.act(tools).await else { continue };
+            if self.replica.config.secrets().is_ok_and(|now| now != self.office.secrets) {
+                return Err(problem);
+            }
+            if problem.reason == Reason::NotProvisioned {
+                self.replica.survey_wanted.notify_one();
+            }
+            if self.replica.board.activity().flowing && started.elapsed() > Duration::from_secs(10)
+            {
+                backoff = Backoff::default();
+            }
+            let longest = match problem.reason {
+                _ if tools.reread => 300,
+                Reason::BadEvent | Reason::DatabaseError => 5,
+                _ => 1,
+            };
+            self.post(Activity::stopped(problem));
+            stop.run_until_cancelled(sleep(backoff.next(Duration::from_secs(longest)))).await;
+        }
+        Ok(())
+    }
+
+    /// Looks at the database, and takes one course to its end. Only streaming has anything to finish
+    /// when told to stop.
+    async fn act(&self, tools: &mut Tools) -> Result<(), Problem> {
+        match self.replica.stop.run_until_cancelled(self.approach(tools)).await.transpose()? {
+            Some(Some((wire, facts))) => self.stream(wire, &facts, tools).await,
+            _ => Ok(()),
+        }
+    }
+
+    /// Takes any course but streaming, for which it gives the connection.
+    async fn approach(&self, tools: &mut Tools) -> Result<Option<(Wire, Facts)>, Problem> {
+        let Office { target, session, lease, row, .. } = &self.office;
+        // A connection of the last try may linger on the server, with the slot.
+        Lease::evict(session, self.pipeline).await?;
+        Server::read(session, self.pipeline).await?.refuse_synchronous()?;
+        let mut wire = target.replicate(session).await?;
+        lease.mark(&mut wire, self.pipeline).await?;
+        let timeline = walsender::history(&mut wire).await?.timeline();
+        loop {
+            let facts = self.facts(timeline).await?;
+            match course::decide(self.pipeline, row, &self.progress(), &facts)? {
+                Course::Adopt(position) => self.adopt(position).await?,
+                Course::OpenGap(cause) => self.open_gap(cause).await?,
+                Course::Halt(why) => self.halt(why, &facts).await?,
+                // Kafka is waited for with no WAL sender in use, and the facts are read anew after that.
+                Course::Stream | Course::Recover(Rows::All | Rows::SinceCheckpoint)
+                    if !tools.outlet.is_prepared() =>
+                {
+                    wire.close().await;
+                    return tools.outlet.prepare().await.map(|()| None);
+                }
+                Course::Recover(rows) => self.recover(&mut wire, rows, &facts, tools).await?,
+                Course::Stream => return Ok(Some((wire, facts))),
+            }
+        }
+    }
+
+    async fn facts(&self, timeline: Timeline) -> Result<Facts, Problem> {
+        let sample = Sample::read(self.session(), self.pipeline).await?;
+        let slot = Slot::read(self.session(), &self.pipeline.slot).await?;
+        Ok(Facts { sample, slot, timeline })
+    }
+}

@@ -1,0 +1,268 @@
+//! Makes a new slot, and sends the rows from before it that Kafka may lack. The checkpoint stays as it was
+//! until all are acknowledged, so after a crash the whole is simply done again.
+
+use std::{
+    convert::Infallible,
+    time::{Duration, Instant},
+};
+
+use outbox_crds::{Layout, Problem, Reason, status::Activity};
+use outbox_postgres::{
+    Error, Lsn, Reread, Snapshot, SqlState, Wire,
+    catalog::{self, Sample, Server, Slot, Standby, Table, Writer},
+    state::{Frontier, Recovery, Rows},
+};
+use tokio::time::{MissedTickBehavior, interval, sleep};
+
+use super::{Term, Tools};
+use crate::{
+    core::{Mapper, Origin, Position, Quorum, course::Facts},
+    walsender,
+};
+
+const MAX_PATIENCE: Duration = Duration::from_secs(640);
+
+impl Term<'_> {
+    pub(super) async fn recover(
+        &self,
+        wire: &mut Wire,
+        rows: Rows,
+        facts: &Facts,
+        tools: &mut Tools,
+    ) -> Result<(), Problem> {
+        let (session, pipeline) = (self.session(), self.pipeline);
+        let table = Table::require(session, &pipeline.table).await?;
+        let layout = table.layout(pipeline)?;
+        let reread = Reread::new(
+            pipeline,
+            &table,
+            Server::read(session, pipeline).await?.tracks_commit_time,
+        )?;
+        if rows != Rows::None {
+            // Waiting here holds no snapshot, and makes the wait with one short.
+            self.await_quorum(&mut tools.quorum, catalog::flushed(session).await?).await?;
+        }
+        self.record(|checkpoints| {
+            checkpoints
+                .progress
+                .recovery
+                .get_or_insert(Recovery { rows, failures: 0, task: None })
+                .rows = rows;
+        })
+        .await?;
+        Slot::remove(session, &pipeline.slot).await?;
+        let (start, snapshot) = self.create_slot(wire, &mut tools.patience).await?;
+
+        if rows != Rows::None {
+            self.await_quorum(&mut tools.quorum, start).await?;
+            let frontier = Frontier { timeline: facts.timeline.id, commit: before(start) };
+            let source = Source {
+                table: &table,
+                layout: &layout,
+                reread: &reread,
+                rows,
+                snapshot: &snapshot,
+                frontier,
+            };
+            tools.reread = true;
+            let sent = async {
+                self.send_rows(wire, &source, tools).await?;
+                require_unmoved(wire, &facts.sample).await
+            };
+            if let Err(problem) = sent.await {
+                return Err(self.count_failure(problem));
+            }
+            tools.reread = false;
+        }
+        wire.run("COMMIT").await?;
+        let progress = self.progress();
+        if progress.gap.is_some()
+            && progress.recovery.as_ref().is_some_and(|recovery| recovery.task.is_none())
+        {
+            let now = Sample::read(session, pipeline).await?.fingerprint;
+            if progress.doubt(pipeline, &now).is_some() {
+                // A partition went while the table was read, so the next course is to halt.
+                return Ok(());
+            }
+        }
+        tracing::info!(events = self.recovered.get(), position = %start, "the slot is made");
+        tools.outlet.dispatcher.rewind();
+        self.record(|all| all.reset(start, Some(snapshot), &facts.sample, facts.timeline)).await?;
+        self.news.notify_one();
+        Ok(())
+    }
+
+    /// What only a person can mend is tried again for good, at long intervals.
+    fn count_failure(&self, problem: Problem) -> Problem {
+        let waits = problem.reason.stalls()
+            || matches!(problem.reason, Reason::TopicMissing | Reason::DeliveryFailed);
+        if let Some(recovery) = &mut self.checkpoints.borrow_mut().progress.recovery {
+            recovery.failures += u32::from(!waits);
+        }
+        problem
+    }
+
+    async fn create_slot(
+        &self,
+        wire: &mut Wire,
+        patience: &mut Duration,
+    ) -> Result<(Lsn, Snapshot), Problem> {
+        let made = tokio::select! {
+            made = walsender::create_slot(wire, self.pipeline, self.session().version(), *patience) => made,
+            Err(problem) = self.name_blockers() => return Err(problem),
+        };
+        match made {
+            Err(error) if error.is(&SqlState::LOCK_NOT_AVAILABLE) => {
+                // Where long transactions are the rule, a fixed limit would never be enough.
+                *patience = (*patience * 2).min(MAX_PATIENCE);
+                Err(self.blocker().await?.unwrap_or(error.problem))
+            }
+            made => Ok(made.map_err(|error| error.during("could not create the slot"))?),
+        }
+    }
+
+    async fn name_blockers(&self) -> Result<Infallible, Problem> {
+        loop {
+            sleep(Duration::from_secs(1)).await;
+            if let Some(problem) = self.blocker().await? {
+                self.post(Activity::stopped(problem));
+            }
+        }
+    }
+
+    async fn blocker(&self) -> Result<Option<Problem>, Problem> {
+        let blocked = |writer| {
+            Problem::new(Reason::SlotCreationBlocked, format!("the new slot waits for {writer}"))
+        };
+        Ok(Writer::oldest(self.session()).await?.map(blocked))
+    }
+
+    /// Waits until the standbys have all that precedes `end`.
+    async fn await_quorum(&self, quorum: &mut Quorum, end: Lsn) -> Result<(), Problem> {
+        while !quorum.admits(before(end), Instant::now()) {
+            sleep(quorum.pause(Instant::now()).unwrap_or_default()).await;
+            quorum.observe(Standby::all(self.session()).await?);
+            if let Some(trouble) = quorum.trouble(Instant::now()) {
+                self.post(Activity::stopped(trouble.detail));
+            }
+        }
+        Ok(())
+    }
+
+    async fn send_rows(
+        &self,
+        wire: &mut Wire,
+        source: &Source<'_>,
+        tools: &mut Tools,
+    ) -> Result<(), Problem> {
+        let (progress, outlet) = (self.progress(), &mut tools.outlet);
+        let columns = source.columns();
+        let names: Vec<&str> = columns.iter().map(|(name, _)| *name).collect();
+        let since = progress.snapshot.as_ref().filter(|_| source.rows == Rows::SinceCheckpoint);
+        let mut mapper = Mapper::new(source.layout, &columns)?;
+        let origin = Origin::Table { resend: progress.started };
+        let what = progress.gap.map_or("its existing rows".into(), |gap| {
+            format!("what was missed when {}", gap.cause)
+        });
+        let count_before = outlet.dispatcher.count;
+        let tell = |count: u64| {
+            self.recovered.set(count - count_before);
+            let cause =
+                format!("reading the table for {what}; {} events sent", self.recovered.get());
+            self.post(Activity::stopped(Problem::new(Reason::Recovering, cause)));
+        };
+        tell(count_before);
+
+        wire.start(&source.reread.statement(&names, since, source.snapshot)).await?;
+        let mut ticks = interval(Duration::from_secs(1));
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let (mut position, mut held) = (Position { commit: Lsn(0), index: 1 }, None);
+        loop {
+            let now = Instant::now();
+            while let Some(frame) =
+                held.take().map_or_else(|| wire.buffered(), |frame| Ok(Some(frame)))?
+            {
+                match frame.tag() {
+                    b'D' => {
+                        let place =
+                            format_args!("row {} of those read from the table", position.index);
+                        let record = mapper.map(frame.body(), frame.oversize(), origin, place)?;
+                        let (dispatcher, producer) = outlet.parts();
+                        if !dispatcher.offer(position, &record, producer, now)? {
+                            held = Some(frame);
+                            break;
+                        }
+                        position.index += 1;
+                        self.replica.frontier.set(Some(source.frontier));
+                    }
+                    b'E' => {
+                        return Err(frame.complaint().during("could not read the table").into());
+                    }
+                    b'Z' => {
+                        outlet.drain().await?;
+                        self.recovered.set(outlet.dispatcher.count - count_before);
+                        return Ok(());
+                    }
+                    _ => {}
+                }
+            }
+            tokio::task::yield_now().await;
+            tokio::select! {
+                filled = wire.fill(), if held.is_none() => filled?,
+                heard = outlet.listen() => heard?,
+                _ = ticks.tick() => tell(outlet.dispatcher.count),
+            }
+        }
+    }
+}
+
+struct Source<'a> {
+    table: &'a Table,
+    layout: &'a Layout,
+    reread: &'a Reread,
+    rows: Rows,
+    /// What the new slot leaves to the table.
+    snapshot: &'a Snapshot,
+    frontier: Frontier,
+}
+
+impl Source<'_> {
+    /// What to select, with whether each is `bytea`. The id comes first, to name a row that is too large.
+    fn columns(&self) -> Vec<(&str, bool)> {
+        let mut columns = Vec::new();
+        for name in
+            self.layout.id.columns().chain(self.layout.columns().into_iter().map(|(_, name)| name))
+        {
+            let column =
+                (name, self.table.column(name).is_some_and(|column| column.base_type == "bytea"));
+            if !columns.contains(&column) {
+                columns.push(column);
+            }
+        }
+        columns
+    }
+}
+
+fn before(end: Lsn) -> Lsn {
+    Lsn(end.0.saturating_sub(1))
+}
+
+/// A table that is rewritten after a snapshot was taken looks empty in it.
+async fn require_unmoved(wire: &mut Wire, sample: &Sample) -> Result<(), Problem> {
+    let fingerprint = &sample.fingerprint;
+    let oids: Vec<String> =
+        fingerprint.table().iter().chain(fingerprint.partitions()).map(u32::to_string).collect();
+    let [moved] = wire
+        .row(&format!(
+            "SELECT EXISTS (SELECT FROM pg_class WHERE oid = ANY ('{{{}}}') AND relfilenode <> pg_relation_filenode(oid))",
+            oids.join(",")
+        ))
+        .await?;
+    match moved.as_str() {
+        "f" => Ok(()),
+        _ => {
+            Err(Error::new(Reason::DatabaseBusy, "the table was rewritten just before it was read")
+                .into())
+        }
+    }
+}

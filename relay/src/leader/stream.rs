@@ -1,0 +1,273 @@
+//! Moves the replication stream through the decoder, and answers the server, until something fails or the
+//! relay is told to stop.
+
+use std::time::{Duration, Instant};
+
+use outbox_crds::{Problem, Reason, status::Activity};
+use outbox_postgres::{
+    Error, Frame, Lsn, SqlState, Wire,
+    catalog::{self, Standby},
+    state::Frontier,
+};
+use tokio::time::{MissedTickBehavior, interval, sleep};
+
+use super::{Term, Tools};
+use crate::{
+    core::{
+        Decoder, Fed,
+        course::{self, Facts, UNREADABLE},
+    },
+    walsender,
+};
+
+/// Well under `wal_sender_timeout`: while Kafka holds us back, we cannot see the server ask for a status.
+const TICK: Duration = Duration::from_secs(1);
+/// Heartbeats alone move the stream on more often than this.
+const STILL: Duration = Duration::from_secs(7);
+const SILENT: Duration = Duration::from_secs(20);
+
+struct Stream<'a> {
+    term: &'a Term<'a>,
+    tools: &'a mut Tools,
+    wire: Wire,
+    decoder: Decoder,
+    timeline: u32,
+    /// The message that waits for Kafka or the standbys. Nothing is read past it.
+    held: Option<(Frame, Fed)>,
+    /// The end of the WAL, and the count of acknowledgements, when streaming began. Events are flowing once
+    /// either is passed; to be connected proves nothing.
+    outset: Option<(Lsn, u64)>,
+    count: u64,
+    heard_at: Instant,
+    moved: ((Lsn, u64), Instant),
+}
+
+impl Term<'_> {
+    pub(super) async fn stream(
+        &self,
+        mut wire: Wire,
+        facts: &Facts,
+        tools: &mut Tools,
+    ) -> Result<(), Problem> {
+        let (session, fingerprint) = (self.session(), &facts.sample.fingerprint);
+        if session.version() >= 17 && facts.slot.as_ref().is_some_and(|slot| !slot.failover) {
+            walsender::enable_failover(&mut wire, self.pipeline).await?;
+        }
+        {
+            let mut checkpoints = self.checkpoints.borrow_mut();
+            checkpoints.change = None;
+            checkpoints.advance(tools.outlet.dispatcher.delivered());
+        }
+        let progress = self.progress();
+        let from = progress.delivered.unwrap_or_default();
+        if let Err(error) = walsender::start_streaming(&mut wire, self.pipeline, from).await {
+            return self.broken(error).await;
+        }
+        // Until now the slot was anyone's, and PostgreSQL would start further on without a word.
+        if let Some(cause) = course::gap(&progress, &self.facts(facts.timeline).await?) {
+            return self.open_gap(cause).await;
+        }
+        self.checkpoints.borrow_mut().progress.timeline = Some(facts.timeline);
+
+        let relations =
+            fingerprint.table().into_iter().chain(fingerprint.partitions().iter().copied());
+        let decoder = Decoder::new(self.pipeline.spec.record.clone(), relations);
+        let count = tools.outlet.dispatcher.count;
+        let mut stream = Stream {
+            term: self,
+            wire,
+            timeline: facts.timeline.id,
+            held: None,
+            outset: Some((catalog::flushed(session).await?, count)),
+            count,
+            heard_at: Instant::now(),
+            moved: (decoder.odometer, Instant::now()),
+            decoder,
+            tools,
+        };
+        let outcome = stream.run().await;
+        stream.account();
+        let Stream { wire, .. } = stream;
+        wire.close().await;
+        if outcome
+            .as_ref()
+            .err()
+            .is_none_or(|error| error.problem.reason != Reason::KafkaUnreachable)
+        {
+            // What is acknowledged now need not be sent again. A failure shows at the next try.
+            let _ = tools.outlet.drain().await;
+            self.checkpoints.borrow_mut().advance(tools.outlet.dispatcher.delivered());
+        }
+        match outcome {
+            Ok(()) => Ok(()),
+            Err(error) => self.broken(error).await,
+        }
+    }
+
+    /// Opens a gap for an error that would come again on every try, though the slot looks whole: its WAL
+    /// is gone, or holds a change from when there was no publication.
+    async fn broken(&self, error: Error) -> Result<(), Problem> {
+        let lasting = [
+            SqlState::UNDEFINED_FILE,
+            SqlState::UNDEFINED_OBJECT,
+            SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE,
+        ];
+        if lasting.iter().any(|code| error.is(code)) {
+            return self.open_gap(format!("{UNREADABLE} ({})", error.problem.cause)).await;
+        }
+        Err(error.problem)
+    }
+}
+
+impl Stream<'_> {
+    async fn run(&mut self) -> Result<(), Error> {
+        let stop = &self.term.replica.stop;
+        let mut ticks = interval(TICK);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            let stopping = stop.is_cancelled();
+            let pinged = self.pump(stopping)?;
+            self.account();
+            if (stopping && !self.decoder.is_mid_transaction())
+                || self.term.checkpoints.borrow().change.is_some()
+            {
+                return Ok(());
+            }
+            self.send_status(pinged, false).await?;
+            // The heartbeat shares this thread.
+            tokio::task::yield_now().await;
+            let awaits_quorum = matches!(self.held, Some((_, Fed::AwaitsQuorum)));
+            let pause = self.tools.quorum.pause(Instant::now()).unwrap_or_default();
+            tokio::select! {
+                filled = self.wire.fill(), if self.held.is_none() => {
+                    filled?;
+                    self.heard_at = Instant::now();
+                }
+                heard = self.tools.outlet.listen() => heard?,
+                () = async { sleep(pause).await }, if awaits_quorum => self.observe_standbys().await?,
+                _ = ticks.tick() => self.tick().await?,
+                () = stop.cancelled(), if !stopping => {}
+            }
+        }
+    }
+
+    /// Feeds the decoder all that has arrived, and gives whether the server asked for a status.
+    fn pump(&mut self, stopping: bool) -> Result<bool, Error> {
+        let (now, mut pinged) = (Instant::now(), false);
+        while !stopping || self.decoder.is_mid_transaction() {
+            let frame = match self.held.take() {
+                Some((frame, _)) => {
+                    (self.heard_at, self.moved.1) = (now, now);
+                    frame
+                }
+                None => match self.wire.buffered()? {
+                    Some(frame) => frame,
+                    None => break,
+                },
+            };
+            match frame.tag() {
+                b'd' => {
+                    let Tools { outlet, quorum, .. } = &mut self.tools;
+                    match self.decoder.feed(
+                        (frame.body(), frame.oversize()),
+                        quorum,
+                        outlet.parts(),
+                        now,
+                    )? {
+                        Fed::Taken => {}
+                        Fed::Ping => pinged = true,
+                        wait => {
+                            self.held = Some((frame, wait));
+                            break;
+                        }
+                    }
+                }
+                b'E' => return Err(frame.complaint()),
+                b'N' => {
+                    // PostgreSQL 18 only warns when it skips rows for want of the publication.
+                    let warning = frame.complaint();
+                    if warning.is(&SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE)
+                        && !warning.problem.cause.contains("synchronized_standby_slots")
+                    {
+                        return Err(warning);
+                    }
+                }
+                b'S' => {}
+                _ => return Err(std::io::Error::other("the server ended the stream").into()),
+            }
+        }
+        Ok(pinged)
+    }
+
+    /// Passes on what Kafka has acknowledged.
+    fn account(&mut self) {
+        let (term, dispatcher) = (self.term, &self.tools.outlet.dispatcher);
+        term.checkpoints.borrow_mut().advance(dispatcher.delivered());
+        if let Some(commit) = self.decoder.frontier {
+            term.replica.frontier.set(Some(Frontier { timeline: self.timeline, commit }));
+        }
+        if std::mem::replace(&mut self.count, dispatcher.count) != dispatcher.count {
+            term.busy.set(true);
+        }
+        let passed = |(end, count): &mut (Lsn, u64)| {
+            dispatcher.delivered() >= *end || dispatcher.count > *count
+        };
+        if self.outset.take_if(passed).is_some() {
+            term.post(
+                self.tools.quorum.trouble(Instant::now()).unwrap_or_else(Activity::streaming),
+            );
+            term.replica.survey_wanted.notify_one();
+        }
+    }
+
+    /// Sends a status if there is a position to confirm, or else only if `due`.
+    async fn send_status(&mut self, due: bool, ping: bool) -> Result<(), Error> {
+        let received = self.decoder.received;
+        let confirm = self.term.checkpoints.borrow_mut().confirmable(received);
+        if due || confirm.is_some() {
+            walsender::send_status(&mut self.wire, received, confirm, ping).await?;
+        }
+        Ok(())
+    }
+
+    async fn observe_standbys(&mut self) -> Result<(), Error> {
+        self.tools.quorum.observe(Standby::all(self.term.session()).await?);
+        Ok(())
+    }
+
+    async fn tick(&mut self) -> Result<(), Error> {
+        self.send_status(true, self.held.is_none()).await?;
+        let now = Instant::now();
+        if now - self.heard_at >= SILENT {
+            return Err(std::io::Error::other("the replication stream was silent for 20 s").into());
+        }
+        if self.moved.0 != self.decoder.odometer {
+            self.moved = (self.decoder.odometer, now);
+        }
+        if self.tools.quorum.pause(now).is_some() {
+            self.observe_standbys().await?;
+        }
+        let trouble = self.stillness(now - self.moved.1).await?.map(Activity::stopped);
+        let trouble = trouble.or(self.tools.quorum.trouble(now));
+        if let Some(activity) = trouble.or(self.outset.is_none().then(Activity::streaming)) {
+            self.term.post(activity);
+        }
+        Ok(())
+    }
+
+    /// Why the server has sent nothing new for so long.
+    async fn stillness(&self, still: Duration) -> Result<Option<Problem>, Error> {
+        if still < STILL {
+            return Ok(None);
+        }
+        let awaited = catalog::awaited_standbys(self.term.session()).await?;
+        if !awaited.is_empty() {
+            let cause = format!(
+                "PostgreSQL waits for the absent standbys {awaited:?} of synchronized_standby_slots"
+            );
+            return Ok(Some(Problem::new(Reason::WaitingForStandby, cause)));
+        }
+        Ok((still >= SILENT)
+            .then(|| Problem::new(Reason::StreamStalled, Reason::StreamStalled.meaning())))
+    }
+}

@@ -1,0 +1,72 @@
+//! The commands of a replication connection.
+
+use std::time::Duration;
+
+use outbox_crds::Pipeline;
+use outbox_postgres::{Error, Lsn, Result, Snapshot, Wire};
+
+use crate::core::History;
+
+pub async fn history(wire: &mut Wire) -> Result<History> {
+    let [_system, timeline, head] = wire.row("IDENTIFY_SYSTEM").await?;
+    let timeline = timeline.parse().map_err(Error::protocol)?;
+    let [_name, file] = match timeline {
+        1 => Default::default(),
+        _ => wire.row(&format!("TIMELINE_HISTORY {timeline}")).await?,
+    };
+    Ok(History::new(timeline, head.parse().map_err(Error::protocol)?, &file))
+}
+
+/// Makes the slot, and leaves a transaction open that sees exactly what precedes it. A snapshot taken
+/// afterwards would not do: it misses a commit that is waiting for a synchronous standby.
+///
+/// PostgreSQL waits for every transaction that is writing, for at most `patience` each. Nothing else ends
+/// that wait, not even closing the connection.
+pub async fn create_slot(
+    wire: &mut Wire,
+    pipeline: &Pipeline,
+    version: u32,
+    patience: Duration,
+) -> Result<(Lsn, Snapshot)> {
+    wire.run("BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ").await?;
+    wire.run(&format!("SET LOCAL lock_timeout = {}", patience.as_millis())).await?;
+    let options = if version >= 17 { "(SNAPSHOT 'use', FAILOVER true)" } else { "USE_SNAPSHOT" };
+    wire.start(&format!("CREATE_REPLICATION_SLOT {} LOGICAL pgoutput {options}", pipeline.slot))
+        .await?;
+    let made = wire.finish().await?;
+    let start = made.get(1).map_or("", String::as_str).parse().map_err(Error::protocol)?;
+    let [snapshot, _] =
+        wire.row("SELECT pg_current_snapshot(), set_config('lock_timeout', '2s', true)").await?;
+    Ok((start, snapshot.parse().map_err(Error::protocol)?))
+}
+
+pub async fn enable_failover(wire: &mut Wire, pipeline: &Pipeline) -> Result<()> {
+    wire.run(&format!("ALTER_REPLICATION_SLOT {} (FAILOVER true)", pipeline.slot)).await.map(drop)
+}
+
+pub async fn start_streaming(wire: &mut Wire, pipeline: &Pipeline, from: Lsn) -> Result<()> {
+    let publication = pipeline.publication.to_string().replace('\'', "''");
+    wire.start(&format!(
+        "START_REPLICATION SLOT {} LOGICAL {from} (proto_version '1', publication_names '{publication}')",
+        pipeline.slot
+    ))
+    .await?;
+    match tokio::time::timeout(Duration::from_secs(20), wire.answer()).await {
+        Ok(answer) if answer.as_ref().map_err(Error::clone)?.tag() == b'W' => Ok(()),
+        Ok(_) => Err(Error::protocol("no stream after START_REPLICATION")),
+        Err(_) => Err(std::io::Error::other("START_REPLICATION got no answer").into()),
+    }
+}
+
+/// Reports a flush position only with news to confirm. A repeated old one would block a shutdown, since
+/// the server waits for flush to catch up, and falls back on write only when flush is 0.
+pub async fn send_status(
+    wire: &mut Wire,
+    received: Lsn,
+    confirm: Option<Lsn>,
+    ping: bool,
+) -> Result<()> {
+    let flush = confirm.unwrap_or_default().0.to_be_bytes();
+    let status = [&b"r"[..], &received.0.to_be_bytes(), &flush, &flush, &[0; 8], &[ping.into()]];
+    wire.copy_data(&status.concat()).await
+}
