@@ -171,4 +171,17 @@ reasons! {
         "Drop the slot on that standby with pg_drop_replication_slot.";
     StandbysUnverified: Waits, "The slot's copies cannot be seen from the primary.",
         "List the standbys in postgres.standbys.hosts.";
+
+    PartitionsAhead: Good, "Partitions reach as far ahead as asked.", "";
+    RetentionCurrent: Good, "Rows are removed as they expire.", "";
+    PartitionsBehind: Waits, "A partition that is due has not been made.",
+        "It is tried again; if it persists, remove the cause that the message names.";
+    StrayRows: Waits, "The default partition holds rows. Their ranges get no partition, and many of them keep any from being made.",
+        "They are delivered like any others. Delete them after that, or let outbox.retention do so.";
+    ShapeUnsupported: Waits, "Partitions or retention are asked for on a table that does not allow them.",
+        "Correct outbox.timeColumn, or unset outbox.partitions and outbox.retention.";
+    RetentionHeld: Waits, "Expired rows are kept, because a reader of the table may still need them.",
+        "Get that pipeline streaming or delete it, and end any long write transaction.";
+    RetentionFailed: Waits, "Expired rows could not be removed.",
+        "It is tried again; if it persists, remove the cause that the message names.";
 }

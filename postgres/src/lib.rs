@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! Pipeline + Secrets ──▶ Target ──▶ Session (SQL)    ──▶ catalog, state ──▶ plan ──▶ apply
-//!                               └─▶ Wire (replication)                 └──▶ health
+//!                               └─▶ Wire (replication)                 └──▶ health, upkeep
 //! ```
 //!
 //! [`survey`] is one whole pass. Every call is bounded in time, and every failure is a `Problem`.
@@ -18,6 +18,7 @@ mod snapshot;
 pub mod state;
 pub mod survey;
 pub mod teardown;
+mod upkeep;
 
 pub use connect::{Access, Frame, Session, Target, Wire};
 pub use error::{Error, Result};

@@ -43,7 +43,7 @@ impl Reread {
             partitioned: table.partitioned,
             by_commit_time: tracks_commit_time,
             order: order.cloned(),
-            tx: table.column("tx").filter(|column| column.base_type == "xid8").cloned(),
+            tx: table.tx().cloned(),
         })
     }
 
@@ -96,8 +96,7 @@ impl Reread {
     /// so `xmin` is compared only with the snapshot's lower bound. `tx` is exact, and has an index.
     fn uncovered(&self, since: &Snapshot, reading: &Snapshot) -> String {
         let (oldest, newest) = (since.xmin, reading.xmax);
-        let by_xmin =
-            format!("{newest} - (({newest} - outbox.xmin::text::bigint) & 4294967295) >= {oldest}");
+        let by_xmin = format!("{} >= {oldest}", widened_xmin(&newest.to_string()));
         let by_tx =
             format!("outbox.tx >= '{oldest}' AND NOT pg_visible_in_snapshot(outbox.tx, '{since}')");
         match &self.tx {
@@ -106,4 +105,16 @@ impl Reread {
             Some(_) => format!("{by_xmin} AND {by_tx}"),
         }
     }
+}
+
+/// The `xmin` of the row `outbox` in 64 bits, given the `xmax` of the snapshot that reads it.
+fn widened_xmin(newest: &str) -> String {
+    format!("{newest} - (({newest} - outbox.xmin::text::bigint) & 4294967295)")
+}
+
+/// The transaction that wrote the row `outbox`. No re-read selects the row once a checkpoint's lower
+/// bound is above this. After a restore from a dump `tx` may lie far in the future, and `xmin` decides.
+pub(crate) fn written_by(has_tx: bool) -> String {
+    let xmin = widened_xmin("(SELECT pg_snapshot_xmax(pg_current_snapshot())::text::bigint)");
+    if has_tx { format!("least(outbox.tx::text::bigint, {xmin})") } else { xmin }
 }

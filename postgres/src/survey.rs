@@ -7,6 +7,7 @@ use crate::{
     health::{failover, wal},
     provision::{self, Observation, Plan},
     state::Row,
+    upkeep,
 };
 
 #[derive(Debug)]
@@ -22,26 +23,30 @@ pub struct Survey {
     /// `spec.record` with the defaults in force on the table.
     pub record: Option<RecordSpec>,
     pub recovery_order: Option<String>,
-    /// `WalHealthy` and `FailoverSafe`, once the pipeline has its row.
+    /// `WalHealthy` and `FailoverSafe`, once the pipeline has its row, and `PartitionsReady` if it has
+    /// partitions or retention to look after.
     pub verdicts: Vec<Verdict>,
 }
 
 /// Looks, and changes nothing.
 pub async fn inspect(session: &Session, target: &Target, pipeline: &Pipeline) -> Result<Survey> {
-    conclude(session, target, pipeline, Observation::read(session, pipeline).await?).await
+    let seen = Observation::read(session, pipeline).await?;
+    let upkeep = upkeep::inspect(session, pipeline, &seen).await;
+    conclude(session, target, pipeline, seen, upkeep).await
 }
 
-/// Makes or mends whatever is missing and may be made, then looks again.
+/// Makes or mends whatever is missing and may be made, removes what has expired, then looks again.
 pub async fn maintain(session: &Session, target: &Target, pipeline: &Pipeline) -> Result<Survey> {
-    let seen = Observation::read(session, pipeline).await?;
+    let mut seen = Observation::read(session, pipeline).await?;
     let steps = Plan::new(pipeline, &seen).steps;
-    if steps.is_empty() {
-        return conclude(session, target, pipeline, seen).await;
-    }
     let applied = provision::apply(session, pipeline, steps.len()).await;
-    let mut survey = inspect(session, target, pipeline).await?;
+    if !steps.is_empty() {
+        seen = Observation::read(session, pipeline).await?;
+    }
+    let upkeep = upkeep::maintain(session, pipeline, &seen).await;
+    let mut survey = conclude(session, target, pipeline, seen, upkeep).await?;
     match applied {
-        Ok(()) => survey.done = steps.iter().map(|step| step.describe(pipeline)).collect(),
+        Ok(()) => drop(survey.done.splice(..0, steps.iter().map(|step| step.describe(pipeline)))),
         Err(error) => survey.problems.insert(0, error.problem),
     }
     Ok(survey)
@@ -52,6 +57,7 @@ async fn conclude(
     target: &Target,
     pipeline: &Pipeline,
     mut seen: Observation,
+    upkeep: upkeep::Outcome,
 ) -> Result<Survey> {
     let plan = Plan::new(pipeline, &seen);
     seen.row.take_if(|row| !row.belongs_to(&pipeline.owner));
@@ -60,10 +66,16 @@ async fn conclude(
         verdicts.push(wal::read(session, &seen.server, seen.slot.as_ref()).await?);
         verdicts.push(failover::read(session, target, pipeline, &seen).await?);
     }
+    verdicts.extend(upkeep.verdict);
+    let mut pending: Vec<String> = plan.steps.iter().map(|step| step.sql(pipeline)).collect();
+    // Only a pipeline that has its row, or is about to, looks after the table.
+    if seen.row.is_some() || !pending.is_empty() {
+        pending.extend(upkeep.pending);
+    }
     Ok(Survey {
         problems: plan.problems,
-        pending: plan.steps.iter().map(|step| step.sql(pipeline)).collect(),
-        done: Vec::new(),
+        pending,
+        done: upkeep.done,
         row: seen.row,
         record: plan.layout.map(|layout| layout.to_spec()),
         recovery_order: plan.recovery_order,

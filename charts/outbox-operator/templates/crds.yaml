@@ -140,6 +140,32 @@ spec:
                     maxLength: 63
                     nullable: true
                     type: string
+                  partitions:
+                    description: |-
+                      Makes partitions ahead of time, on a table that is partitioned by range of timeColumn.
+                      Unset: daily with create, else none.
+                    nullable: true
+                    properties:
+                      ahead:
+                        description: "How far ahead partitions are made: at least one interval, and at most 1000. Unset: 7d."
+                        nullable: true
+                        pattern: ^[0-9]{1,6}[smhd]$
+                        type: string
+                      interval:
+                        default: Day
+                        description: "What one partition spans, in UTC: Day or Hour."
+                        enum:
+                        - Day
+                        - Hour
+                        type: string
+                    type: object
+                  retention:
+                    description: |-
+                      Removes rows older than this, such as 3d, once every pipeline on the table has delivered them.
+                      Unset: keeps everything.
+                    nullable: true
+                    pattern: ^[0-9]{1,6}[smhd]$
+                    type: string
                   table:
                     description: The table, in public unless written as schema.table. Case matters. Immutable.
                     maxLength: 260
@@ -149,7 +175,9 @@ spec:
                     - message: table is immutable
                       rule: self == oldSelf
                   timeColumn:
-                    description: "The column that says when a row was written. Unset: created_at, if the table has it."
+                    description: |-
+                      The column that says when a row was written, for partitions and retention.
+                      Unset: created_at, if the table has it.
                     maxLength: 63
                     nullable: true
                     type: string

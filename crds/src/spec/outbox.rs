@@ -2,6 +2,8 @@ use kube::KubeSchema;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::Duration;
+
 #[derive(KubeSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct OutboxSpec {
@@ -16,7 +18,8 @@ pub struct OutboxSpec {
     /// Unset: Publish if the table was absent or empty when first seen; otherwise the pipeline stalls and asks.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub existing_rows: Option<ExistingRows>,
-    /// The column that says when a row was written. Unset: created_at, if the table has it.
+    /// The column that says when a row was written, for partitions and retention.
+    /// Unset: created_at, if the table has it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 63))]
     pub time_column: Option<String>,
@@ -24,6 +27,31 @@ pub struct OutboxSpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 63))]
     pub order_column: Option<String>,
+    /// Removes rows older than this, such as 3d, once every pipeline on the table has delivered them.
+    /// Unset: keeps everything.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub retention: Option<Duration>,
+    /// Makes partitions ahead of time, on a table that is partitioned by range of timeColumn.
+    /// Unset: daily with create, else none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub partitions: Option<PartitionsSpec>,
+}
+
+#[derive(JsonSchema, Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PartitionsSpec {
+    /// What one partition spans, in UTC: Day or Hour.
+    #[serde(default)]
+    pub interval: Interval,
+    /// How far ahead partitions are made: at least one interval, and at most 1000. Unset: 7d.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ahead: Option<Duration>,
+}
+
+#[derive(JsonSchema, Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Interval {
+    #[default]
+    Day,
+    Hour,
 }
 
 #[derive(JsonSchema, Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

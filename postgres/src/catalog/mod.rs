@@ -1,4 +1,4 @@
-//! What PostgreSQL says of itself. Nothing here changes anything, or needs a privilege beyond logging in.
+//! What PostgreSQL says of itself. Nothing here changes anything.
 
 mod publication;
 mod sample;
@@ -13,3 +13,4 @@ pub use server::{Server, Writer};
 pub use slot::Slot;
 pub use standbys::{Standby, awaited_standbys};
 pub use table::{Column, Table};
+pub(crate) use table::{OID, partitions};

@@ -7,7 +7,7 @@ use super::{
     Publication, publication,
     table::{self, OID},
 };
-use crate::{Lsn, Result, Session, Snapshot};
+use crate::{Lsn, Result, Session, Snapshot, state::Removals};
 
 /// Changes whenever rows could have stayed out of the stream, even if the change is undone at once.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -15,6 +15,9 @@ pub struct Fingerprint {
     /// The publication's OID and `xmin`.
     publication: Option<(u32, u32)>,
     tables: Vec<TablePrint>,
+    /// What retention had removed by then. It has a table of its own, so it is not stored with the rest.
+    #[serde(skip)]
+    pub(crate) removals: Removals,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -57,7 +60,15 @@ impl Fingerprint {
         if self.table() != earlier.table() {
             return Some("the table is not the one that the checkpoint was taken on");
         }
-        let gone = |oid: &u32| self.partitions().binary_search(oid).is_err();
+        let gone = |oid: &u32| {
+            self.partitions().binary_search(oid).is_err() && !self.removals.partitions.contains(oid)
+        };
+        // A publication holds back the retention of other state schemas only while it has the table.
+        if self.removals.elsewhere && self.change_since(earlier).is_some() {
+            return Some(
+                "the retention of a pipeline with another stateSchema may have removed rows since the checkpoint",
+            );
+        }
         earlier
             .partitions()
             .iter()
@@ -104,7 +115,12 @@ impl Sample {
         );
         let Pipeline { table, publication, .. } = pipeline;
         let names = [table.schema.as_str(), table.name.as_str(), publication.as_str()];
-        session.row(&statement, &[&names[0], &names[1], &names[2]]).await
+        let mut sample: Self = session.row(&statement, &[&names[0], &names[1], &names[2]]).await?;
+        // Read second, so that it knows of every partition that we had dropped by the first read.
+        if let Some(table) = sample.fingerprint.table() {
+            sample.fingerprint.removals = Removals::read(session, pipeline, table).await?;
+        }
+        Ok(sample)
     }
 
     /// Whether the table exists and each insert into it reaches the stream.

@@ -28,12 +28,12 @@ pub struct Column {
 }
 
 /// The OID that the name in `$1` and `$2` resolves to in the statement's snapshot.
-pub(super) const OID: &str =
+pub(crate) const OID: &str =
     "(SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
     WHERE n.nspname = $1 AND c.relname = $2)";
 
 /// The OIDs of all partitions below the table. Unlike `pg_partition_tree`, it takes no locks.
-pub(super) fn partitions() -> String {
+pub(crate) fn partitions() -> String {
     format!(
         "WITH RECURSIVE tree (oid) AS (
             SELECT inhrelid FROM pg_inherits WHERE inhparent = {OID} AND NOT inhdetachpending
@@ -80,6 +80,11 @@ impl Table {
 
     pub fn column(&self, name: &str) -> Option<&Column> {
         self.columns.iter().find(|column| column.name == name)
+    }
+
+    /// The column that holds each row's top-level transaction.
+    pub(crate) fn tx(&self) -> Option<&Column> {
+        self.column("tx").filter(|column| column.base_type == "xid8")
     }
 
     /// The pipeline's `record` on this table.

@@ -17,6 +17,9 @@ use crate::{
     state::{Presence, Row},
 };
 
+/// The key of an advisory lock. Retention shares it, so no pipeline joins a table while rows are removed.
+pub(crate) const LOCK: &str = "1869968482, 1870160641";
+
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Observation {
     pub server: Server,
@@ -53,7 +56,7 @@ impl Observation {
 pub(crate) async fn apply(session: &Session, pipeline: &Pipeline, steps: usize) -> Result<()> {
     for _ in 0..steps {
         let step = async {
-            session.batch("SELECT pg_advisory_xact_lock(1869968482, 1870160641)").await?;
+            session.batch(&format!("SELECT pg_advisory_xact_lock({LOCK})")).await?;
             let seen = Observation::read(session, pipeline).await?;
             match Plan::new(pipeline, &seen).steps.first() {
                 Some(step) => step.take(session, pipeline).await,

@@ -107,7 +107,8 @@ impl Planner<'_> {
             return Err(Table::missing(name));
         }
         let schema = self.schema(&name.schema, self.seen.server.table_schema)?;
-        self.plan.steps.push(Step::CreateTable(schema + &table::ddl(name, self.seen.server.now)));
+        let ddl = table::ddl(self.pipeline, self.seen.server.now);
+        self.plan.steps.push(Step::CreateTable(schema + &ddl));
         Ok(table::foreseen())
     }
 

@@ -1,9 +1,12 @@
 //! The table that `outbox.create` makes.
 
-use jiff::{Timestamp, tz::TimeZone};
-use outbox_crds::TableName;
+use jiff::Timestamp;
+use outbox_crds::Pipeline;
 
-use crate::catalog::{Column, Table};
+use crate::{
+    catalog::{Column, Table},
+    upkeep::Calendar,
+};
 
 const COLUMNS: [(&str, &str, &str); 10] = [
     ("id", "uuid", " NOT NULL DEFAULT gen_random_uuid()"),
@@ -17,11 +20,12 @@ const COLUMNS: [(&str, &str, &str); 10] = [
     ("seq", "bigint", " GENERATED ALWAYS AS IDENTITY"),
     ("tx", "xid8", " NOT NULL DEFAULT pg_current_xact_id()"),
 ];
-const DAYS_AHEAD: usize = 7;
+/// Upkeep makes the rest.
+const FIRST_PARTITIONS: usize = 8;
 
-/// The table with a default partition, so that no insert fails for want of one, and a partition for each
-/// day from `now`. Bounds are in UTC, whatever the time zone of the session.
-pub(super) fn ddl(table: &TableName, now: Timestamp) -> String {
+/// The table with a default partition, so that no insert fails for want of one, and its first partitions.
+pub(super) fn ddl(pipeline: &Pipeline, now: Timestamp) -> String {
+    let table = &pipeline.table;
     let columns = COLUMNS.map(|(name, kind, rest)| format!("    {name} {kind}{rest},\n")).concat();
     let partition = |suffix: &str, bounds: &str| {
         let name = table.name.with_suffix(suffix);
@@ -33,11 +37,9 @@ CREATE INDEX ON {table} (aggregate_type, aggregate_id, seq);
 CREATE INDEX ON {table} (tx);"
     );
     sql += &partition("_default", "DEFAULT");
-    let today = now.to_zoned(TimeZone::UTC).date();
-    let days = || today.series(jiff::Span::new().days(1));
-    for (day, next) in days().zip(days().skip(1)).take(DAYS_AHEAD + 1) {
-        let bounds = format!("FOR VALUES FROM ('{day} 00:00+00') TO ('{next} 00:00+00')");
-        sql += &partition(&day.strftime("_%Y%m%d").to_string(), &bounds);
+    let calendar = Calendar::new(pipeline.spec.outbox.partitions.unwrap_or_default(), now);
+    for range in calendar.periods().take(FIRST_PARTITIONS) {
+        sql += &partition(&range.suffix(), &range.bounds());
     }
     sql
 }

@@ -4,12 +4,16 @@
 //! the row came from a dump, in which transaction ids and WAL positions mean nothing.
 
 mod lease;
+mod notes;
+mod removals;
 mod row;
 mod schema;
 mod tasks;
 
 pub use lease::Lease;
+pub(crate) use notes::{Cursor, Notes};
+pub(crate) use removals::Removals;
 pub use row::{Frontier, Progress, Recovery, Report, Row, Rows, Timeline, record_fork};
 pub(crate) use row::{claim, note_publication, release};
-pub(crate) use schema::{Presence, ddl};
+pub(crate) use schema::{FORMAT_VERSION, Presence, ddl};
 pub use tasks::Task;

@@ -38,6 +38,8 @@ impl Progress {
             Some("the slot's backlog had not been sent yet, so there is no checkpoint")
         } else if let Some(loss) = self.fingerprint.as_ref().and_then(|then| now.loss_since(then)) {
             Some(loss)
+        } else if self.snapshot.as_ref().is_some_and(|since| now.removals.went_past(since)) {
+            Some("retention has removed rows that were written after the checkpoint")
         } else {
             (pipeline.on_gap() == OnGap::Halt).then_some("delivery.onGap is Halt")
         }

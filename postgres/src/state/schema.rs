@@ -5,7 +5,7 @@ use serde::Deserialize;
 
 use crate::{Result, Session};
 
-pub(super) const FORMAT_VERSION: i32 = 1;
+pub(crate) const FORMAT_VERSION: i32 = 1;
 
 pub(crate) fn ddl(schema: &Identifier) -> String {
     format!(
@@ -44,6 +44,16 @@ CREATE TABLE {schema}.tasks (
     message text NOT NULL DEFAULT '',
     created_at timestamptz NOT NULL DEFAULT now(),
     UNIQUE (slot, name, action)
+);
+CREATE TABLE {schema}.removals (
+    outbox bigint PRIMARY KEY,
+    highest_removed bigint,
+    partitions bigint[] NOT NULL,
+    writer xid NOT NULL
+);
+CREATE TABLE {schema}.upkeep (
+    slot text PRIMARY KEY,
+    notes jsonb NOT NULL
 );"
     )
 }

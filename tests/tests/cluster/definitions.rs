@@ -40,6 +40,8 @@ fn examples(kind: &str) -> Vec<Value> {
                 "existingRows": "Skip",
                 "timeColumn": "at",
                 "orderColumn": "n",
+                "retention": "3d",
+                "partitions": {"interval": "Hour", "ahead": "2d"},
             },
             "record": {
                 "topic": "shop.$(kind)",

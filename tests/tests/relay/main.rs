@@ -1,5 +1,6 @@
 //! Scenarios with real PostgreSQL and Kafka, and no Kubernetes. One binary, so one shared broker.
 
+mod dated;
 mod stage;
 
 mod bad_events;
@@ -13,11 +14,13 @@ mod halts;
 mod harness;
 mod lease;
 mod ownership;
+mod partitions;
 mod provisioning;
 mod publication;
 mod quorum;
 mod records;
 mod recovery;
+mod retention;
 mod shutdown;
 mod tls;
 mod wal;

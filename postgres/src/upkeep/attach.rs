@@ -1,0 +1,115 @@
+//! Makes partitions: `CREATE`, then `ATTACH`.
+//!
+//! An insert that is on its way to the default partition fails if its range is attached meanwhile. So where
+//! there is a default partition, inserts are first held at the parent, and choose their partition afterwards.
+
+use jiff::SignedDuration;
+use outbox_crds::{Problem, Reason, TableName};
+
+use super::{
+    Pass, Sight,
+    calendar::{Range, literal},
+    script,
+};
+use crate::{Error, Result, SqlState};
+
+/// A range that begins sooner than this counts as in use, since the application has a clock of its own.
+const IMMINENT: SignedDuration = SignedDuration::from_mins(10);
+
+fn name(table: &TableName, range: Range) -> TableName {
+    TableName { schema: table.schema.clone(), name: table.name.with_suffix(&range.suffix()) }
+}
+
+/// The transaction, less its `BEGIN`. `postdated` says that the application is known to write ahead of time.
+pub(super) fn sql(table: &TableName, sight: &Sight, range: Range, postdated: bool) -> String {
+    let (name, shape) = (name(table, range), &sight.shape);
+    let tablespace = shape.tablespace.as_ref().map(|space| format!(" TABLESPACE {space}"));
+    let hold = format!("LOCK TABLE ONLY {table} IN SHARE MODE;");
+    let hold = match sight.default() {
+        None => String::new(),
+        Some(_) if postdated || range.from.duration_since(sight.now) < IMMINENT => {
+            format!("    {hold}\n")
+        }
+        // Nothing suggests that anyone writes to this range, so a long transaction need not keep it waiting.
+        Some(_) => format!("    BEGIN {hold} EXCEPTION WHEN lock_not_available THEN END;\n"),
+    };
+    let statements = [
+        Some("SET LOCAL lock_timeout = '40ms';".into()),
+        Some(format!(
+            "CREATE TABLE {name} (LIKE {table} INCLUDING ALL EXCLUDING IDENTITY EXCLUDING STATISTICS){};",
+            tablespace.unwrap_or_default()
+        )),
+        shape.full_identity.then(|| format!("ALTER TABLE {name} REPLICA IDENTITY FULL;")),
+        shape.other_owner.as_ref().map(|owner| format!("ALTER TABLE {name} OWNER TO {owner};")),
+        Some(script::finish(&format!(
+            "{hold}    ALTER TABLE {table} ATTACH PARTITION {name} {};",
+            range.bounds()
+        ))),
+    ];
+    statements.into_iter().flatten().collect::<Vec<_>>().join("\n")
+}
+
+impl Pass<'_> {
+    pub(super) async fn attach(&mut self, missing: &[Range]) {
+        self.notes.attach_trouble = None;
+        for range in super::for_a_while(missing) {
+            let name = name(&self.pipeline.table, *range);
+            match self.attach_one(*range).await {
+                Ok(true) => self.did(format!("create the partition {name}")),
+                Ok(false) => {}
+                Err(error) => {
+                    let trouble = self.explain(&error, &name);
+                    self.notes.attach_trouble.get_or_insert(trouble);
+                    // The next would meet the same lock, and make inserts wait again.
+                    if error.problem.reason == Reason::DatabaseBusy {
+                        break;
+                    }
+                }
+            }
+        }
+    }
+
+    /// Leaves a range to the strays in it. To move them would publish them twice, or have a recovery do so.
+    async fn attach_one(&self, range: Range) -> Result<bool> {
+        let Self { session, sight, pipeline, .. } = self;
+        let work = async {
+            let (column, from, to) =
+                (&sight.policy.time_column, literal(range.from), literal(range.to));
+            if self.has_stray(format!("{column} >= {from} AND {column} < {to}")).await? {
+                return Ok(false);
+            }
+            let soon = format!("now() + interval '{} s'", IMMINENT.as_secs());
+            let postdated = self.has_stray(format!("{column} > {soon}")).await?;
+            session.batch(&sql(&pipeline.table, sight, range, postdated)).await.map(|()| true)
+        };
+        session.transaction(work).await
+    }
+
+    async fn has_stray(&self, condition: String) -> Result<bool> {
+        let Some(default) = self.sight.default().filter(|_| self.sight.strays) else {
+            return Ok(false);
+        };
+        self.session.batch("SET LOCAL statement_timeout = '1s'").await?;
+        let any = format!("EXISTS (SELECT FROM {} WHERE {condition})", default.relation.name);
+        self.session.value(&any, &[]).await
+    }
+
+    fn explain(&self, error: &Error, name: &TableName) -> Problem {
+        let failed = |why: &str| {
+            Problem::new(
+                Reason::PartitionsBehind,
+                format!("could not create the partition {name}: {why}"),
+            )
+        };
+        match self.sight.default() {
+            Some(default) if error.is(&SqlState::QUERY_CANCELED) && self.sight.strays => {
+                failed("the default partition cannot be scanned in the time that inserts may wait")
+                    .with_remedy(format!(
+                        "Once its rows are delivered, delete them or let outbox.retention do so, and run VACUUM {}.",
+                        default.relation.name
+                    ))
+            }
+            _ => failed(super::why(error)),
+        }
+    }
+}

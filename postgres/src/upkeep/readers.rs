@@ -1,0 +1,94 @@
+//! Who may still need rows of the table. Retention removes only what none of them would read again.
+
+use outbox_crds::{Pipeline, Problem, Reason};
+use serde::Deserialize;
+
+use crate::{
+    Result, Session,
+    catalog::{OID, partitions},
+    provision,
+    state::FORMAT_VERSION,
+};
+
+#[derive(Clone, Debug, Default, Deserialize)]
+pub(super) struct Readers {
+    /// The live pipelines of our state schema that are on the table.
+    pub pipelines: Vec<Reader>,
+    /// The publications that have the table and belong to no live pipeline of our state schema.
+    pub strangers: Vec<String>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub(super) struct Reader {
+    pub name: String,
+    /// It has delivered every transaction below this. `None` while it may yet read any row.
+    pub horizon: Option<u64>,
+}
+
+impl Readers {
+    pub async fn read(session: &Session, pipeline: &Pipeline) -> Result<Self> {
+        let Pipeline { state_schema, table, slot, .. } = pipeline;
+        let by_schema = match session.version() {
+            ..15 => "",
+            _ => {
+                "OR oid IN (SELECT pnpubid FROM pg_publication_namespace
+                    JOIN pg_class c ON relnamespace = pnnspid JOIN family ON family.oid = c.oid)"
+            }
+        };
+        let statement = format!(
+            "WITH family (oid) AS (SELECT {OID} UNION ({partitions})
+                    UNION SELECT relid::oid FROM pg_partition_ancestors({OID})),
+                publications AS (SELECT pubname::text FROM pg_publication WHERE puballtables
+                    OR oid IN (SELECT prpubid FROM pg_publication_rel JOIN family ON family.oid = prrelid) {by_schema}),
+                live AS (SELECT slot, publication, owner_namespace || '/' || owner_name AS name, snapshot,
+                        fingerprint #> '{{tables,0}}' AS print,
+                        writer = xmin AND format_version <= {FORMAT_VERSION} AND started
+                            AND gap IS NULL AND recovery IS NULL AS settled
+                    FROM {state_schema}.pipelines WHERE NOT released),
+                pipelines AS (SELECT name, CASE WHEN settled AND (print ->> 'oid')::oid = {OID}
+                        THEN pg_snapshot_xmin(snapshot)::text::bigint END AS horizon
+                    FROM live WHERE slot = $3 OR (print ->> 'oid')::oid = {OID}
+                        OR (print ->> 'schema' = $1::name AND print ->> 'name' = $2::name)
+                        OR (NOT settled AND publication IN (TABLE publications)))
+             SELECT ARRAY(SELECT to_json(pipelines) FROM pipelines ORDER BY name) AS pipelines,
+                ARRAY(TABLE publications EXCEPT SELECT publication FROM live ORDER BY 1) AS strangers",
+            partitions = partitions(),
+        );
+        session
+            .row(&statement, &[&table.schema.as_str(), &table.name.as_str(), &slot.as_str()])
+            .await
+    }
+
+    /// Reads them inside a transaction, and keeps any pipeline from joining them until that ends.
+    pub async fn pin(session: &Session, pipeline: &Pipeline) -> Result<Self> {
+        session.batch(&format!("SELECT pg_advisory_xact_lock_shared({})", provision::LOCK)).await?;
+        Self::read(session, pipeline).await
+    }
+
+    /// The transaction below which every row may go, or why none may.
+    pub fn horizon(&self) -> std::result::Result<u64, Problem> {
+        if !self.strangers.is_empty() {
+            let cause = format!(
+                "retention waits, because the table is also in the publications {:?}, whose readers it cannot see",
+                self.strangers
+            );
+            return Err(Problem::new(Reason::RetentionHeld, cause).with_remedy(
+                "Give all pipelines on the table one postgres.stateSchema, and take the table out of other publications.",
+            ));
+        }
+        let lowest = self.pipelines.iter().map(|reader| reader.horizon).min().flatten();
+        lowest.ok_or_else(|| self.wait("to have a checkpoint and no gap", None))
+    }
+
+    /// Names those that have yet to deliver `transaction`.
+    pub fn awaiting(&self, transaction: u64) -> Problem {
+        self.wait("to deliver expired rows", Some(transaction))
+    }
+
+    fn wait(&self, what: &str, transaction: Option<u64>) -> Problem {
+        let behind = self.pipelines.iter().filter(|reader| reader.horizon <= transaction);
+        let names: Vec<&str> = behind.map(|reader| reader.name.as_str()).collect();
+        let cause = format!("retention waits for {} {what}", names.join(" and "));
+        Problem::new(Reason::RetentionHeld, cause)
+    }
+}

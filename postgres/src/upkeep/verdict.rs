@@ -1,0 +1,83 @@
+//! `PartitionsReady`. No count or present time enters its message, so that changes only when the table does.
+
+use outbox_crds::{
+    Problem, Reason,
+    status::{Kind, Verdict},
+};
+
+use super::{
+    Sight,
+    calendar::{Calendar, Range, merged},
+    plan::Plan,
+};
+
+/// Tells of every finding, under the reason and remedy of the gravest.
+pub(super) fn judge(sight: &Sight, plan: &Plan) -> Option<Verdict> {
+    let mut findings = Vec::from_iter(sight.policy.refusal.clone());
+    if let Some(calendar) = sight.policy.calendar {
+        findings.extend(partitions(sight, calendar, &plan.missing));
+    }
+    if let Some(default) = sight.default().filter(|_| sight.strays) {
+        let cause = format!("the default partition {} holds stray rows", default.relation.name);
+        findings.push(Problem::new(Reason::StrayRows, cause));
+    }
+    if sight.policy.retention.is_some() {
+        findings.extend(retention(sight, plan));
+    }
+    findings.dedup();
+    findings.sort_by_key(|finding| (finding.reason.is_good(), finding.reason == Reason::StrayRows));
+    let causes: Vec<&str> = findings.iter().map(|finding| finding.cause.as_str()).collect();
+    let mut gravest = findings.first()?.clone();
+    gravest.cause = causes.join("; ");
+    Some(Verdict::of(Kind::PartitionsReady, &gravest))
+}
+
+fn partitions(sight: &Sight, calendar: Calendar, missing: &[Range]) -> Vec<Problem> {
+    let trouble = sight.notes.attach_trouble.clone().filter(|_| !missing.is_empty());
+    let overdue = |hole: &Range| trouble.is_some() || !calendar.is_fresh(*hole);
+    let holes: Vec<Range> = merged(missing).into_iter().filter(overdue).collect();
+    // With no trouble on record, it is the strays that occupy a range.
+    let reason = if sight.strays && trouble.is_none() {
+        Reason::StrayRows
+    } else {
+        Reason::PartitionsBehind
+    };
+    let holes = holes.iter().take(3).map(|Range { from, to }| {
+        Problem::new(reason, format!("there is no partition from {from} to {to}"))
+    });
+    let end = calendar.periods().last().map_or(sight.now, |period| period.to);
+    let last =
+        merged(&sight.ranges()).into_iter().rfind(|run| run.from < end && run.to > sight.now);
+    let reach = last
+        .map(|run| Problem::new(Reason::PartitionsAhead, format!("partitions reach {}", run.to)));
+    trouble.into_iter().chain(holes).chain(reach).collect()
+}
+
+fn retention(sight: &Sight, plan: &Plan) -> Vec<Problem> {
+    let Sight { notes, readers, .. } = sight;
+    let horizon = readers.horizon();
+    let awaited =
+        notes.awaited.filter(|awaited| horizon.as_ref().is_ok_and(|horizon| awaited >= horizon));
+    // Every pipeline begins without a checkpoint, which is no news while nothing can have expired.
+    let may_have_expired = sight.shape.key.is_none()
+        || sight.strays
+        || sight.ranges().iter().any(|range| range.to <= plan.cutoff);
+    let troubles = [
+        horizon.err().filter(|_| may_have_expired || !readers.strangers.is_empty()),
+        notes.sweep_trouble.clone().filter(|_| plan.sweep.is_some()),
+        notes.drop_trouble.clone().filter(|_| !plan.drops.is_empty()),
+        awaited.map(|awaited| readers.awaiting(awaited)),
+    ];
+    let mut findings: Vec<Problem> = troubles.into_iter().flatten().collect();
+    if findings.is_empty() {
+        findings.push(Problem::new(Reason::RetentionCurrent, "rows are removed as they expire"));
+    }
+    findings.extend(plan.left_alone.first().map(|oldest| {
+        let cause = format!(
+            "expired partitions that are not one day or hour in UTC are left alone, such as {}",
+            oldest.name
+        );
+        Problem::new(Reason::RetentionCurrent, cause)
+    }));
+    findings
+}
