@@ -113,7 +113,7 @@ reasons! {
     AwaitingTakeover: Waits, "The pipeline row may be taken over, but its last owner is still alive.",
         "Stop the other relay; the takeover follows within seconds.";
     NotProvisioned: Waits, "The pipeline row or the publication is not in place.",
-        "The operator makes it; if this persists, see the operator's log.";
+        "It is made within seconds; if not, the pipeline's Ready condition says why.";
     PublicationFiltered: Stalls, "An adopted publication leaves out rows or columns of the table.",
         "Remove its row filter and column list for the table.";
     SlotUnusable: Stalls, "A slot of that name exists, but is physical, or of another database or plugin.",

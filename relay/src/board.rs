@@ -104,7 +104,10 @@ impl Posts {
             return;
         }
         match news.reason {
-            reason @ (Reason::Streaming | Reason::Starting | Reason::Recovering) => {
+            reason @ (Reason::Streaming
+            | Reason::Starting
+            | Reason::NotProvisioned
+            | Reason::Recovering) => {
                 tracing::info!(%reason, "{}", news.message());
             }
             reason => tracing::warn!(%reason, "{}", news.message()),

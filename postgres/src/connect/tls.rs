@@ -1,6 +1,6 @@
 //! TLS to PostgreSQL, with libpq's meaning of each `sslmode`.
 
-use std::{fmt, pin::Pin};
+use std::{fmt, net::IpAddr, pin::Pin};
 
 use openssl::{
     error::ErrorStack,
@@ -8,13 +8,13 @@ use openssl::{
     nid::Nid,
     pkey::PKey,
     ssl::{
-        SslConnector, SslConnectorBuilder, SslFiletype, SslMethod, SslRef, SslVerifyMode,
+        Ssl, SslContext, SslContextBuilder, SslFiletype, SslMethod, SslMode, SslRef, SslVerifyMode,
         SslVersion,
     },
     x509::{
         X509, X509VerifyResult,
         store::{X509Lookup, X509StoreBuilder},
-        verify::X509VerifyFlags,
+        verify::{X509CheckFlags, X509VerifyFlags},
     },
 };
 use outbox_crds::{
@@ -43,7 +43,7 @@ pub(super) enum Mode {
 #[derive(Clone)]
 pub(super) struct Tls {
     pub mode: Mode,
-    connector: SslConnector,
+    context: SslContext,
     sni: bool,
     direct: bool,
 }
@@ -76,12 +76,17 @@ impl Tls {
             identity = given.transpose()?.or(identity);
         }
 
-        let mut builder = SslConnector::builder(SslMethod::tls_client()).map_err(failed)?;
+        let mut builder = SslContext::builder(SslMethod::tls_client()).map_err(failed)?;
         let oldest = if only_1_3 { SslVersion::TLS1_3 } else { SslVersion::TLS1_2 };
         builder.set_min_proto_version(Some(oldest)).map_err(failed)?;
         builder.set_alpn_protos(b"\x0apostgresql").map_err(failed)?;
-        if mode < VerifyCa && roots.is_none() {
-            builder.set_verify(SslVerifyMode::NONE);
+        builder.set_mode(SslMode::ACCEPT_MOVING_WRITE_BUFFER | SslMode::ENABLE_PARTIAL_WRITE);
+        if mode >= VerifyCa || roots.is_some() {
+            builder.set_verify(SslVerifyMode::PEER);
+        }
+        // Reading the system's roots takes tens of milliseconds, so it is done only where they count.
+        if mode >= VerifyCa && roots.is_none() {
+            builder.set_default_verify_paths().map_err(failed)?;
         }
         let unusable = |what: &str, error: String| {
             Problem::new(
@@ -99,7 +104,7 @@ impl Tls {
                 .map_err(|error| unusable("the client certificate", error))?;
         }
         let mode = if direct { mode.max(Require) } else { mode };
-        Ok(Self { mode, connector: builder.build(), sni, direct })
+        Ok(Self { mode, context: builder.build(), sni, direct })
     }
 
     /// The connection, encrypted if the server can, and then with the data for channel binding.
@@ -125,11 +130,7 @@ impl Tls {
                 }
             }
         }
-        let ssl = (self.connector.configure().map_err(failed)?)
-            .use_server_name_indication(self.sni)
-            .verify_hostname(self.mode == Mode::VerifyFull)
-            .into_ssl(host);
-        let mut stream = ssl.and_then(|ssl| SslStream::new(ssl, tcp)).map_err(failed)?;
+        let mut stream = self.ssl(host).and_then(|ssl| SslStream::new(ssl, tcp)).map_err(failed)?;
         if let Err(error) = Pin::new(&mut stream).connect().await {
             return Err(match stream.ssl().verify_result() {
                 X509VerifyResult::OK => failed(error),
@@ -139,6 +140,22 @@ impl Tls {
         }
         let binding = end_point(stream.ssl());
         Ok((Wire::new(stream), binding))
+    }
+
+    fn ssl(&self, host: &str) -> std::result::Result<Ssl, ErrorStack> {
+        let (mut ssl, address) = (Ssl::new(&self.context)?, host.parse::<IpAddr>());
+        if self.sni && address.is_err() {
+            ssl.set_hostname(host)?;
+        }
+        if self.mode == Mode::VerifyFull {
+            let expected = ssl.param_mut();
+            expected.set_hostflags(X509CheckFlags::NO_PARTIAL_WILDCARDS);
+            match address {
+                Ok(address) => expected.set_ip(address)?,
+                Err(_) => expected.set_host(host)?,
+            }
+        }
+        Ok(ssl)
     }
 }
 
@@ -151,9 +168,8 @@ fn certificates(pem: &str) -> std::result::Result<Vec<X509>, String> {
     found.ok_or_else(|| "it holds no certificate in PEM".into())
 }
 
-/// Replaces the system's roots, which would otherwise stay trusted.
 fn trust(
-    builder: &mut SslConnectorBuilder,
+    builder: &mut SslContextBuilder,
     roots: &str,
     revoked: Option<String>,
 ) -> std::result::Result<(), String> {
@@ -172,7 +188,7 @@ fn trust(
 }
 
 fn present(
-    builder: &mut SslConnectorBuilder,
+    builder: &mut SslContextBuilder,
     chain: &str,
     key: &Secret,
     passphrase: &str,

@@ -15,9 +15,6 @@ use super::{
     routes::Routes,
 };
 
-/// When records wait and none is acknowledged for this long, the source is let go of.
-const STALL: Duration = Duration::from_secs(5);
-
 /// A producer. It reports on each ticket through [`Dispatcher::report`].
 pub trait Sink {
     fn send(&mut self, ticket: usize, partition: usize, record: &Record<'_>)
@@ -49,6 +46,9 @@ pub struct Dispatcher {
 }
 
 impl Dispatcher {
+    /// When records wait and none is acknowledged for this long, the source is let go of.
+    pub const STALL: Duration = Duration::from_secs(5);
+
     /// Gives false if the record must be offered again after a report or a lookup.
     pub fn offer(
         &mut self,
@@ -119,7 +119,7 @@ impl Dispatcher {
 
     /// When Kafka will count as stalled, if it acknowledges nothing until then.
     pub fn stalls_at(&self) -> Option<Instant> {
-        self.due_since.map(|since| since + STALL)
+        self.due_since.map(|since| since + Self::STALL)
     }
 
     /// Forgets all about the last producer, except which events to send singly.

@@ -13,7 +13,7 @@ use tokio::{task::JoinHandle, time::sleep_until};
 use crate::core::Dispatcher;
 
 /// With nothing to send, Kafka is asked this often whether it is there, so that `Ready` stays true to fact.
-const PROBE: Duration = Duration::from_secs(5);
+const PROBE: Duration = Duration::from_secs(10);
 
 type Lookup = JoinHandle<Result<Option<(String, usize)>, Problem>>;
 
@@ -114,7 +114,7 @@ impl Outlet {
             self.lookup = None;
         }
         while !self.is_prepared() {
-            let stalls_at = self.dispatcher.stalls_at().map(|_| Instant::now() + PROBE);
+            let stalls_at = self.dispatcher.stalls_at().map(|_| Instant::now() + Dispatcher::STALL);
             self.listen_until(stalls_at).await?;
         }
         Ok(())

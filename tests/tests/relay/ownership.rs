@@ -112,6 +112,8 @@ async fn an_adopted_publication_may_not_filter_rows() -> Result<()> {
     relay.stopped_by(Reason::PublicationFiltered).await?;
 
     stage.migrate(&format!("ALTER PUBLICATION {SLOT} SET TABLE outbox_events")).await?;
+    // The slot's backlog was written under the filter, so only the table has all of it.
+    stage.task("recover", &relay.halted().await?).await?;
     stage.flows(&relay).await?.exactly_once()
 }
 

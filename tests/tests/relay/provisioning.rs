@@ -157,7 +157,7 @@ async fn a_relay_killed_again_and_again_while_it_provisions_under_load_loses_not
         let workload = Workload { writers: 1, ..Workload::steady() };
         let writers = workload.start(&stage.outbox, &stage.postgres.uri());
 
-        let relay = kill_ever_later(&mut stage).await?;
+        let (relay, _proxy) = kill_ever_later(&mut stage).await?;
 
         writers.stop().await?;
         stage.flows(&relay).await?.at_least_once()
@@ -168,12 +168,12 @@ async fn a_relay_killed_again_and_again_while_it_provisions_under_load_loses_not
 #[tokio::test]
 async fn a_relay_killed_again_and_again_while_it_makes_the_table_ends_up_streaming() -> Result<()> {
     let mut stage = Stage::new(NEWEST_POSTGRES, Table::Created).await?;
-    let relay = kill_ever_later(&mut stage).await?;
+    let (relay, _proxy) = kill_ever_later(&mut stage).await?;
     stage.flows(&relay).await?.exactly_once()
 }
 
 /// Kills one relay after another, each a few more requests into its work, until one gets to stream.
-async fn kill_ever_later(stage: &mut Stage) -> Result<Relay> {
+async fn kill_ever_later(stage: &mut Stage) -> Result<(Relay, Proxy)> {
     let proxy = stage.postgres_proxy()?;
     let mut requests = 0;
     loop {
@@ -187,7 +187,7 @@ async fn kill_ever_later(stage: &mut Stage) -> Result<Relay> {
             ready = relay.ready() => {
                 ready?;
                 proxy.heal();
-                return Ok(relay);
+                return Ok((relay, proxy));
             }
         }
         relay.kill().await?;

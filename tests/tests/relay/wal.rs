@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use outbox_crds::Reason;
-use outbox_crds::status::{Kind, Truth};
+use outbox_crds::status::{Kind, RelayStatus, Truth};
 use outbox_tests::*;
 
 use crate::stage::*;
@@ -40,9 +40,15 @@ async fn wal_health_asks_for_a_cap_and_names_the_transaction_that_holds_wal_back
     blocker.batch_execute("BEGIN; CREATE TABLE unrelated ()").await?;
     let pid: i32 = blocker.query_one("SELECT pg_backend_pid()", &[]).await?.get(0);
     postgres.write_wal("app", 18).await?;
-    let warning = relay.reports(Kind::WalHealthy, Reason::WalNearLimit).await?;
-    assert_eq!(warning.status, Truth::False);
-    assert_names(&warning.message, pid);
+    let names_blocker = |status: &RelayStatus| {
+        let blocker = format!("pid {pid} ");
+        status.conditions.iter().find(|found| found.message.contains(&blocker)).cloned()
+    };
+    let warning = relay.until("it names the transaction", names_blocker).await?;
+    assert_eq!(
+        (warning.kind, warning.status, warning.reason),
+        (Kind::WalHealthy, Truth::False, Reason::WalNearLimit)
+    );
 
     blocker.batch_execute("COMMIT").await?;
     postgres.checkpoint_until(&slot_is("pg_current_wal_lsn() - restart_lsn < 8e6")).await?;
