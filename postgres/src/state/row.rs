@@ -10,8 +10,8 @@ use outbox_crds::{
 use serde::{Deserialize, Serialize};
 use tokio_postgres::types::Json;
 
-use super::{Lease, schema::FORMAT_VERSION};
-use crate::{Error, Lsn, Result, Session, Snapshot, SqlState, catalog::Fingerprint};
+use super::{Lease, Presence, schema::FORMAT_VERSION};
+use crate::{Error, Lsn, Result, Session, Snapshot, catalog::Fingerprint};
 
 /// How far delivery has come. Only the holder of the lease changes it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -133,6 +133,10 @@ pub(super) fn identity(pipeline: &Pipeline) -> [&str; 4] {
 impl Row {
     /// Reads positions from a dump as absent, as the next write will leave them.
     pub async fn read(session: &Session, pipeline: &Pipeline) -> Result<Option<Self>> {
+        // Asking a table that is not there would fill the server's log while a relay waits for it.
+        if Presence::read(session, pipeline).await? == Presence::Missing {
+            return Ok(None);
+        }
         let expression = format!(
             "SELECT to_jsonb(p) - CASE WHEN writer = p.xmin THEN '{{}}' ELSE $2::text[] END
                 || jsonb_build_object('held', EXISTS ({holders}),
@@ -141,13 +145,9 @@ impl Row {
             holders = Lease::holders(pipeline),
             schema = pipeline.state_schema,
         );
-        let found: Result<Option<serde_json::Value>> =
-            session.value(&expression, &[&pipeline.slot.as_str(), &&POSITIONS[..]]).await;
-        let row = match found {
-            Ok(Some(row)) => row,
-            Err(error) if !error.is(&SqlState::UNDEFINED_TABLE) => return Err(error),
-            _ => return Ok(None),
-        };
+        let found: Option<serde_json::Value> =
+            session.value(&expression, &[&pipeline.slot.as_str(), &&POSITIONS[..]]).await?;
+        let Some(row) = found else { return Ok(None) };
         let format = &row["format_version"];
         if format.as_i64() > Some(FORMAT_VERSION.into()) {
             let cause = format!(

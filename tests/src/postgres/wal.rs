@@ -15,7 +15,10 @@ impl Postgres {
     /// Writes a little more than `megabytes` of WAL, by way of the table `noise` in `database`.
     pub async fn write_wal(&self, database: &str, megabytes: u32) -> Result<()> {
         let client = connect(&format!("{}?dbname={database}", self.superuser_uri())).await?;
-        client.batch_execute("CREATE TABLE IF NOT EXISTS noise (filler text)").await?;
+        // A vacuum would write as much WAL again, at a time of its own choosing.
+        let table =
+            "CREATE TABLE IF NOT EXISTS noise (filler text) WITH (autovacuum_enabled = off)";
+        client.batch_execute(table).await?;
         for _ in 0..megabytes {
             let insert = "INSERT INTO noise SELECT repeat('x', 1024) FROM generate_series(1, 1024)";
             client.batch_execute(insert).await?;
