@@ -123,6 +123,13 @@ impl Target {
             rules,
         })
     }
+
+    /// The same text for every target that leads to the same servers.
+    pub fn servers(&self) -> String {
+        let server =
+            |host: &Host| format!("{}:{}", host.address.as_ref().unwrap_or(&host.name), host.port);
+        self.hosts.iter().map(server).collect::<Vec<_>>().join(",")
+    }
 }
 
 fn keywords(spec: &PostgresSpec, secrets: &Secrets, access: Access) -> Result<Keywords, Problem> {
