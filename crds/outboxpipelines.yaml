@@ -463,6 +463,35 @@ spec:
                   replicas: 2
                 description: The Pods that stream the events.
                 properties:
+                  affinity:
+                    additionalProperties: true
+                    description: As in a Pod.
+                    nullable: true
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  nodeSelector:
+                    additionalProperties:
+                      type: string
+                    description: As in a Pod.
+                    nullable: true
+                    type: object
+                  podAnnotations:
+                    additionalProperties:
+                      type: string
+                    description: More annotations for the Pods.
+                    nullable: true
+                    type: object
+                  podLabels:
+                    additionalProperties:
+                      type: string
+                    description: More labels for the Pods. They cannot replace the operator's own.
+                    nullable: true
+                    type: object
+                  priorityClassName:
+                    description: As in a Pod.
+                    maxLength: 253
+                    nullable: true
+                    type: string
                   replicas:
                     default: 2
                     description: How many relays run. One streams, and the rest stand by.
@@ -470,7 +499,44 @@ spec:
                     maximum: 9.0
                     minimum: 1.0
                     type: integer
+                  resources:
+                    additionalProperties: true
+                    description: "As in a container. Unset: requests 20m of CPU and 64Mi of memory, with a limit of 256Mi."
+                    nullable: true
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  serviceAccountName:
+                    description: >-
+                      As in a Pod. Its token is not mounted, since the relay never calls the
+                      Kubernetes API.
+                    maxLength: 253
+                    nullable: true
+                    type: string
+                  tolerations:
+                    description: As in a Pod.
+                    items:
+                      additionalProperties: true
+                      description: A part of a Pod's spec, passed on as written.
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    nullable: true
+                    type: array
+                  topologySpreadConstraints:
+                    description: "As in a Pod. Unset: the replicas prefer different nodes."
+                    items:
+                      additionalProperties: true
+                      description: A part of a Pod's spec, passed on as written.
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    nullable: true
+                    type: array
                 type: object
+              suspend:
+                default: false
+                description: |-
+                  Makes the operator stop the relay's Pods. The slot stays and keeps all WAL written meanwhile, so
+                  suspend only briefly. The table is still maintained.
+                type: boolean
             required:
             - kafka
             - outbox

@@ -147,6 +147,29 @@ reasons! {
     TimelineForked: Waits, "After a failover or restore, Kafka holds events that the database no longer has.",
         "Reconcile consumers with the table, and set standbys.quorum to prevent it.";
     RelayUnavailable: Waits, "No relay holds the pipeline.", "See the relay's Pods and their Events.";
+    RelayRejected: Stalls, "Kubernetes refuses the relay's Deployment, ConfigMap or disruption budget, or its name is taken.",
+        "Correct spec.relay, or remove what the message names.";
+    RollingOut: Waits, "A relay with an earlier spec still holds the pipeline.",
+        "It hands over once the new Pods are ready.";
+    Suspended: Waits, "The relay is stopped by spec.suspend, and WAL is piling up.",
+        "Set suspend: false before the disk fills or PostgreSQL invalidates the slot.";
+    Provisioned: Good, "The operator made or mended something in the database.", "";
+
+    Deleting: Waits, "The pipeline is being deleted, and its relay is draining or stopping.",
+        "It should finish within seconds.";
+    UndeliveredEvents: Stalls, "The slot of a pipeline that is being deleted may hold events that Kafka lacks.",
+        "Get the relay streaming, or set the annotation outbox-operator.io/force-delete=true to give them up.";
+    Deleted: Good, "The pipeline is deleted, and left no slot.", "";
+    SlotRetained: Waits, "A deleted pipeline left its slot, as deletionPolicy: Retain asks. It keeps WAL.",
+        "Apply the pipeline again, or drop the slot with pg_drop_replication_slot.";
+    SlotAbandoned: Waits, "A pipeline was deleted by force, and its slot could not be dropped. It may keep WAL.",
+        "If the database still exists, drop the slot with pg_drop_replication_slot.";
+
+    PipelineMissing: Waits, "A task names a pipeline that does not exist.", "Create the pipeline, or delete the task.";
+    TaskPending: Waits, "The task is recorded, and waits for the relay.", "If this persists, see the pipeline's status.";
+    TaskRunning: Waits, "The relay is working on the task.", "status.events shows its progress.";
+    TaskSucceeded: Good, "The task is done.", "";
+    TaskFailed: Stalls, "The task cannot be done.", "Create another task, under another name.";
 
     WalWithinLimits: Good, "The slot keeps little WAL, and there is a cap on it.", "";
     WalUncapped: Waits, "Nothing limits the WAL that the slot may keep, so a long outage can fill the disk.",

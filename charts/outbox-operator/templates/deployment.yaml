@@ -47,6 +47,8 @@ spec:
             # A field of its own, which tools that rewrite images can reach.
             - name: RELAY_IMAGE
               value: {{ quote $image }}
+            - name: LOG_FORMAT
+              value: json
             - name: POD_NAME
               valueFrom:
                 fieldRef: {fieldPath: metadata.name}

@@ -54,6 +54,10 @@ use crate::status::PipelineStatus;
 )]
 #[serde(rename_all = "camelCase")]
 pub struct PipelineSpec {
+    /// Makes the operator stop the relay's Pods. The slot stays and keeps all WAL written meanwhile, so
+    /// suspend only briefly. The table is still maintained.
+    #[serde(default)]
+    pub suspend: bool,
     /// What happens to the slot and the publication when the pipeline is deleted. Delete drops the slot,
     /// and the publication if the pipeline made it. Retain leaves both, and the slot goes on keeping WAL.
     /// The table is never dropped.

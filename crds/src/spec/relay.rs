@@ -1,5 +1,8 @@
+use std::collections::BTreeMap;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
 #[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
@@ -7,10 +10,56 @@ pub struct RelaySpec {
     /// How many relays run. One streams, and the rest stand by.
     #[schemars(range(min = 1, max = 9))]
     pub replicas: i32,
+    /// As in a container. Unset: requests 20m of CPU and 64Mi of memory, with a limit of 256Mi.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub resources: Option<Verbatim>,
+    /// As in a Pod.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node_selector: Option<BTreeMap<String, String>>,
+    /// As in a Pod.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tolerations: Option<Vec<Verbatim>>,
+    /// As in a Pod.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub affinity: Option<Verbatim>,
+    /// As in a Pod. Unset: the replicas prefer different nodes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub topology_spread_constraints: Option<Vec<Verbatim>>,
+    /// As in a Pod.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 253))]
+    pub priority_class_name: Option<String>,
+    /// As in a Pod. Its token is not mounted, since the relay never calls the Kubernetes API.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 253))]
+    pub service_account_name: Option<String>,
+    /// More labels for the Pods. They cannot replace the operator's own.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod_labels: Option<BTreeMap<String, String>>,
+    /// More annotations for the Pods.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod_annotations: Option<BTreeMap<String, String>>,
 }
 
 impl Default for RelaySpec {
     fn default() -> Self {
-        Self { replicas: 2 }
+        Self {
+            replicas: 2,
+            resources: None,
+            node_selector: None,
+            tolerations: None,
+            affinity: None,
+            topology_spread_constraints: None,
+            priority_class_name: None,
+            service_account_name: None,
+            pod_labels: None,
+            pod_annotations: None,
+        }
     }
 }
+
+// The API server checks it as part of the Deployment, by the rules of its own version.
+/// A part of a Pod's spec, passed on as written.
+#[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[schemars(extend("x-kubernetes-preserve-unknown-fields" = true))]
+pub struct Verbatim(Map<String, Value>);

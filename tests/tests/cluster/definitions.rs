@@ -16,8 +16,21 @@ fn examples(kind: &str) -> Vec<Value> {
         return vec![task("recover"), task("acceptGap")];
     }
     let secret = json!({"secretKeyRef": {"name": "shop-app", "key": "some.key"}});
+    let relay = json!({
+        "replicas": 3,
+        "resources": {"limits": {"memory": "1Gi"}},
+        "nodeSelector": {"pool": "data"},
+        "tolerations": [{"operator": "Exists"}],
+        "affinity": {"nodeAffinity": {}},
+        "topologySpreadConstraints": [{"topologyKey": "zone"}],
+        "priorityClassName": "high",
+        "serviceAccountName": "relay",
+        "podLabels": {"team": "shop"},
+        "podAnnotations": {"note": "text"},
+    });
     let pipeline = |source: &Value| {
         json!({
+            "suspend": true,
             "deletionPolicy": "Retain",
             "postgres": {
                 "uri": source,
@@ -53,7 +66,7 @@ fn examples(kind: &str) -> Vec<Value> {
             },
             "kafka": {"bootstrapServers": source},
             "delivery": {"onGap": "Halt"},
-            "relay": {"replicas": 3},
+            "relay": relay,
         })
     };
     vec![pipeline(&secret), pipeline(&json!({"value": "text"}))]
@@ -160,6 +173,7 @@ async fn every_field_that_is_sent_is_kept() -> Result<()> {
 async fn defaults_are_applied_and_a_new_object_does_not_look_reconciled() -> Result<()> {
     let server = Server::new().await?;
     let defaults = json!({
+        "suspend": false,
         "deletionPolicy": "Delete",
         "postgres": {"stateSchema": "outbox_operator", "adopt": false, "standbys": {"quorum": 0}},
         "record": {},

@@ -1,0 +1,295 @@
+//! The objects that run a pipeline's relay, as values.
+
+use std::collections::BTreeMap;
+
+use kube::Resource;
+use outbox_crds::{OutboxPipeline, Owner, Pipeline, Reference, Store, manifest::revision};
+use serde_json::{Value, json};
+
+use crate::{conditions::cut, settings::Image, sources::Sources};
+
+/// Selects the children of every pipeline.
+pub const MANAGED: &str = "app.kubernetes.io/managed-by=outbox-operator";
+pub const PIPELINE_LABEL: &str = "outbox-operator.io/pipeline";
+pub const PORT: u16 = 8080;
+
+const SUFFIX: &str = "-relay";
+const MANIFEST_DIRECTORY: &str = "/etc/outbox/manifest";
+const MANIFEST_FILE: &str = "pipeline.yaml";
+const SECRETS_DIRECTORY: &str = "/etc/outbox/secrets";
+
+/// The pipeline's name, or where that is too long for a label, its start and a hash.
+pub fn short_name(pipeline: &str) -> String {
+    if pipeline.len() + SUFFIX.len() <= 63 {
+        return pipeline.into();
+    }
+    format!("{}-{}", cut(pipeline, 40).trim_end_matches('.'), revision(pipeline))
+}
+
+/// The name of each child.
+pub fn name(pipeline: &str) -> String {
+    short_name(pipeline) + SUFFIX
+}
+
+/// What the relay reads. It leaves out what only the operator acts on, so a change there restarts nothing.
+pub fn manifest(pipeline: &Pipeline) -> String {
+    let mut spec = json!(pipeline.spec);
+    if let Some(fields) = spec.as_object_mut() {
+        fields.retain(|field, _| !["suspend", "deletionPolicy", "relay"].contains(&field.as_str()));
+    }
+    let Owner { namespace, name, uid } = &pipeline.owner;
+    let manifest = json!({
+        "apiVersion": OutboxPipeline::api_version(&()),
+        "kind": OutboxPipeline::kind(&()),
+        "metadata": {"name": name, "namespace": namespace, "uid": uid},
+        "spec": spec,
+    });
+    // JSON is YAML, and leaves no doubt about what is text.
+    format!("{manifest:#}\n")
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Children {
+    pub config_map: Value,
+    pub deployment: Value,
+    pub budget: Value,
+}
+
+impl Children {
+    pub fn new(pipeline: &Pipeline, sources: &Sources, image: &Image) -> Self {
+        let (owner, spec) = (&pipeline.owner, &pipeline.spec);
+        let metadata = json!({
+            "name": name(&owner.name),
+            "labels": labels(owner),
+            "ownerReferences": [{
+                "apiVersion": OutboxPipeline::api_version(&()),
+                "kind": OutboxPipeline::kind(&()),
+                "name": owner.name,
+                "uid": owner.uid,
+                "controller": true,
+                "blockOwnerDeletion": true,
+            }],
+        });
+        Self {
+            config_map: json!({
+                "apiVersion": "v1",
+                "kind": "ConfigMap",
+                "metadata": metadata,
+                "data": {MANIFEST_FILE: manifest(pipeline)},
+            }),
+            deployment: json!({
+                "apiVersion": "apps/v1",
+                "kind": "Deployment",
+                "metadata": metadata,
+                "spec": {
+                    "replicas": if spec.suspend { 0 } else { spec.relay.replicas },
+                    "revisionHistoryLimit": 1,
+                    // The relays that work stay until others have reached the database.
+                    "strategy": {
+                        "type": "RollingUpdate",
+                        "rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0},
+                    },
+                    "selector": selector(owner),
+                    "template": pod(pipeline, sources, image),
+                },
+            }),
+            budget: json!({
+                "apiVersion": "policy/v1",
+                "kind": "PodDisruptionBudget",
+                "metadata": metadata,
+                "spec": {
+                    "maxUnavailable": 1,
+                    // Or a database that is down would keep nodes from being drained.
+                    "unhealthyPodEvictionPolicy": "AlwaysAllow",
+                    "selector": selector(owner),
+                },
+            }),
+        }
+    }
+}
+
+/// None is the pipeline's own, and none is `app.kubernetes.io/instance`: Argo CD would track the child.
+fn labels(owner: &Owner) -> BTreeMap<String, String> {
+    BTreeMap::from([
+        ("app.kubernetes.io/name".into(), "outbox-relay".into()),
+        ("app.kubernetes.io/managed-by".into(), crate::NAME.into()),
+        (PIPELINE_LABEL.into(), short_name(&owner.name)),
+    ])
+}
+
+fn selector(owner: &Owner) -> Value {
+    json!({"matchLabels": labels(owner)})
+}
+
+fn pod(pipeline: &Pipeline, sources: &Sources, image: &Image) -> Value {
+    let (owner, relay) = (&pipeline.owner, &pipeline.spec.relay);
+    let mut all_labels = relay.pod_labels.clone().unwrap_or_default();
+    all_labels.extend(labels(owner));
+    let mut annotations = relay.pod_annotations.clone().unwrap_or_default();
+    annotations.insert("outbox-operator.io/revision".into(), revision(&manifest(pipeline)));
+    let mut spec = json!({
+        "automountServiceAccountToken": false,
+        "enableServiceLinks": false,
+        "securityContext": {"runAsNonRoot": true, "seccompProfile": {"type": "RuntimeDefault"}},
+        "containers": [container(pipeline, image)],
+        "volumes": [
+            {"name": "manifest", "configMap": {"name": name(&owner.name)}},
+            {"name": "secrets", "projected": {"sources": projections(pipeline, sources)}},
+        ],
+        "topologySpreadConstraints": [{
+            "topologyKey": "kubernetes.io/hostname",
+            "maxSkew": 1,
+            "whenUnsatisfiable": "ScheduleAnyway",
+            "labelSelector": selector(owner),
+            "matchLabelKeys": ["pod-template-hash"],
+        }],
+    });
+    let pull_secrets = Vec::from_iter(image.pull_secrets.iter().map(|name| json!({"name": name})));
+    for (field, value) in [
+        ("imagePullSecrets", json!((!pull_secrets.is_empty()).then_some(pull_secrets))),
+        ("nodeSelector", json!(relay.node_selector)),
+        ("tolerations", json!(relay.tolerations)),
+        ("affinity", json!(relay.affinity)),
+        ("topologySpreadConstraints", json!(relay.topology_spread_constraints)),
+        ("priorityClassName", json!(relay.priority_class_name)),
+        ("serviceAccountName", json!(relay.service_account_name)),
+        // The API server fills in this older name, and would restore the field above from it.
+        ("serviceAccount", json!(relay.service_account_name)),
+    ] {
+        if !value.is_null() {
+            spec[field] = value;
+        }
+    }
+    json!({"metadata": {"labels": all_labels, "annotations": annotations}, "spec": spec})
+}
+
+fn container(pipeline: &Pipeline, image: &Image) -> Value {
+    let resources = pipeline.spec.relay.resources.as_ref().map_or_else(
+        || json!({"requests": {"cpu": "20m", "memory": "64Mi"}, "limits": {"memory": "256Mi"}}),
+        |given| json!(given),
+    );
+    json!({
+        "name": "relay",
+        "image": image.name,
+        "imagePullPolicy": image.pull_policy,
+        "command": ["outbox-relay"],
+        "args": [
+            "run",
+            format!("{MANIFEST_DIRECTORY}/{MANIFEST_FILE}"),
+            "--no-provision",
+            format!("--secrets-dir={SECRETS_DIRECTORY}"),
+            format!("--listen=0.0.0.0:{PORT}"),
+        ],
+        "env": [
+            {"name": "LOG_FORMAT", "value": "json"},
+            {"name": "POD_NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
+        ],
+        "ports": [{"name": "http", "containerPort": PORT, "protocol": "TCP"}],
+        "livenessProbe": {"httpGet": {"path": "/healthz", "port": "http"}, "timeoutSeconds": 5},
+        "readinessProbe": {
+            "httpGet": {"path": "/readyz", "port": "http"},
+            "periodSeconds": 2,
+            "timeoutSeconds": 5,
+        },
+        "resources": resources,
+        "securityContext": {
+            "allowPrivilegeEscalation": false,
+            "readOnlyRootFilesystem": true,
+            "capabilities": {"drop": ["ALL"]},
+        },
+        "volumeMounts": [
+            {"name": "manifest", "mountPath": MANIFEST_DIRECTORY, "readOnly": true},
+            {"name": "secrets", "mountPath": SECRETS_DIRECTORY, "readOnly": true},
+        ],
+    })
+}
+
+/// One source for each key, since one with no items would mount every key of its object.
+fn projections(pipeline: &Pipeline, sources: &Sources) -> Vec<Value> {
+    let mut by_path = BTreeMap::new();
+    for reference in Reference::all(&pipeline.spec).unwrap_or_default() {
+        let store = match reference.store {
+            Store::Secret => "secret",
+            Store::ConfigMap => "configMap",
+        };
+        for key in sources.keys(&reference) {
+            let path = reference.directory().join(key).display().to_string();
+            let source = json!({"name": reference.name, "items": [{"key": key, "path": path}]});
+            by_path.insert(path, json!({store: source}));
+        }
+    }
+    by_path.into_values().collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::api::apps::v1::Deployment;
+
+    use super::{super::fixtures::pipeline, *};
+
+    fn children(spec: Value) -> Children {
+        let pipeline = pipeline(spec);
+        let keys = ["uri", "password", "ca.crt", "ca-2027.crt", "ca.key"];
+        let content = keys.map(|key| (key.to_owned(), b"s3cret".to_vec())).into();
+        let mut sources = Sources::default();
+        for reference in Reference::all(&pipeline.spec).unwrap() {
+            sources.add(&reference, &content);
+        }
+        let image = Image { name: "a:1".into(), pull_policy: "Never".into(), pull_secrets: vec![] };
+        Children::new(&pipeline, &sources, &image)
+    }
+
+    fn template(spec: Value) -> Value {
+        children(spec).deployment["spec"]["template"].take()
+    }
+
+    #[test]
+    fn the_relay_reads_back_the_pipeline_whatever_its_text() {
+        let headers = json!({"no": "null", "1e3": " a: b\n#\t\"é\u{85}\u{2028}😀\\", "<<": "~"});
+        let given = pipeline(json!({"record": {"headers": headers, "key": ""}}));
+        let read =
+            Pipeline::new(&outbox_crds::manifest::parse(&manifest(&given)).unwrap()).unwrap();
+        assert_eq!((read.owner, read.spec), (given.owner, given.spec));
+    }
+
+    #[test]
+    fn only_what_concerns_the_relay_restarts_it() {
+        let plain = template(json!({}));
+        let unrelated =
+            json!({"suspend": true, "deletionPolicy": "Retain", "relay": {"replicas": 3}});
+        assert_eq!(template(unrelated), plain);
+        assert_ne!(template(json!({"record": {"topic": "other"}})), plain);
+    }
+
+    #[test]
+    fn only_the_keys_in_use_are_mounted_and_no_content_is_copied() {
+        let ca = json!([{"secretName": "ca"}, {"secretName": "ca", "key": "ca.crt"},
+            {"configMapName": "ca", "key": "ca.crt"}]);
+        let children = children(json!({"postgres": {"tls": {"ca": ca}}}));
+        assert!(!format!("{children:?}").contains("s3cret"));
+        let volume = &children.deployment["spec"]["template"]["spec"]["volumes"][1];
+        let sources = volume["projected"]["sources"].as_array().unwrap().iter();
+        let paths = sources.flat_map(|source| source.as_object().unwrap().values());
+        assert_eq!(
+            Vec::from_iter(paths.map(|source| &source["items"][0]["path"])),
+            ["_configmaps/ca/ca.crt", "app/uri", "ca/ca-2027.crt", "ca/ca.crt"]
+        );
+    }
+
+    #[test]
+    fn a_users_labels_cannot_replace_the_selectors() {
+        let labels = json!({PIPELINE_LABEL: "other", "team": "shop"});
+        let deployment = children(json!({"relay": {"podLabels": labels}})).deployment;
+        let labels = &deployment["spec"]["template"]["metadata"]["labels"];
+        assert_eq!([&labels[PIPELINE_LABEL], &labels["team"]], ["orders", "shop"]);
+        serde_json::from_value::<Deployment>(deployment).unwrap();
+    }
+
+    #[test]
+    fn the_longest_names_stay_valid_and_distinct() {
+        let long = |last| name(&format!("{}.{}{last}", "a".repeat(39), "b".repeat(212)));
+        assert_ne!(long('x'), long('y'));
+        assert!(long('x').len() <= 63 && !long('x').contains(".-"));
+        assert_eq!(name("orders"), "orders-relay");
+    }
+}

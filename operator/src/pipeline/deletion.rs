@@ -1,0 +1,224 @@
+//! Deleting a pipeline: the relay drains, then stops, then the slot goes. The finalizer stays until
+//! the slot is dropped or an Event has said that it is left.
+
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+use kube::{Resource, ResourceExt};
+use outbox_crds::{Pipeline, Problem, Reason, spec::DeletionPolicy};
+use outbox_postgres::{
+    Session, catalog,
+    state::Row,
+    teardown::{self, Backlog, Outcome},
+};
+
+use super::{Findings, Pass, apply, relays};
+
+const FORCE: &str = "outbox-operator.io/force-delete";
+/// How long to wait for events that would not be lost by going on.
+const DRAIN_PATIENCE: Duration = Duration::from_secs(20);
+/// How long to wait for the Pods to end. After that their connections are ended.
+const STOP_PATIENCE: Duration = Duration::from_secs(10);
+
+#[derive(Debug, PartialEq)]
+enum Drain {
+    Wait(Problem),
+    /// With a warning, if events stay behind.
+    Over(Option<Problem>),
+}
+
+impl Pass<'_> {
+    /// Gives what holds the deletion up, or nothing once it is done.
+    pub(super) async fn delete(&mut self, pipeline: &Pipeline) -> kube::Result<Option<Findings>> {
+        let (client, owner) = (&self.operator.client, &pipeline.owner);
+        let waiting = |problem| Findings::blind(Some(pipeline), problem);
+        let sources = self.memory.last_complete.clone();
+        let database = match self.operator.databases.connect(pipeline, &sources).await {
+            Ok(database) => database,
+            Err(problem) => return self.blocked(Some(pipeline), problem).await,
+        };
+        if self.memory.stopped_at.is_none() {
+            match self.drain(&database.session, pipeline).await {
+                Err(problem) => return self.blocked(Some(pipeline), problem).await,
+                Ok(Drain::Wait(problem)) => {
+                    self.keep_relay(pipeline).await?;
+                    // The relay's report says why it does not drain.
+                    let row = Row::read(&database.session, pipeline).await.ok().flatten();
+                    let report = row.as_ref().and_then(Row::fresh_report).cloned();
+                    return Ok(Some(Findings { report, ..waiting(problem) }));
+                }
+                Ok(Drain::Over(warning)) => {
+                    apply::stop_relay(client, owner).await?;
+                    self.memory.stopped_at = Some(Instant::now());
+                    if let Some(warning) = warning {
+                        self.tell(warning).await;
+                    }
+                }
+            }
+        }
+        let patient = self.memory.stopped_at.is_some_and(|at| at.elapsed() < STOP_PATIENCE);
+        if patient && !relays::pods(client, owner).await?.is_empty() {
+            return Ok(Some(waiting(Problem::new(Reason::Deleting, "the relay is stopping"))));
+        }
+        match teardown::release(&database.session, pipeline).await {
+            Ok(outcome) => self.finish(farewell(pipeline, outcome)).await,
+            Err(error) => self.blocked(Some(pipeline), error.problem).await,
+        }
+    }
+
+    /// The database cannot be cleaned up because of `problem`.
+    pub(super) async fn blocked(
+        &mut self,
+        pipeline: Option<&Pipeline>,
+        problem: Problem,
+    ) -> kube::Result<Option<Findings>> {
+        let known = self.resource.0.as_ref().ok().and_then(|r| r.status.as_ref()?.slot.as_ref());
+        let slot = match pipeline.map(|pipeline| pipeline.slot.as_str()).or(known.map(|s| &**s)) {
+            Some(name) => format!("the slot {name}"),
+            None => "the pipeline's slot".into(),
+        };
+        if self.is_forced() && problem.reason != Reason::DatabaseBusy {
+            let cause = format!("{slot} was not dropped, and may keep WAL: {}", problem.cause);
+            return self.finish(Problem::new(Reason::SlotAbandoned, cause)).await;
+        }
+        let remedy = format!(
+            "{} Deletion waits for this. To delete anyway and abandon {slot}, run: {}",
+            problem.remedy(),
+            self.force_command()
+        );
+        Ok(Some(Findings::blind(pipeline, problem.with_remedy(remedy))))
+    }
+
+    async fn drain(&mut self, session: &Session, pipeline: &Pipeline) -> Result<Drain, Problem> {
+        let until = match self.memory.drain_to {
+            Some(until) => until,
+            None => *self.memory.drain_to.insert(catalog::flushed(session).await?),
+        };
+        let backlog = teardown::backlog(session, pipeline, until).await?;
+        let asked = self.resource.meta().deletion_timestamp.as_ref().map(|time| time.0);
+        let waited = Timestamp::now().duration_since(asked.unwrap_or_default());
+        let waited = waited.try_into().unwrap_or_default();
+        Ok(judge(pipeline, backlog, waited, self.is_forced(), &self.force_command()))
+    }
+
+    /// The spec may still be mended, and a foreground deletion takes the relay away before it has drained.
+    async fn keep_relay(&mut self, pipeline: &Pipeline) -> kube::Result<()> {
+        let collecting = self.resource.finalizers().iter().any(|name| name == "foregroundDeletion");
+        let sources = self.memory.sources.clone();
+        if collecting {
+            self.memory.applied = apply::Applied::default();
+        } else if sources.require_for_relay(&pipeline.spec).is_ok() {
+            // A namespace that is being deleted refuses, and the wait that follows names the way out.
+            self.deploy(pipeline, &sources).await?.ok();
+        }
+        Ok(())
+    }
+
+    async fn finish(&mut self, farewell: Problem) -> kube::Result<Option<Findings>> {
+        self.tell(farewell).await;
+        self.set_finalizer(false).await?;
+        self.memory.finished = true;
+        Ok(None)
+    }
+
+    fn is_forced(&self) -> bool {
+        self.resource.annotations().get(FORCE).is_some_and(|value| value == "true")
+    }
+
+    fn force_command(&self) -> String {
+        let (namespace, name) = (self.resource.namespace(), self.resource.name_any());
+        let namespace = namespace.unwrap_or_default();
+        format!("kubectl annotate --namespace {namespace} outboxpipeline/{name} {FORCE}=true")
+    }
+}
+
+fn judge(
+    pipeline: &Pipeline,
+    backlog: Backlog,
+    waited: Duration,
+    forced: bool,
+    force: &str,
+) -> Drain {
+    let slot = pipeline.slot.as_str();
+    let undelivered = |cause: String, remedy: &str| {
+        Problem::new(Reason::UndeliveredEvents, cause).with_remedy(remedy)
+    };
+    let may_drain = waited < DRAIN_PATIENCE && !forced && !pipeline.spec.suspend;
+    match backlog {
+        Backlog::None => Drain::Over(None),
+        _ if may_drain => {
+            Drain::Wait(Problem::new(Reason::Deleting, "the relay is delivering the last events"))
+        }
+        _ if pipeline.spec.deletion_policy == DeletionPolicy::Retain => Drain::Over(None),
+        Backlog::Rereadable => Drain::Over(Some(undelivered(
+            format!(
+                "the relay did not drain, so {} may hold events that Kafka lacks",
+                pipeline.table
+            ),
+            "Apply the pipeline again to deliver them.",
+        ))),
+        Backlog::OnlyInSlot(why) if forced => Drain::Over(Some(undelivered(
+            format!("the slot {slot} is dropped by force with any events that it holds, and {why}"),
+            "To send what the table holds, apply the pipeline again and run a recover task.",
+        ))),
+        Backlog::OnlyInSlot(why) => {
+            let way = if pipeline.spec.suspend {
+                "Set suspend: false"
+            } else {
+                "Get the relay streaming"
+            };
+            Drain::Wait(undelivered(
+                format!(
+                    "deletion waits because the slot {slot} may hold events that Kafka lacks, and {why}"
+                ),
+                &format!("{way}, or to give them up, run: {force}"),
+            ))
+        }
+    }
+}
+
+fn farewell(pipeline: &Pipeline, outcome: Outcome) -> Problem {
+    let slot = pipeline.slot.as_str();
+    let (reason, cause) = match outcome {
+        Outcome::NotOurs => (Reason::Deleted, "the pipeline held nothing in the database".into()),
+        Outcome::Removed => {
+            (Reason::Deleted, format!("the slot {slot} is gone, and the table stays"))
+        }
+        Outcome::Retained { slot_left: false } => (Reason::Deleted, "there was no slot".into()),
+        Outcome::Retained { slot_left: true } => {
+            (Reason::SlotRetained, format!("the slot {slot} is left behind, and keeps WAL"))
+        }
+    };
+    Problem::new(reason, cause)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::{super::fixtures::pipeline, *};
+
+    #[test]
+    fn only_events_that_would_be_lost_hold_a_deletion_for_good() {
+        use Reason::{Deleting, UndeliveredEvents};
+        let (early, late, only) = (Duration::ZERO, DRAIN_PATIENCE, Backlog::OnlyInSlot("why"));
+        let outcome = |spec: Value, backlog, waited, forced| match judge(
+            &pipeline(spec),
+            backlog,
+            waited,
+            forced,
+            "command",
+        ) {
+            Drain::Wait(problem) => Err(problem.reason),
+            Drain::Over(warning) => Ok(warning.map(|warning| warning.reason)),
+        };
+        let warned = Ok(Some(UndeliveredEvents));
+        assert_eq!(outcome(json!({}), Backlog::None, early, false), Ok(None));
+        assert_eq!(outcome(json!({}), Backlog::Rereadable, early, false), Err(Deleting));
+        assert_eq!(outcome(json!({}), Backlog::Rereadable, late, false), warned);
+        assert_eq!(outcome(json!({"suspend": true}), Backlog::Rereadable, early, false), warned);
+        assert_eq!(outcome(json!({}), only, late, false), Err(UndeliveredEvents));
+        assert_eq!(outcome(json!({}), only, early, true), warned);
+        assert_eq!(outcome(json!({"deletionPolicy": "Retain"}), only, late, false), Ok(None));
+    }
+}

@@ -1,0 +1,158 @@
+//! Whether events are flowing, and if not, the one cause to name.
+
+use kube::Resource;
+use outbox_crds::{
+    OutboxTask, Owner, Pipeline, Problem, Reason,
+    status::{Activity, Kind, Role, Verdict},
+};
+use outbox_postgres::{
+    state::{Report, Row},
+    survey::Survey,
+};
+use serde_json::json;
+
+use crate::pipeline::{children, relays::Relays};
+
+pub struct Findings {
+    /// Absent if the spec is invalid.
+    pub pipeline: Option<Pipeline>,
+    pub survey: Result<Survey, Problem>,
+    /// From the row, if its holder is alive.
+    pub report: Option<Report>,
+    /// Of the manifest that the relay should run.
+    pub revision: String,
+    /// What keeps the children from being as the spec says.
+    pub hindrance: Option<Problem>,
+    pub relays: Relays,
+}
+
+impl Findings {
+    pub fn new(pipeline: Option<&Pipeline>, survey: Result<Survey, Problem>) -> Self {
+        let row = survey.as_ref().ok().and_then(|survey| survey.row.as_ref());
+        Self {
+            pipeline: pipeline.cloned(),
+            report: row.and_then(Row::fresh_report).cloned(),
+            survey,
+            revision: String::new(),
+            hindrance: None,
+            relays: Relays::default(),
+        }
+    }
+
+    /// Nothing is known but `problem`.
+    pub fn blind(pipeline: Option<&Pipeline>, problem: Problem) -> Self {
+        Self::new(pipeline, Err(problem))
+    }
+
+    /// Whether a live relay with the present spec holds the row. Nothing less can be `Ready`.
+    pub fn is_current(&self) -> bool {
+        self.report.as_ref().is_some_and(|report| report.revision == self.revision)
+    }
+
+    pub(super) fn row(&self) -> Option<&Row> {
+        self.survey.as_ref().ok()?.row.as_ref()
+    }
+
+    /// `Ready`, `Reconciling` or `Stalled`, and `Streaming`.
+    pub(super) fn verdicts(&self) -> Vec<Verdict> {
+        let obstacle = self.obstacle();
+        let mut activity = self.activity(obstacle.as_ref());
+        activity.detail = self.with_command(activity.detail);
+        let mut verdicts = activity.verdicts(obstacle.as_ref());
+        // Nothing is under way in a suspended pipeline.
+        verdicts.retain(|v| (v.kind, v.reason) != (Kind::Reconciling, Reason::Suspended));
+        verdicts
+    }
+
+    fn obstacle(&self) -> Option<Problem> {
+        let in_database = match &self.survey {
+            Ok(survey) => survey.problems.first(),
+            Err(problem) => Some(problem),
+        };
+        let known = in_database.or(self.hindrance.as_ref()).cloned();
+        known.or_else(|| self.suspension()).or_else(|| self.rollout())
+    }
+
+    fn suspension(&self) -> Option<Problem> {
+        let pipeline = self.pipeline.as_ref().filter(|pipeline| pipeline.spec.suspend)?;
+        let slot = pipeline.slot.as_str();
+        if self.row().is_some_and(|row| !row.progress.started) {
+            let cause = "spec.suspend is set, and there is no slot yet";
+            return Some(Problem::new(Reason::Suspended, cause).with_remedy("Set suspend: false."));
+        }
+        let cause = format!("spec.suspend is set, so WAL is piling up behind the slot {slot}");
+        Some(Problem::new(Reason::Suspended, cause))
+    }
+
+    fn rollout(&self) -> Option<Problem> {
+        if self.report.is_none() || self.is_current() {
+            return None;
+        }
+        let newcomers = self.relays.statuses.iter().filter(|s| s.revision == self.revision);
+        let mut stuck = newcomers.filter(|status| status.role == Role::Starting);
+        let own = stuck.find(|status| status.activity.detail.reason != Reason::Starting);
+        Some(match (own, self.relays.troubles.as_slice()) {
+            (Some(status), _) if !status.activity.flowing => status.activity.detail.clone(),
+            (_, []) => Problem::new(Reason::RollingOut, Reason::RollingOut.meaning()),
+            (_, troubles) => Problem::new(
+                Reason::RollingOut,
+                format!("the new relays do not run: {}", troubles.join("; ")),
+            ),
+        })
+    }
+
+    fn activity(&self, obstacle: Option<&Problem>) -> Activity {
+        if let Some(report) = &self.report {
+            return report.activity.clone();
+        }
+        // A standby only repeats what it last read, and a leader is believed to stream only
+        // where the row could not be read.
+        let credible = self.relays.statuses.iter().filter(|status| {
+            !status.activity.flowing || (status.role == Role::Leader && self.survey.is_err())
+        });
+        let best = credible
+            .min_by_key(|status| (status.role != Role::Leader, status.revision != self.revision));
+        match (best, obstacle) {
+            (Some(status), _) => status.activity.clone(),
+            (None, Some(obstacle)) => Activity::stopped(obstacle.clone()),
+            (None, None) => Activity::stopped(self.absence()),
+        }
+    }
+
+    fn absence(&self) -> Problem {
+        let ever_held = self.row().is_some_and(|row| row.progress.started);
+        match self.relays.troubles.as_slice() {
+            [] if ever_held => {
+                Problem::new(Reason::RelayUnavailable, Reason::RelayUnavailable.meaning())
+            }
+            [] => Problem::new(Reason::Starting, "the relay's Pods are starting")
+                .with_remedy("If this takes long, see their Events."),
+            troubles => Problem::new(Reason::RelayUnavailable, troubles.join("; ")),
+        }
+    }
+
+    /// Gives a halt the command that ends it.
+    fn with_command(&self, problem: Problem) -> Problem {
+        let gap = self.row().and_then(|row| row.progress.gap.as_ref());
+        // The id comes from the database, and the command goes into a shell.
+        let gap = gap.filter(|gap| gap.id.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-'));
+        match (problem.reason, gap, &self.pipeline) {
+            (Reason::GapHalted, Some(gap), Some(pipeline)) => problem.with_remedy(format!(
+                "To go on without those events, write acceptGap for recover in this command. \
+                 To send what the table holds, run: {}",
+                recover_command(&pipeline.owner, &gap.id)
+            )),
+            _ => problem,
+        }
+    }
+}
+
+fn recover_command(owner: &Owner, gap: &str) -> String {
+    let task = json!({
+        "apiVersion": OutboxTask::api_version(&()),
+        "kind": OutboxTask::kind(&()),
+        "metadata": {"generateName": format!("{}-", children::short_name(&owner.name))},
+        "spec": {"pipeline": owner.name, "recover": {"gap": gap}},
+    });
+    format!("echo '{task}' | kubectl create --namespace {} --filename -", owner.namespace)
+}

@@ -1,0 +1,73 @@
+//! From what a pass found to the pipeline's status, and the Events that its changes call for. No I/O.
+
+mod findings;
+#[cfg(test)]
+mod tests;
+
+use jiff::Timestamp;
+use outbox_crds::{
+    OutboxPipeline, Reason,
+    status::{Kind, PipelineStatus, Truth, Verdict},
+};
+
+pub use self::findings::Findings;
+use crate::{conditions, events::Notice};
+
+/// The conditions that only the database can answer.
+const HEALTH: [Kind; 3] = [Kind::WalHealthy, Kind::FailoverSafe, Kind::PartitionsReady];
+
+pub fn conclude(
+    resource: &OutboxPipeline,
+    findings: &Findings,
+    now: Timestamp,
+) -> (PipelineStatus, Vec<Notice>) {
+    let before = resource.status.clone().unwrap_or_default();
+    let mut status = before.clone();
+    let mut verdicts = findings.verdicts();
+    if let Some(pipeline) = &findings.pipeline {
+        status.slot = Some(pipeline.slot.as_str().into());
+        status.publication = Some(pipeline.publication.as_str().into());
+        status.on_gap = Some(pipeline.on_gap());
+    }
+    let row = findings.row();
+    status.leader = row.filter(|_| findings.report.is_some()).and_then(|row| row.holder.clone());
+    status.last_fork = row.and_then(|row| row.fork.clone()).or(status.last_fork);
+    match &findings.survey {
+        Ok(survey) => {
+            status.record = survey.record.clone();
+            status.recovery_order = survey.recovery_order.clone();
+            status.gap = row.and_then(|row| row.progress.gap.clone());
+            verdicts.extend(survey.verdicts.iter().cloned());
+        }
+        Err(problem) => {
+            let known = |kind: &Kind| conditions::find(&before.conditions, *kind).is_some();
+            let unknown = |kind| Verdict::new(kind, Truth::Unknown, problem);
+            verdicts.extend(HEALTH.into_iter().filter(known).map(unknown));
+        }
+    }
+    status.observed_generation = resource.metadata.generation.unwrap_or_default();
+    status.conditions =
+        conditions::stamp(&verdicts, &before.conditions, status.observed_generation, now);
+    let notices = notices(&before, &status, &verdicts);
+    (status, notices)
+}
+
+pub fn is_ready(status: &PipelineStatus) -> bool {
+    conditions::find(&status.conditions, Kind::Ready).is_some_and(|ready| ready.status == "True")
+}
+
+fn notices(before: &PipelineStatus, after: &PipelineStatus, verdicts: &[Verdict]) -> Vec<Notice> {
+    let is_news = |verdict: &&Verdict| {
+        let earlier = conditions::find(&before.conditions, verdict.kind);
+        // The other conditions, and these two cases, only echo what `Ready` says.
+        (verdict.kind == Kind::Ready || HEALTH.contains(&verdict.kind))
+            && verdict.status != Truth::Unknown
+            && verdict.reason != Reason::NoSlot
+            && earlier.is_none_or(|earlier| earlier.reason != verdict.reason.to_string())
+    };
+    // A second replica may add that events were sent further. It is the same fork.
+    let place = |status: &PipelineStatus| status.last_fork.clone().map(|f| (f.timeline, f.from));
+    let fork = after.last_fork.iter().filter(|_| place(before) != place(after));
+    let changes = verdicts.iter().filter(is_news).map(Notice::from);
+    changes.chain(fork.map(|fork| fork.problem().into())).collect()
+}

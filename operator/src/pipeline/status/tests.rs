@@ -1,0 +1,152 @@
+use outbox_crds::{
+    Problem,
+    status::{Activity, Fork, GapStatus, RelayStatus, Role},
+};
+use outbox_postgres::{
+    state::{Report, Row},
+    survey::Survey,
+};
+use serde_json::{Value, json};
+
+use super::*;
+use crate::pipeline::fixtures::{pipeline, resource};
+
+const PRESENT: &str = "present";
+
+fn problem(reason: Reason) -> Problem {
+    Problem::new(reason, "cause")
+}
+
+/// A provisioned pipeline that has streamed, and whose row now holds `report`.
+fn findings(spec: Value, report: Option<(&str, Activity)>) -> Findings {
+    let mut row = Row::default();
+    row.progress.started = true;
+    let survey = Survey {
+        problems: vec![],
+        pending: vec![],
+        done: vec![],
+        row: Some(row),
+        record: None,
+        recovery_order: None,
+        verdicts: vec![Verdict::of(Kind::WalHealthy, &problem(Reason::WalWithinLimits))],
+    };
+    let report = report.map(|(revision, activity)| Report {
+        revision: revision.into(),
+        activity,
+        frontier: None,
+    });
+    Findings {
+        report,
+        revision: PRESENT.into(),
+        ..Findings::new(Some(&pipeline(spec)), Ok(survey))
+    }
+}
+
+fn streaming() -> Findings {
+    findings(json!({}), Some((PRESENT, Activity::streaming())))
+}
+
+fn row(findings: &mut Findings) -> &mut Row {
+    findings.survey.as_mut().unwrap().row.as_mut().unwrap()
+}
+
+fn pod(role: Role, activity: Activity) -> RelayStatus {
+    let status = json!({"role": role, "revision": PRESENT, "activity": activity, "conditions": []});
+    serde_json::from_value(status).unwrap()
+}
+
+fn after(before: Option<&PipelineStatus>, findings: &Findings) -> (PipelineStatus, Vec<Reason>) {
+    let resource = OutboxPipeline { status: before.cloned(), ..resource(json!({})) };
+    let (status, notices) = conclude(&resource, findings, Timestamp::now());
+    (status, notices.into_iter().map(|notice| notice.reason).collect())
+}
+
+fn summary(status: &PipelineStatus) -> String {
+    let each = status.conditions.iter().map(|c| format!("{}={}/{}", c.type_, c.status, c.reason));
+    each.collect::<Vec<_>>().join(" ")
+}
+
+#[track_caller]
+fn assert_begins(findings: &Findings, expected: &str) -> String {
+    let status = after(None, findings).0;
+    assert!(summary(&status).starts_with(expected), "{}", summary(&status));
+    status.conditions[0].message.clone()
+}
+
+#[test]
+fn a_second_pass_changes_nothing_and_tells_nothing() {
+    let (first, told) = after(None, &streaming());
+    assert!(is_ready(&first));
+    assert_eq!(told, [Reason::Streaming, Reason::WalWithinLimits]);
+    assert_eq!(after(Some(&first), &streaming()), (first, vec![]));
+}
+
+#[test]
+fn a_relay_with_an_earlier_spec_is_not_ready_and_does_not_stall_the_new_one() {
+    let mut found = findings(json!({}), Some(("earlier", Activity::streaming())));
+    found.relays.troubles.push("the Pod p is in ErrImagePull".into());
+    let rolling = "Ready=False/RollingOut Reconciling=True/RollingOut";
+    assert!(assert_begins(&found, &format!("{rolling} Streaming=True")).contains("ErrImagePull"));
+
+    let halted = Activity::stopped(problem(Reason::BadEvent));
+    let mut found = findings(json!({}), Some(("earlier", halted)));
+    assert_begins(&found, &format!("{rolling} Streaming=False/BadEvent"));
+    let refused = Activity::stopped(problem(Reason::AuthenticationFailed));
+    found.relays.statuses.push(pod(Role::Starting, refused));
+    assert_begins(&found, "Ready=False/AuthenticationFailed");
+}
+
+#[test]
+fn with_a_stale_row_the_pods_may_explain_but_never_make_it_ready() {
+    let mut found = findings(json!({}), None);
+    found.relays.statuses.push(pod(Role::Leader, Activity::streaming()));
+    assert_begins(&found, "Ready=False/RelayUnavailable Reconciling=True");
+    let denied = Activity::stopped(problem(Reason::ReplicationDenied));
+    found.relays.statuses.push(pod(Role::Starting, denied));
+    assert_begins(&found, "Ready=False/ReplicationDenied Stalled=True");
+}
+
+#[test]
+fn without_the_database_its_health_is_unknown() {
+    let mut found = Findings::blind(None, problem(Reason::DatabaseUnreachable));
+    found.relays.statuses.push(pod(Role::Leader, Activity::streaming()));
+    let (status, told) = after(Some(&after(None, &streaming()).0), &found);
+    assert_eq!(
+        summary(&status),
+        "Ready=False/DatabaseUnreachable Streaming=True/Streaming \
+         WalHealthy=Unknown/DatabaseUnreachable Reconciling=True/DatabaseUnreachable"
+    );
+    assert_eq!((told, status.slot.is_some()), (vec![Reason::DatabaseUnreachable], true));
+}
+
+#[test]
+fn a_suspended_pipeline_says_that_wal_is_piling_up() {
+    let found = findings(json!({"suspend": true}), None);
+    let message = assert_begins(&found, "Ready=False/Suspended Streaming=False/Suspended Wal");
+    assert!(message.contains("piling up behind the slot outbox_shop_orders_"), "{message}");
+}
+
+#[test]
+fn a_halt_gives_a_command_unless_the_gaps_id_could_break_out_of_it() {
+    let message = |id: &str| {
+        let halted = Activity::stopped(problem(Reason::GapHalted));
+        let mut found = findings(json!({}), Some((PRESENT, halted)));
+        row(&mut found).progress.gap = Some(GapStatus { id: id.into(), cause: "lost".into() });
+        assert_begins(&found, "Ready=False/GapHalted Stalled=True")
+    };
+    assert!(message("0a1b").contains(r#""recover":{"gap":"0a1b"}"#));
+    assert!(!message("'; x '").contains("kubectl"));
+}
+
+#[test]
+fn each_fork_is_told_once() {
+    let mut status = after(None, &streaming()).0;
+    for (from, to, times) in [("0/1", "0/2", 1), ("0/1", "0/3", 0), ("0/5", "0/6", 1)] {
+        let mut found = streaming();
+        let (from, to) = (from.into(), to.into());
+        row(&mut found).fork = Some(Fork { timeline: 1, from, to, time: String::new() });
+        let (next, told) = after(Some(&status), &found);
+        assert_eq!(told, vec![Reason::TimelineForked; times]);
+        status = next;
+    }
+}
