@@ -61,6 +61,8 @@ impl Cluster {
     pub const RELEASE: &str = "outbox-operator";
     /// The namespace of the release.
     pub const SYSTEM: &str = "outbox-system";
+    /// The operator's user name.
+    pub const OPERATOR: &str = "system:serviceaccount:outbox-system:outbox-operator";
 
     /// The cluster with the chart's defaults installed and the operator ready.
     pub async fn shared() -> Result<Self> {

@@ -1,14 +1,19 @@
 //! A namespace of a test's own.
 
-use anyhow::{Result, ensure};
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
 use outbox_crds::Reason;
 use outbox_crds::status::{Kind, Truth, Verdict};
 use serde_json::{Value, json};
 
 use super::clients::{kubectl, kubectl_blocking, kubectl_with_input};
 use super::show_pods;
-use crate::process::logs_are_shown;
+use crate::process::{logs_are_shown, run};
 use crate::{DEADLINE, Manifest, eventually};
+
+const POLL: Duration = Duration::from_millis(400);
 
 /// Dropping it prints its Events and its Pods' logs, and deletes it past any finalizer.
 #[derive(Debug)]
@@ -71,10 +76,34 @@ impl Namespace {
     ) -> Result<Value> {
         eventually(&format!("{resource}: {what}"), 2 * DEADLINE, || async {
             let object = self.get(resource).await?;
-            ensure!(accept(&object), "it is {object:#}");
+            if !accept(&object) {
+                // Each run of kubectl takes processor time from the Pods that are awaited.
+                tokio::time::sleep(POLL).await;
+                bail!("it is {object:#}");
+            }
             Ok(object)
         })
         .await
+    }
+
+    /// Ends a Pod's first container with SIGKILL, which no request to Kubernetes does.
+    pub async fn kill(&self, pod: &str) -> Result<()> {
+        let pod = self.get(&format!("pod/{pod}")).await?;
+        let id = pod["status"]["containerStatuses"][0]["containerID"].as_str();
+        let id = id.and_then(|id| id.strip_prefix("containerd://")).context("it does not run")?;
+        let kill = ["--namespace=k8s.io", "tasks", "kill", "--signal=SIGKILL", id];
+        run(Command::new("ctr").args(kill)).await.map(drop)
+    }
+
+    /// The messages of the Events that have this reason, once there is one.
+    pub async fn events(&self, reason: Reason) -> Result<Vec<String>> {
+        let messages = |list: &Value| -> Vec<String> {
+            let events = list["items"].as_array().into_iter().flatten();
+            let events = events.filter(|event| event["reason"] == json!(reason));
+            events.filter_map(|event| Some(event["message"].as_str()?.into())).collect()
+        };
+        let what = format!("one says {reason}");
+        Ok(messages(&self.until("events", &what, |list| !messages(list).is_empty()).await?))
     }
 
     /// Waits until a pipeline's present generation is `Ready`.

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use outbox_tests::{Cluster, DEADLINE, Manifest, eventually, tools};
 use serde_json::json;
 
-const OPERATOR: &str = "system:serviceaccount:outbox-system:outbox-operator";
+const OPERATOR: &str = Cluster::OPERATOR;
 
 /// Waits until RBAC gives `expected` for a request such as `get secrets --namespace=shop`.
 async fn may(cluster: &Cluster, user: &str, request: &str, expected: bool) -> Result<()> {
