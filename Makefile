@@ -43,6 +43,7 @@ lint: build
 	cargo clippy $(CARGO_FLAGS) --test '*' -- -D warnings; \
 	clippy=$$?; wait $$! && exit $$clippy
 	$(DEV) tool shellcheck .ci/run $$(git ls-files '*.sh')
+	$(DEV) tool lua-language-server --check=$(CURDIR)/deploy/gitops/argocd --checklevel=Hint
 	$(DEV) tool helm lint --strict charts/outbox-operator
 
 # The chart is made from the CRDs, so the order matters.

@@ -3,7 +3,7 @@
 #
 # The server needs wal_level=logical. The role needs REPLICATION and the right to create the table.
 #
-#   kubectl create secret generic shop-app --from-literal=uri=postgresql://app:PASSWORD@postgres/app
+#   kubectl create secret generic shop-app --from-literal=uri=postgresql://app:PASSWORD@postgres.shop/app
 #   kubectl apply -f pipeline.yaml
 #   kubectl wait --for=condition=Ready outboxpipeline/orders
 apiVersion: outbox-operator.io/v1

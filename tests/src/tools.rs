@@ -34,12 +34,14 @@ pub async fn kubernetes() -> Result<PathBuf> {
     conda("kubernetes", KUBERNETES).await
 }
 
-/// The path of `kubectl`, `helm`, `shellcheck` or `pgbouncer`.
+/// The path of `kubectl`, `helm`, `shellcheck`, `lua`, `lua-language-server` or `pgbouncer`.
 pub async fn program(name: &str) -> Result<PathBuf> {
     let package = match name {
         "kubectl" => "kubernetes-client=1.34",
         "helm" => "kubernetes-helm=4.2",
         "shellcheck" => "shellcheck=0.11",
+        "lua" => "lua=5.1",
+        "lua-language-server" => "lua-language-server=3.17",
         "pgbouncer" => {
             debian(&[("pgbouncer", "pgbouncer")]).await?;
             return find(name).context("pgbouncer is not on PATH");

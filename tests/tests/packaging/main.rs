@@ -1,6 +1,7 @@
 //! The chart and the plain manifests as text, with no cluster.
 
 mod generated;
+mod gitops;
 mod values;
 
 use std::process::Command;

@@ -17,7 +17,7 @@ enum Cli {
     Demo,
     /// Installs the servers and tools that the tests use.
     Install,
-    /// Runs the pinned helm, kubectl or shellcheck.
+    /// Runs a pinned program, such as helm or kubectl.
     Tool {
         name: String,
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
