@@ -126,6 +126,8 @@ reasons! {
 
     KafkaUnreachable: Waits, "Kafka does not answer, or does not acknowledge records.",
         "Check the brokers, kafka.bootstrapServers and the network policy. Events wait in PostgreSQL.";
+    KafkaTlsFailed: Waits, "No TLS connection of the kind asked for could be made to Kafka.",
+        "Check kafka.tls, the brokers' certificates and that the listener uses TLS.";
     KafkaDenied: Stalls, "Kafka refused the login, or access to a topic.",
         "Correct the credentials, or grant Write and Describe on the topic.";
     TopicMissing: Waits, "An event's topic does not exist.", "Create the topic.";

@@ -4,7 +4,10 @@ use std::{collections::BTreeMap, fmt, path::PathBuf};
 
 use crate::{
     Problem, Reason,
-    spec::{CaSource, ClientCertificate, PipelineSpec, SecretKeyRef, TlsSpec, ValueSource},
+    spec::{
+        CaSource, ClientCertificate, KafkaSpec, Login, PipelineSpec, SecretKeyRef, TlsSpec,
+        ValueSource,
+    },
 };
 
 /// Text that `Debug` hides.
@@ -45,7 +48,7 @@ impl Reference {
     /// Everything that the relay needs to read. No name or key in it can lead out of a directory.
     pub fn all(spec: &PipelineSpec) -> Result<Vec<Self>, Problem> {
         let mut all = Self::postgres(spec)?;
-        all.extend(Self::of_value("kafka.bootstrapServers", &spec.kafka.bootstrap_servers)?);
+        all.extend(Self::of_kafka(&spec.kafka)?);
         Self::checked(all)
     }
 
@@ -112,15 +115,33 @@ impl Reference {
         Ok(source.secret_key_ref.as_ref().map(Self::of_key))
     }
 
+    fn of_kafka(kafka: &KafkaSpec) -> Result<Vec<Self>, Problem> {
+        let mut all =
+            Vec::from_iter(Self::of_value("kafka.bootstrapServers", &kafka.bootstrap_servers)?);
+        if let Some(tls) = &kafka.tls {
+            all.extend(Self::of_tls(tls)?);
+        }
+        match kafka.sasl.as_ref().map(|sasl| sasl.login()).transpose()? {
+            None => {}
+            Some(Login::Password { username, password }) => {
+                all.extend(Self::of_value("kafka.sasl.username", username)?);
+                all.push(Self::of_key(&password.secret_key_ref));
+            }
+            Some(Login::Token(oauth)) => {
+                all.extend(Self::of_value("kafka.sasl.oauth.clientId", &oauth.client_id)?);
+                all.push(Self::of_key(&oauth.client_secret.secret_key_ref));
+                all.extend(oauth.ca.iter().map(Self::of_ca).collect::<Result<Vec<_>, _>>()?);
+            }
+        }
+        Ok(all)
+    }
+
     fn of_ca(source: &CaSource) -> Result<Self, Problem> {
         let (store, name) = match (&source.secret_name, &source.config_map_name) {
             (Some(name), None) => (Store::Secret, name),
             (None, Some(name)) => (Store::ConfigMap, name),
             _ => {
-                return Err(Problem::invalid(
-                    "*.tls.ca",
-                    "give either secretName or configMapName",
-                ));
+                return Err(Problem::invalid("*.ca", "give either secretName or configMapName"));
             }
         };
         Ok(Self { store, name: name.clone(), key: source.key.clone() })
@@ -165,8 +186,8 @@ impl Secrets {
     }
 
     /// The authorities as one PEM text, or `None` for the system's.
-    pub fn authorities(&self, tls: &TlsSpec) -> Result<Option<String>, Problem> {
-        let texts = tls.ca.iter().map(|source| self.text(&Reference::of_ca(source)?));
+    pub fn authorities(&self, sources: &[CaSource]) -> Result<Option<String>, Problem> {
+        let texts = sources.iter().map(|source| self.text(&Reference::of_ca(source)?));
         let texts = texts.collect::<Result<Vec<_>, _>>()?;
         Ok((!texts.is_empty()).then(|| texts.join("\n")))
     }
@@ -220,7 +241,7 @@ mod tests {
         for key in ["ca.crt", "ca-2027.crt", "ca.key", "tls.crt"] {
             secrets.insert(&reference, key, key.into());
         }
-        assert_eq!(secrets.authorities(&tls).unwrap().unwrap(), "ca-2027.crt\nca.crt");
+        assert_eq!(secrets.authorities(&tls.ca).unwrap().unwrap(), "ca-2027.crt\nca.crt");
     }
 
     #[test]

@@ -17,6 +17,7 @@ mod kafka;
 mod leader;
 mod maintenance;
 mod replica;
+mod rotation;
 mod walsender;
 
 pub use commands::main;

@@ -26,9 +26,14 @@ pub async fn run(config: &Config, board: &Board, wanted: &Notify) -> Infallible 
 }
 
 async fn passes(config: &Config, board: &Board, wanted: &Notify) -> Result<Infallible, Problem> {
-    let session = config.target(&config.secrets()?)?.connect().await?;
+    let mut in_use = config.secrets()?;
+    let mut session = config.target(&in_use)?.connect().await?;
     loop {
-        let target = config.target(&config.secrets()?)?;
+        let secrets = config.secrets()?;
+        let target = config.target(&secrets)?;
+        if secrets != in_use {
+            (session, in_use) = (target.connect().await?, secrets);
+        }
         let survey = survey::maintain(&session, &target, &config.pipeline).await?;
         let pause = if survey.problems.is_empty() { PERIOD } else { RETRY };
         board.post_survey(survey);

@@ -6,7 +6,7 @@ use std::{
 };
 
 use outbox_crds::{
-    Problem, Reason,
+    Problem, Reason, Secrets,
     status::{Activity, Role},
 };
 use outbox_postgres::{
@@ -16,7 +16,7 @@ use outbox_postgres::{
 use tokio::{sync::Notify, time::sleep};
 use tokio_util::sync::CancellationToken;
 
-use crate::{board::Board, config::Config, kafka::Outlet, leader, walsender};
+use crate::{board::Board, config::Config, kafka::Outlet, leader, rotation, walsender};
 
 const POLL: Duration = Duration::from_millis(250);
 
@@ -52,7 +52,11 @@ impl Replica {
         let mut backoff = Backoff::default();
         loop {
             let started = Instant::now();
-            let Err(problem) = self.serve().await else { return };
+            let problem = match self.serve().await {
+                Err(problem) => problem,
+                Ok(()) if self.stop.is_cancelled() => return,
+                Ok(()) => continue,
+            };
             if started.elapsed() > Duration::from_secs(10) {
                 backoff = Backoff::default();
             }
@@ -67,19 +71,28 @@ impl Replica {
         }
     }
 
-    /// Lasts as long as one connection to the primary.
+    /// Lasts as long as one connection to the primary, and one set of Secrets.
     async fn serve(&self) -> Result<(), Problem> {
+        let (secrets, stop) = (self.config.secrets()?, self.stop.child_token());
+        tokio::select! {
+            outcome = self.serve_with(secrets.clone(), &stop) => outcome,
+            never = rotation::watch(&self.config, &secrets, &stop) => match never {},
+        }
+    }
+
+    async fn serve_with(&self, secrets: Secrets, stop: &CancellationToken) -> Result<(), Problem> {
         let elected = async {
-            let secrets = self.config.secrets()?;
             let target = self.config.target(&secrets)?;
             let session = target.connect().await?;
             // Made before it is needed, since a producer's first send would otherwise delay a takeover.
             let outlet = Outlet::new(&self.config.pipeline, &secrets)?;
             self.await_row(&session, &target).await?;
             let (lease, row) = self.stand_by(&session).await?;
-            Ok::<_, Problem>((leader::Office { secrets, target, session, lease, row }, outlet))
+            let office =
+                leader::Office { secrets, target, session, lease, row, stop: stop.clone() };
+            Ok::<_, Problem>((office, outlet))
         };
-        let Some(elected) = self.stop.run_until_cancelled(elected).await else { return Ok(()) };
+        let Some(elected) = stop.run_until_cancelled(elected).await else { return Ok(()) };
         let (office, outlet) = elected?;
         leader::lead(self, office, outlet).await
     }

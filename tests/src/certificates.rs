@@ -42,6 +42,11 @@ impl Authority {
         Ok(String::from_utf8(self.certificate.to_pem()?)?)
     }
 
+    /// The authority's own key in PEM, which some operators keep beside its certificate.
+    pub fn key(&self) -> Result<String> {
+        Ok(String::from_utf8(self.key.private_key_to_pem_pkcs8()?)?)
+    }
+
     /// A server's identity for these DNS names and IP addresses.
     pub fn server(&self, names: &[&str]) -> Result<Identity> {
         let (mut builder, key) = draft("server")?;

@@ -47,7 +47,7 @@ mod workload;
 pub use certificates::{Authority, Identity};
 pub use checker::Report;
 pub use cluster::{Cluster, Namespace, node};
-pub use kafka::{Kafka, Lane, Record};
+pub use kafka::{Door, Kafka, Lane, Record, SecuredKafka, TokenEndpoint};
 pub use manifest::Manifest;
 pub use outbox::Outbox;
 pub use port::{Port, host};

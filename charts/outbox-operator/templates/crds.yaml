@@ -115,6 +115,328 @@ spec:
                     x-kubernetes-validations:
                     - message: give either value or secretKeyRef
                       rule: has(self.value) != has(self.secretKeyRef)
+                  producer:
+                    description: >-
+                      Tuning, under librdkafka's names. No key here can weaken a guarantee or raise
+                      the relay's queue limit.
+                    nullable: true
+                    properties:
+                      batch.num.messages:
+                        description: "The most records in a batch. Unset: 10000."
+                        format: int32
+                        maximum: 20000.0
+                        minimum: 1.0
+                        nullable: true
+                        type: integer
+                      batch.size:
+                        description: "The most bytes in a batch. The relay lowers it while a topic refuses batches as too large. Unset: 262144."
+                        format: int32
+                        maximum: 1000000.0
+                        minimum: 1024.0
+                        nullable: true
+                        type: integer
+                      client.id:
+                        description: "The name under which brokers log the relay and apply quotas. Unset: outbox-relay.SLOT."
+                        maxLength: 255
+                        minLength: 1
+                        nullable: true
+                        type: string
+                      compression.type:
+                        description: "How batches are compressed. Unset: none."
+                        enum:
+                        - none
+                        - gzip
+                        - snappy
+                        - lz4
+                        - zstd
+                        - null
+                        nullable: true
+                        type: string
+                      connections.max.idle.ms:
+                        description: "Closes a connection that has been idle this long, before a load balancer drops it. Unset or 0: never."
+                        format: int32
+                        maximum: 86400000.0
+                        minimum: 0.0
+                        nullable: true
+                        type: integer
+                      linger.ms:
+                        description: "How long a record waits for others to share its batch. Unset: 1."
+                        format: int32
+                        maximum: 500.0
+                        minimum: 0.0
+                        nullable: true
+                        type: integer
+                      metadata.max.age.ms:
+                        description: "How long the cluster's metadata is cached. Unset: 900000."
+                        format: int32
+                        maximum: 86400000.0
+                        minimum: 10000.0
+                        nullable: true
+                        type: integer
+                      request.timeout.ms:
+                        description: "How long a broker waits for its replicas before a batch is sent again. Unset: 30000."
+                        format: int32
+                        maximum: 300000.0
+                        minimum: 1000.0
+                        nullable: true
+                        type: integer
+                      socket.send.buffer.bytes:
+                        description: "The size of each socket's send buffer. Unset or 0: the system's."
+                        format: int32
+                        maximum: 4194304.0
+                        minimum: 0.0
+                        nullable: true
+                        type: integer
+                    type: object
+                  sasl:
+                    description: >-
+                      Logs in with SASL. Without tls, PLAIN and OAUTHBEARER send their credential in
+                      the clear.
+                    nullable: true
+                    properties:
+                      mechanism:
+                        default: SCRAM-SHA-512
+                        description: OAUTHBEARER takes oauth. The others take username and password.
+                        enum:
+                        - SCRAM-SHA-512
+                        - SCRAM-SHA-256
+                        - PLAIN
+                        - OAUTHBEARER
+                        type: string
+                      oauth:
+                        description: >-
+                          Gets tokens with the OAuth 2 client credentials grant, and renews them before
+                          they expire.
+                        nullable: true
+                        properties:
+                          ca:
+                            description: "The authorities to trust for tokenEndpoint, in PEM. Unset: the system's roots."
+                            items:
+                              properties:
+                                configMapName:
+                                  description: A ConfigMap in the pipeline's namespace.
+                                  maxLength: 253
+                                  nullable: true
+                                  pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                                  type: string
+                                key:
+                                  description: "The key that holds the certificates. Unset: every key named ca*.crt."
+                                  maxLength: 253
+                                  nullable: true
+                                  pattern: ^[-._a-zA-Z0-9]+$
+                                  type: string
+                                secretName:
+                                  description: A Secret in the pipeline's namespace.
+                                  maxLength: 253
+                                  nullable: true
+                                  pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                                  type: string
+                              type: object
+                              x-kubernetes-validations:
+                              - message: give either secretName or configMapName
+                                rule: has(self.secretName) != has(self.configMapName)
+                            maxItems: 16
+                            type: array
+                          clientId:
+                            description: The client, sent with its secret by HTTP Basic authentication.
+                            properties:
+                              secretKeyRef:
+                                description: The key of a Secret that holds the value. A final newline is ignored.
+                                nullable: true
+                                properties:
+                                  key:
+                                    description: A key of that Secret.
+                                    maxLength: 253
+                                    pattern: ^[-._a-zA-Z0-9]+$
+                                    type: string
+                                  name:
+                                    description: A Secret in the pipeline's namespace.
+                                    maxLength: 253
+                                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                                    type: string
+                                required:
+                                - key
+                                - name
+                                type: object
+                              value:
+                                description: The value itself.
+                                maxLength: 4096
+                                minLength: 1
+                                nullable: true
+                                type: string
+                            type: object
+                            x-kubernetes-validations:
+                            - message: give either value or secretKeyRef
+                              rule: has(self.value) != has(self.secretKeyRef)
+                          clientSecret:
+                            description: The client's secret.
+                            properties:
+                              secretKeyRef:
+                                description: The key of a Secret that holds the value. A final newline is ignored.
+                                properties:
+                                  key:
+                                    description: A key of that Secret.
+                                    maxLength: 253
+                                    pattern: ^[-._a-zA-Z0-9]+$
+                                    type: string
+                                  name:
+                                    description: A Secret in the pipeline's namespace.
+                                    maxLength: 253
+                                    pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                                    type: string
+                                required:
+                                - key
+                                - name
+                                type: object
+                            required:
+                            - secretKeyRef
+                            type: object
+                          scope:
+                            description: The scopes to ask for, separated by spaces.
+                            maxLength: 1024
+                            minLength: 1
+                            nullable: true
+                            type: string
+                          tokenEndpoint:
+                            description: >-
+                              The https or http URL that issues tokens, which must be JWTs. It may hold no
+                              user or password.
+                            maxLength: 2048
+                            pattern: ^https?://[^/?#@\s]+([/?]\S*)?$
+                            type: string
+                        required:
+                        - clientId
+                        - clientSecret
+                        - tokenEndpoint
+                        type: object
+                      password:
+                        description: The user's password.
+                        nullable: true
+                        properties:
+                          secretKeyRef:
+                            description: The key of a Secret that holds the value. A final newline is ignored.
+                            properties:
+                              key:
+                                description: A key of that Secret.
+                                maxLength: 253
+                                pattern: ^[-._a-zA-Z0-9]+$
+                                type: string
+                              name:
+                                description: A Secret in the pipeline's namespace.
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                                type: string
+                            required:
+                            - key
+                            - name
+                            type: object
+                        required:
+                        - secretKeyRef
+                        type: object
+                      username:
+                        description: The Kafka user.
+                        nullable: true
+                        properties:
+                          secretKeyRef:
+                            description: The key of a Secret that holds the value. A final newline is ignored.
+                            nullable: true
+                            properties:
+                              key:
+                                description: A key of that Secret.
+                                maxLength: 253
+                                pattern: ^[-._a-zA-Z0-9]+$
+                                type: string
+                              name:
+                                description: A Secret in the pipeline's namespace.
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                                type: string
+                            required:
+                            - key
+                            - name
+                            type: object
+                          value:
+                            description: The value itself.
+                            maxLength: 4096
+                            minLength: 1
+                            nullable: true
+                            type: string
+                        type: object
+                        x-kubernetes-validations:
+                        - message: give either value or secretKeyRef
+                          rule: has(self.value) != has(self.secretKeyRef)
+                    type: object
+                    x-kubernetes-validations:
+                    - message: >-
+                        OAUTHBEARER takes oauth alone, and any other mechanism takes username and
+                        password
+                      rule: "self.mechanism == 'OAUTHBEARER' ? has(self.oauth) && !has(self.username) && !has(self.password) : !has(self.oauth) && has(self.username) && has(self.password)"
+                  tls:
+                    description: Requires TLS. With a clientCertificate, it is mutual TLS.
+                    nullable: true
+                    properties:
+                      ca:
+                        description: "The authorities to trust, in PEM. Unset: the system's roots."
+                        items:
+                          properties:
+                            configMapName:
+                              description: A ConfigMap in the pipeline's namespace.
+                              maxLength: 253
+                              nullable: true
+                              pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                              type: string
+                            key:
+                              description: "The key that holds the certificates. Unset: every key named ca*.crt."
+                              maxLength: 253
+                              nullable: true
+                              pattern: ^[-._a-zA-Z0-9]+$
+                              type: string
+                            secretName:
+                              description: A Secret in the pipeline's namespace.
+                              maxLength: 253
+                              nullable: true
+                              pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                              type: string
+                          type: object
+                          x-kubernetes-validations:
+                          - message: give either secretName or configMapName
+                            rule: has(self.secretName) != has(self.configMapName)
+                        maxItems: 16
+                        type: array
+                      clientCertificate:
+                        description: A certificate to present to the server.
+                        nullable: true
+                        properties:
+                          certKey:
+                            default: tls.crt
+                            description: The key that holds the certificate chain, in PEM.
+                            maxLength: 253
+                            pattern: ^[-._a-zA-Z0-9]+$
+                            type: string
+                          keyKey:
+                            default: tls.key
+                            description: The key that holds the private key, in PEM.
+                            maxLength: 253
+                            pattern: ^[-._a-zA-Z0-9]+$
+                            type: string
+                          secretName:
+                            description: A Secret in the pipeline's namespace.
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                            type: string
+                        required:
+                        - secretName
+                        type: object
+                      verify:
+                        default: Full
+                        description: >-
+                          Full checks the server's certificate and its host name. Ca checks only who
+                          signed it.
+                        enum:
+                        - Full
+                        - Ca
+                        type: string
+                    type: object
                 required:
                 - bootstrapServers
                 type: object

@@ -1,11 +1,120 @@
+use kube::KubeSchema;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::ValueSource;
+use super::{CaSource, ProducerSpec, SecretSource, TlsSpec, ValueSource};
+use crate::Problem;
+
+const ONE_LOGIN: &str =
+    "OAUTHBEARER takes oauth alone, and any other mechanism takes username and password";
 
 #[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct KafkaSpec {
     /// Brokers to connect to first, as host:port separated by commas.
     pub bootstrap_servers: ValueSource,
+    /// Requires TLS. With a clientCertificate, it is mutual TLS.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tls: Option<TlsSpec>,
+    /// Logs in with SASL. Without tls, PLAIN and OAUTHBEARER send their credential in the clear.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sasl: Option<SaslSpec>,
+    /// Tuning, under librdkafka's names. No key here can weaken a guarantee or raise the relay's queue limit.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub producer: Option<ProducerSpec>,
+}
+
+impl KafkaSpec {
+    /// What the API server checks, for a manifest that never met one.
+    pub(crate) fn check(&self) -> Result<(), Problem> {
+        if let Some(sasl) = &self.sasl
+            && let Login::Token(oauth) = sasl.login()?
+        {
+            oauth.check()?;
+        }
+        self.producer.as_ref().map_or(Ok(()), ProducerSpec::check)
+    }
+}
+
+#[derive(KubeSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[x_kube(validation = Rule::new("self.mechanism == 'OAUTHBEARER' ? has(self.oauth) && !has(self.username) && !has(self.password) : !has(self.oauth) && has(self.username) && has(self.password)").message(ONE_LOGIN))]
+#[serde(rename_all = "camelCase")]
+pub struct SaslSpec {
+    /// OAUTHBEARER takes oauth. The others take username and password.
+    #[serde(default)]
+    pub mechanism: Mechanism,
+    /// The Kafka user.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub username: Option<ValueSource>,
+    /// The user's password.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub password: Option<SecretSource>,
+    /// Gets tokens with the OAuth 2 client credentials grant, and renews them before they expire.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub oauth: Option<OAuthSpec>,
+}
+
+/// The fields of a [`SaslSpec`] that its mechanism uses.
+pub enum Login<'a> {
+    Password { username: &'a ValueSource, password: &'a SecretSource },
+    Token(&'a OAuthSpec),
+}
+
+impl SaslSpec {
+    pub fn login(&self) -> Result<Login<'_>, Problem> {
+        let by_token = self.mechanism == Mechanism::OAuthBearer;
+        match (by_token, &self.username, &self.password, &self.oauth) {
+            (true, None, None, Some(oauth)) => Ok(Login::Token(oauth)),
+            (false, Some(username), Some(password), None) => {
+                Ok(Login::Password { username, password })
+            }
+            _ => Err(Problem::invalid("kafka.sasl", ONE_LOGIN)),
+        }
+    }
+}
+
+#[derive(JsonSchema, Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Mechanism {
+    #[default]
+    #[serde(rename = "SCRAM-SHA-512")]
+    ScramSha512,
+    #[serde(rename = "SCRAM-SHA-256")]
+    ScramSha256,
+    #[serde(rename = "PLAIN")]
+    Plain,
+    #[serde(rename = "OAUTHBEARER")]
+    OAuthBearer,
+}
+
+#[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct OAuthSpec {
+    /// The https or http URL that issues tokens, which must be JWTs. It may hold no user or password.
+    #[schemars(length(max = 2048), regex(pattern = r"^https?://[^/?#@\s]+([/?]\S*)?$"))]
+    pub token_endpoint: String,
+    /// The client, sent with its secret by HTTP Basic authentication.
+    pub client_id: ValueSource,
+    /// The client's secret.
+    pub client_secret: SecretSource,
+    /// The scopes to ask for, separated by spaces.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 1024))]
+    pub scope: Option<String>,
+    /// The authorities to trust for tokenEndpoint, in PEM. Unset: the system's roots.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 16))]
+    pub ca: Vec<CaSource>,
+}
+
+impl OAuthSpec {
+    fn check(&self) -> Result<(), Problem> {
+        let url = &self.token_endpoint;
+        let rest = url.strip_prefix("https://").or_else(|| url.strip_prefix("http://"));
+        let server = rest.and_then(|rest| rest.split(['/', '?']).next()).unwrap_or_default();
+        if server.is_empty() || server.contains(['@', '#']) || url.contains(char::is_whitespace) {
+            let why = "it must be an https or http URL with no user or password";
+            return Err(Problem::invalid("kafka.sasl.oauth.tokenEndpoint", why));
+        }
+        Ok(())
+    }
 }

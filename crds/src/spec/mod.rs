@@ -4,6 +4,7 @@ mod delivery;
 mod kafka;
 mod outbox;
 mod postgres;
+mod producer;
 mod record;
 mod relay;
 mod source;
@@ -12,7 +13,9 @@ use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub use self::{delivery::*, kafka::*, outbox::*, postgres::*, record::*, relay::*, source::*};
+pub use self::{
+    delivery::*, kafka::*, outbox::*, postgres::*, producer::*, record::*, relay::*, source::*,
+};
 use crate::status::PipelineStatus;
 
 /// Where events come from, what their records look like, and where they go.

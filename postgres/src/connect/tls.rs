@@ -71,7 +71,7 @@ impl Tls {
         let mut identity = file("sslcert")?.zip(file("sslkey")?.map(Secret::new));
         if let Some(spec) = spec {
             mode = mode.max(if spec.verify == Verify::Full { VerifyFull } else { VerifyCa });
-            roots = secrets.authorities(spec)?.or(roots);
+            roots = secrets.authorities(&spec.ca)?.or(roots);
             let given = spec.client_certificate.as_ref().map(|source| secrets.identity(source));
             identity = given.transpose()?.or(identity);
         }

@@ -1,6 +1,7 @@
 //! The way out to Kafka: a producer, and the dispatcher that it reports to.
 
 mod producer;
+mod security;
 mod settings;
 
 use std::time::{Duration, Instant};
@@ -31,10 +32,11 @@ impl Outlet {
     /// Starts to connect, and does not wait for that.
     pub fn new(pipeline: &Pipeline, secrets: &Secrets) -> Result<Self, Problem> {
         let settings = settings::client(pipeline, secrets)?;
+        let batch_bytes = settings::batch_bytes(&settings);
         Ok(Self {
-            producer: Producer::new(&settings, settings::BATCH_BYTES)?,
+            producer: Producer::new(&settings, batch_bytes)?,
             settings,
-            batch_bytes: settings::BATCH_BYTES,
+            batch_bytes,
             dispatcher: Dispatcher::default(),
             lookup: None,
             heard_at: None,
@@ -105,7 +107,7 @@ impl Outlet {
         if let Some(failure) = self.dispatcher.failure() {
             // A topic's size limit applies to whole batches, so with no culprit the batch was too large.
             self.batch_bytes = match failure.reason {
-                Reason::BadEvent => settings::BATCH_BYTES,
+                Reason::BadEvent => settings::batch_bytes(&self.settings),
                 _ if self.producer.met_size_limit() => (self.batch_bytes / 4).max(1),
                 _ => self.batch_bytes,
             };

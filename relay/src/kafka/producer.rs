@@ -16,7 +16,7 @@ use rdkafka::{
 };
 use tokio::{sync::Notify, task::spawn_blocking};
 
-use super::Lookup;
+use super::{Lookup, security};
 use crate::core::{Dispatcher, Record, Refusal, Sink};
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
@@ -47,13 +47,11 @@ impl Inbox {
         match &self.mail().trouble {
             None => Problem::new(Reason::KafkaUnreachable, what.to_string()),
             Some((code, text)) => {
-                let denied = reason(*code) == Reason::KafkaDenied;
                 // The time that follows would make each try look like news.
                 let text = text.split(" (after ").next().unwrap_or(text);
-                Problem::new(
-                    if denied { Reason::KafkaDenied } else { Reason::KafkaUnreachable },
-                    format!("{what}: {text}"),
-                )
+                security::diagnose(*code, text).unwrap_or_else(|| {
+                    Problem::new(Reason::KafkaUnreachable, format!("{what}: {text}"))
+                })
             }
         }
     }
@@ -129,7 +127,11 @@ impl Producer {
                 KafkaError::ClientConfig(_, _, key, _) => {
                     Problem::invalid("kafka", format!("the value for {key} is refused"))
                 }
-                error => Problem::invalid("kafka", error),
+                error => {
+                    let cause =
+                        format!("a credential or certificate for Kafka is unusable: {error}");
+                    Problem::new(Reason::InvalidSecret, cause)
+                }
             })?;
         let client = Arc::new(client);
         let (last, (_in_use, done)) = (client.clone(), mpsc::channel());

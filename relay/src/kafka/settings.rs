@@ -3,13 +3,16 @@
 use outbox_crds::{Pipeline, Problem, Secrets};
 use outbox_postgres::Frame;
 use rdkafka::ClientConfig;
+use serde_json::json;
 
+use super::security;
 use crate::config::PROGRAM;
 
 /// Well under Kafka's usual limit of 1 MB, which applies to a whole batch.
-pub(super) const BATCH_BYTES: usize = 256 << 10;
+const BATCH_BYTES: usize = 256 << 10;
 
-const FIXED: [(&str, &str); 10] = [
+/// `kafka.producer` can replace only the compression and the linger.
+const DEFAULTS: [(&str, &str); 10] = [
     ("acks", "all"),
     ("enable.idempotence", "true"),
     // A refused batch stops the producer, where otherwise those behind it would be written.
@@ -28,7 +31,7 @@ const FIXED: [(&str, &str); 10] = [
 
 pub(super) fn client(pipeline: &Pipeline, secrets: &Secrets) -> Result<ClientConfig, Problem> {
     let mut settings = ClientConfig::new();
-    for (key, value) in FIXED {
+    for (key, value) in DEFAULTS {
         settings.set(key, value);
     }
     settings
@@ -39,5 +42,14 @@ pub(super) fn client(pipeline: &Pipeline, secrets: &Secrets) -> Result<ClientCon
         .set("client.id", format!("{PROGRAM}.{}", pipeline.slot.as_str()))
         // The topic's limit decides what is too large, and the ledger bounds the queue.
         .set("message.max.bytes", (2 * Frame::MAX_BYTES).to_string());
+    for (key, value) in json!(pipeline.spec.kafka.producer).as_object().into_iter().flatten() {
+        settings.set(key, value.as_str().map_or_else(|| value.to_string(), String::from));
+    }
+    security::apply(&mut settings, &pipeline.spec.kafka, secrets)?;
     Ok(settings)
+}
+
+/// The size of a batch, until a topic refuses one as too large.
+pub(super) fn batch_bytes(settings: &ClientConfig) -> usize {
+    settings.get("batch.size").and_then(|size| size.parse().ok()).unwrap_or(BATCH_BYTES)
 }

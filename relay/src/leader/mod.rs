@@ -24,6 +24,7 @@ use tokio::{
     sync::{Mutex, Notify},
     time::sleep,
 };
+use tokio_util::sync::CancellationToken;
 
 use crate::{
     board,
@@ -43,6 +44,8 @@ pub struct Office {
     pub session: Session,
     pub lease: Lease,
     pub row: Row,
+    /// Ends the term in good order: the relay is stopping, or moving to new Secrets.
+    pub stop: CancellationToken,
 }
 
 /// Shared by the work and the heartbeat, which take turns on one thread.
@@ -120,7 +123,7 @@ impl Term<'_> {
 
     /// Tries again after every failure, until told to stop or the Secrets have changed.
     async fn work(&self, tools: &mut Tools) -> Result<(), Problem> {
-        let (stop, mut backoff) = (&self.replica.stop, Backoff::default());
+        let (stop, mut backoff) = (&self.office.stop, Backoff::default());
         while !stop.is_cancelled() {
             let started = Instant::now();
             tools.reread = false;
@@ -149,7 +152,7 @@ impl Term<'_> {
     /// Looks at the database, and takes one course to its end. Only streaming has anything to finish
     /// when told to stop.
     async fn act(&self, tools: &mut Tools) -> Result<(), Problem> {
-        match self.replica.stop.run_until_cancelled(self.approach(tools)).await.transpose()? {
+        match self.office.stop.run_until_cancelled(self.approach(tools)).await.transpose()? {
             Some(Some((wire, facts))) => self.stream(wire, &facts, tools).await,
             _ => Ok(()),
         }

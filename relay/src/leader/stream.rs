@@ -121,7 +121,7 @@ impl Term<'_> {
 
 impl Stream<'_> {
     async fn run(&mut self) -> Result<(), Error> {
-        let stop = &self.term.replica.stop;
+        let stop = &self.term.office.stop;
         let mut ticks = interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {

@@ -7,8 +7,8 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-use super::lane::Lanes;
-use super::topics;
+use super::lane::{Lanes, Route};
+use super::{Door, topics};
 use crate::process::run;
 use crate::{Port, Process, Scratch, cache, tools};
 
@@ -41,10 +41,16 @@ pub(super) struct Broker {
 
 impl Broker {
     pub(super) async fn start(settings: &[(&str, &str)]) -> Result<Self> {
+        let settings: String =
+            settings.iter().map(|(name, value)| format!("{name}={value}\n")).collect();
+        Self::start_with(Lanes::reserve(&[Door::Open; 12])?, Scratch::new("kafka")?, &settings)
+            .await
+    }
+
+    /// `settings` are lines of properties, and may name files in `scratch`.
+    pub(super) async fn start_with(lanes: Lanes, scratch: Scratch, settings: &str) -> Result<Self> {
         let (port, controller_port) = (Port::reserve()?, Port::reserve()?);
-        let (lanes, scratch) = (Lanes::reserve()?, Scratch::new("kafka")?);
-        let mut properties = properties(port.address(), controller_port.address(), &lanes.routes());
-        properties.extend(settings.iter().map(|(name, value)| format!("{name}={value}\n")));
+        let properties = properties(port.address(), controller_port.address(), &lanes) + settings;
         scratch.write("broker.properties", properties)?;
         let storage = formatted_storage().await?;
         run(Command::new("cp").arg("-R").arg(storage).arg(scratch.join("data"))).await?;
@@ -77,24 +83,23 @@ impl Broker {
         &self.lanes
     }
 
+    pub(super) fn scratch(&self) -> &Scratch {
+        &self.scratch
+    }
+
     pub(super) fn show_log(&self) {
         self.process.iter().for_each(Process::show_log);
     }
 }
 
-/// Each lane is a pair: where the broker listens, and what it tells clients of that listener.
-fn properties(
-    direct: SocketAddr,
-    controller: SocketAddr,
-    lanes: &[(SocketAddr, SocketAddr)],
-) -> String {
+fn properties(direct: SocketAddr, controller: SocketAddr, lanes: &Lanes) -> String {
     let mut listeners = format!("PLAINTEXT://{direct},CONTROLLER://{controller}");
     let mut advertised = listeners.clone();
     let mut protocols = String::from("PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT");
-    for (index, (inner, outer)) in lanes.iter().enumerate() {
-        listeners += &format!(",LANE{index}://{inner}");
-        advertised += &format!(",LANE{index}://{outer}");
-        protocols += &format!(",LANE{index}:PLAINTEXT");
+    for Route { name, door, inner, outer, .. } in lanes.routes() {
+        listeners += &format!(",{name}://{}", inner.address());
+        advertised += &format!(",{name}://{}", outer.address());
+        protocols += &format!(",{name}:{}", door.protocol());
     }
     format!(
         "{DEFAULTS}\
@@ -119,7 +124,10 @@ async fn formatted_storage() -> Result<PathBuf> {
     let recipe = format!("{command:?}");
     let entry = cache::entry("kafka-storage", &recipe, |directory| async move {
         let unused = |port| SocketAddr::from(([127, 0, 0, 1], port));
-        fs::write(directory.join("broker.properties"), properties(unused(1), unused(2), &[]))?;
+        fs::write(
+            directory.join("broker.properties"),
+            properties(unused(1), unused(2), &Lanes::default()),
+        )?;
         run(command.current_dir(directory)).await.map(drop)
     });
     Ok(entry.await?.join("data"))

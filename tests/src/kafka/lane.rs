@@ -3,51 +3,54 @@
 //! A plain proxy will not do: a client leaves it for the address that the broker advertises. So
 //! each lane is a listener of its own, advertised at the proxy's address.
 
-use std::net::{SocketAddr, TcpListener};
+use std::net::TcpListener;
 use std::ops::Deref;
 use std::sync::Arc;
 
 use anyhow::Result;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
+use super::Door;
 use crate::{DEADLINE, Port, Proxy, eventually};
 
-const LANES: usize = 12;
-
 #[derive(Debug)]
-struct Route {
-    inner: Port,
-    outer: Port,
+pub(super) struct Route {
+    pub(super) name: String,
+    pub(super) door: Door,
+    /// Where the broker listens.
+    pub(super) inner: Port,
+    /// What it tells clients of that listener.
+    pub(super) outer: Port,
     /// Stays bound between leases, since a dropped proxy's task lets go of it only later.
     listener: Arc<Mutex<TcpListener>>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Lanes(Vec<Route>);
 
 impl Lanes {
-    pub(super) fn reserve() -> Result<Self> {
-        let route = |_| {
+    pub(super) fn reserve(doors: &[Door]) -> Result<Self> {
+        let route = |(index, &door)| {
             let (inner, outer) = (Port::reserve()?, Port::reserve()?);
             let listener = Arc::new(Mutex::new(TcpListener::bind(outer.address())?));
-            Ok(Route { inner, outer, listener })
+            Ok(Route { name: format!("LANE{index}"), door, inner, outer, listener })
         };
-        (0..LANES).map(route).collect::<Result<_>>().map(Self)
+        doors.iter().enumerate().map(route).collect::<Result<_>>().map(Self)
     }
 
-    pub(super) fn routes(&self) -> Vec<(SocketAddr, SocketAddr)> {
-        self.0.iter().map(|route| (route.inner.address(), route.outer.address())).collect()
+    pub(super) fn routes(&self) -> &[Route] {
+        &self.0
     }
 
-    pub(super) async fn lease(&self) -> Result<Lane> {
+    pub(super) async fn lease(&self, door: Door) -> Result<Lane> {
         eventually("a lane is free", 5 * DEADLINE, || async {
-            for route in &self.0 {
+            for route in self.0.iter().filter(|route| route.door == door) {
                 if let Ok(lease) = route.listener.clone().try_lock_owned() {
                     let proxy = Proxy::serve(lease.try_clone()?, route.inner.address())?;
-                    return Ok(Lane { proxy, _lease: lease });
+                    return Ok(Lane { proxy, name: route.name.clone(), _lease: lease });
                 }
             }
-            anyhow::bail!("all {LANES} are leased")
+            anyhow::bail!("all to {door:?} are leased")
         })
         .await
     }
@@ -57,6 +60,8 @@ impl Lanes {
 #[derive(Debug)]
 pub struct Lane {
     proxy: Proxy,
+    /// Of its listener.
+    pub(super) name: String,
     _lease: OwnedMutexGuard<TcpListener>,
 }
 

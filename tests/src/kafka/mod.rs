@@ -2,6 +2,8 @@
 
 mod broker;
 mod lane;
+mod secured;
+mod tokens;
 mod topics;
 
 use std::sync::Arc;
@@ -11,6 +13,8 @@ use tokio::sync::OnceCell;
 
 use self::broker::Broker;
 pub use self::lane::Lane;
+pub use self::secured::{Door, SecuredKafka};
+pub use self::tokens::TokenEndpoint;
 pub use self::topics::Record;
 
 /// A broker with Kafka's defaults, among them that a producer's first use creates a topic.
@@ -43,7 +47,7 @@ impl Kafka {
 
     /// Leases a path to the broker that no other test uses.
     pub async fn lane(&self) -> Result<Lane> {
-        self.broker.lanes().lease().await
+        self.broker.lanes().lease(Door::Open).await
     }
 
     /// Kills a private broker with SIGKILL.

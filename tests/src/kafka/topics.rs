@@ -151,7 +151,7 @@ impl Kafka {
         records.iter().map(place).collect::<Option<_>>().context("a record has no key")
     }
 
-    fn admin(&self) -> Result<AdminClient<DefaultClientContext>> {
+    pub(super) fn admin(&self) -> Result<AdminClient<DefaultClientContext>> {
         Ok(client_config(self.broker.address()).create()?)
     }
 

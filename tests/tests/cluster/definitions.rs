@@ -28,7 +28,25 @@ fn examples(kind: &str) -> Vec<Value> {
         "podLabels": {"team": "shop"},
         "podAnnotations": {"note": "text"},
     });
-    let pipeline = |source: &Value| {
+    let text = json!({"value": "text"});
+    let ca = json!([{"secretName": "ca", "key": "ca.crt"}, {"configMapName": "roots"}]);
+    let tls = json!({
+        "verify": "Ca",
+        "ca": ca,
+        "clientCertificate": {"secretName": "me", "certKey": "c", "keyKey": "k"},
+    });
+    let scram =
+        |source| json!({"mechanism": "SCRAM-SHA-256", "username": source, "password": secret});
+    let oauth = |source| {
+        json!({"mechanism": "OAUTHBEARER", "oauth": {
+            "tokenEndpoint": "https://login.example:8443/token?realm=shop",
+            "clientId": source,
+            "clientSecret": secret,
+            "scope": "kafka write",
+            "ca": ca,
+        }})
+    };
+    let pipeline = |source: &Value, sasl: Value| {
         json!({
             "suspend": true,
             "deletionPolicy": "Retain",
@@ -36,11 +54,7 @@ fn examples(kind: &str) -> Vec<Value> {
                 "uri": source,
                 "username": source,
                 "password": secret,
-                "tls": {
-                    "verify": "Ca",
-                    "ca": [{"secretName": "ca", "key": "ca.crt"}, {"configMapName": "roots"}],
-                    "clientCertificate": {"secretName": "me", "certKey": "c", "keyKey": "k"},
-                },
+                "tls": tls,
                 "slot": "a_slot",
                 "publication": "A publication",
                 "stateSchema": "state",
@@ -64,12 +78,28 @@ fn examples(kind: &str) -> Vec<Value> {
                 "headers": {"kind": "$(kind)"},
                 "headersColumn": "",
             },
-            "kafka": {"bootstrapServers": source},
+            "kafka": {
+                "bootstrapServers": source,
+                "tls": tls,
+                "sasl": sasl,
+                "producer": {
+                    "compression.type": "zstd",
+                    "client.id": "shop",
+                    "linger.ms": 20,
+                    "batch.size": 65536,
+                    "batch.num.messages": 500,
+                    "request.timeout.ms": 60000,
+                    "connections.max.idle.ms": 180000,
+                    "metadata.max.age.ms": 180000,
+                    "socket.send.buffer.bytes": 1048576,
+                },
+            },
             "delivery": {"onGap": "Halt"},
             "relay": relay,
         })
     };
-    vec![pipeline(&secret), pipeline(&json!({"value": "text"}))]
+    let both = |source| [pipeline(source, scram(source)), pipeline(source, oauth(source))];
+    [both(&secret), both(&text)].concat()
 }
 
 fn smallest(kind: &str) -> Value {
@@ -241,11 +271,16 @@ fn bad_creations() -> Vec<(&'static str, Value, &'static str)> {
     let one_action = "give exactly one of recover and acceptGap";
     let no_password =
         "a URI given as text may hold no password; use postgres.password or uri.secretKeyRef";
+    let one_login =
+        "OAUTHBEARER takes oauth alone, and any other mechanism takes username and password";
+    let sasl = |sasl: Value| json!({"kafka": {"sasl": sasl}});
     let ca = |source: Value| json!({"postgres": {"tls": {"ca": [source]}}});
     vec![
         (PIPELINE, json!({"postgres": {"uri": {"value": "postgresql://db"}}}), one_source),
         (PIPELINE, json!({"postgres": {"username": {}}}), one_source),
         (PIPELINE, json!({"kafka": {"bootstrapServers": {"value": null}}}), one_source),
+        (PIPELINE, sasl(json!({"username": {"value": "shop"}})), one_login),
+        (PIPELINE, sasl(json!({"mechanism": "OAUTHBEARER"})), one_login),
         (PIPELINE, ca(json!({})), one_ca),
         (PIPELINE, ca(json!({"secretName": "a", "configMapName": "b"})), one_ca),
         (PIPELINE, uri("postgresql://app:s3cret@db/app"), no_password),

@@ -1,6 +1,7 @@
 //! Scenarios with real PostgreSQL and Kafka, and no Kubernetes. One binary, so one shared broker.
 
 mod dated;
+mod secured;
 mod stage;
 
 mod bad_events;
@@ -12,6 +13,7 @@ mod failover;
 mod failover_safe;
 mod halts;
 mod harness;
+mod kafka_security;
 mod lease;
 mod ownership;
 mod partitions;
@@ -21,6 +23,7 @@ mod quorum;
 mod records;
 mod recovery;
 mod retention;
+mod rotation;
 mod shutdown;
 mod tls;
 mod wal;
