@@ -45,6 +45,7 @@ impl Pipeline {
         };
         Layout::resolve(&spec.record, |_| false)?;
         Reference::all(spec)?;
+        Reference::postgres(spec)?;
         spec.kafka.check()?;
         if !(0..=16).contains(&spec.postgres.standbys.quorum) {
             return Err(Problem::invalid("postgres.standbys.quorum", "it must be from 0 to 16"));

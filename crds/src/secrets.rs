@@ -45,15 +45,25 @@ pub struct Reference {
 }
 
 impl Reference {
-    /// Everything that the relay needs to read. No name or key in it can lead out of a directory.
+    /// Everything that the relay needs to read, which `postgres.owner` is not.
+    /// No name or key in it can lead out of a directory.
     pub fn all(spec: &PipelineSpec) -> Result<Vec<Self>, Problem> {
-        let mut all = Self::postgres(spec)?;
+        let mut all = Self::of_login(spec)?;
         all.extend(Self::of_kafka(&spec.kafka)?);
         Self::checked(all)
     }
 
-    /// What it takes to connect to PostgreSQL.
+    /// What it takes to connect to PostgreSQL, as the relay's role and as the owner.
     pub fn postgres(spec: &PipelineSpec) -> Result<Vec<Self>, Problem> {
+        let mut all = Self::of_login(spec)?;
+        if let Some(owner) = &spec.postgres.owner {
+            all.extend(Self::of_value("postgres.owner.username", &owner.username)?);
+            all.push(Self::of_key(&owner.password.secret_key_ref));
+        }
+        Self::checked(all)
+    }
+
+    fn of_login(spec: &PipelineSpec) -> Result<Vec<Self>, Problem> {
         let postgres = &spec.postgres;
         let mut all = Vec::from_iter(Self::of_value("postgres.uri", &postgres.uri)?);
         if let Some(username) = &postgres.username {
@@ -63,7 +73,7 @@ impl Reference {
         if let Some(tls) = &postgres.tls {
             all.extend(Self::of_tls(tls)?);
         }
-        Self::checked(all)
+        Ok(all)
     }
 
     /// Whether `key` of the object is wanted. Others must not be mounted: CA Secrets often hold `ca.key`.

@@ -30,20 +30,24 @@ pub struct Survey {
 
 /// Looks, and changes nothing.
 pub async fn inspect(session: &Session, target: &Target, pipeline: &Pipeline) -> Result<Survey> {
-    let seen = Observation::read(session, pipeline).await?;
-    let upkeep = upkeep::inspect(session, pipeline, &seen).await;
+    let owner = session.as_owner().await?;
+    let owner = owner.as_ref().unwrap_or(session);
+    let seen = Observation::read(owner, pipeline).await?;
+    let upkeep = upkeep::inspect(owner, pipeline, &seen).await;
     conclude(session, target, pipeline, seen, upkeep).await
 }
 
 /// Makes or mends whatever is missing and may be made, removes what has expired, then looks again.
 pub async fn maintain(session: &Session, target: &Target, pipeline: &Pipeline) -> Result<Survey> {
-    let mut seen = Observation::read(session, pipeline).await?;
+    let owner = session.as_owner().await?;
+    let owner = owner.as_ref().unwrap_or(session);
+    let mut seen = Observation::read(owner, pipeline).await?;
     let steps = Plan::new(pipeline, &seen).steps;
-    let applied = provision::apply(session, pipeline, steps.len()).await;
+    let applied = provision::apply(owner, pipeline, steps.len()).await;
     if !steps.is_empty() {
-        seen = Observation::read(session, pipeline).await?;
+        seen = Observation::read(owner, pipeline).await?;
     }
-    let upkeep = upkeep::maintain(session, pipeline, &seen).await;
+    let upkeep = upkeep::maintain(owner, pipeline, &seen).await;
     let mut survey = conclude(session, target, pipeline, seen, upkeep).await?;
     match applied {
         Ok(()) => drop(survey.done.splice(..0, steps.iter().map(|step| step.describe(pipeline)))),

@@ -69,7 +69,9 @@ pub async fn release(session: &Session, pipeline: &Pipeline) -> Result<Outcome> 
     if row.made(pipeline)
         && !session.value::<bool>(&shared, &[&pipeline.publication.as_str()]).await?
     {
-        session.batch(&format!("DROP PUBLICATION IF EXISTS {}", pipeline.publication)).await?;
+        let owner = session.as_owner().await?;
+        let owner = owner.as_ref().unwrap_or(session);
+        owner.batch(&format!("DROP PUBLICATION IF EXISTS {}", pipeline.publication)).await?;
     }
     Ok(Outcome::Removed)
 }

@@ -1,6 +1,7 @@
 //! The manifest and the Secrets beside it, from files.
 
 use std::{
+    collections::BTreeSet,
     fs::{self, File},
     io::{self, Read},
     path::{Path, PathBuf},
@@ -31,7 +32,9 @@ impl Config {
                 .with_remedy("Give the path of a UTF-8 file with an OutboxPipeline.")
             })?;
         let mut pipeline = Pipeline::new(&manifest::parse(&text)?)?;
-        if !managed {
+        if managed {
+            pipeline.spec.postgres.owner = None;
+        } else {
             // A file exported from a cluster must not pass for the pipeline that runs there.
             pipeline.owner.uid.clear();
         }
@@ -46,7 +49,10 @@ impl Config {
     /// Reads the files as they are now, since they change when credentials are rotated.
     pub fn secrets(&self) -> Result<Secrets, Problem> {
         let mut secrets = Secrets::default();
-        for reference in Reference::all(&self.pipeline.spec)? {
+        let spec = &self.pipeline.spec;
+        for reference in
+            BTreeSet::from_iter([Reference::all(spec)?, Reference::postgres(spec)?].concat())
+        {
             let directory = self.secrets_dir.join(reference.directory());
             let mut read = || {
                 for entry in fs::read_dir(&directory)? {

@@ -24,6 +24,10 @@ pub struct PostgresSpec {
     /// The role's password, in place of the URI's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub password: Option<SecretSource>,
+    /// A second role, which creates and owns the tables and the publication, looks after partitions and
+    /// retention, and grants the first what it needs. Its Secret never reaches the relay's Pods.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub owner: Option<OwnerSpec>,
     /// Requires TLS. The stricter of this and the URI's sslmode wins.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tls: Option<TlsSpec>,
@@ -45,6 +49,15 @@ pub struct PostgresSpec {
     /// The standbys that may be promoted.
     #[serde(default)]
     pub standbys: StandbysSpec,
+}
+
+#[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct OwnerSpec {
+    /// The role. It needs CREATE on the database, and not REPLICATION.
+    pub username: ValueSource,
+    /// The role's password.
+    pub password: SecretSource,
 }
 
 fn state_schema() -> String {

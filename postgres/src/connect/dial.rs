@@ -3,7 +3,7 @@
 use std::{fmt, net::SocketAddr, time::Duration};
 
 use futures::{StreamExt, future::join_all, stream::FuturesUnordered};
-use outbox_crds::{Problem, Reason};
+use outbox_crds::{Problem, Reason, Secret};
 use tokio::net::{TcpStream, UnixStream, lookup_host};
 
 use super::{Session, Target, Wire, login::login, target::Host, tls::Mode};
@@ -69,7 +69,11 @@ impl Target {
         let mut failures = vec![None; endpoints.len()];
         while let Some((index, outcome)) = attempts.next().await {
             let error = match outcome {
-                Ok((wire, peer)) => return Session::start(wire, peer).await,
+                Ok((wire, peer)) => {
+                    let mut session = Session::start(wire, peer).await?;
+                    session.owner = self.owner.clone();
+                    return Ok(session);
+                }
                 Err(error) => error.during(&endpoints[index]),
             };
             // While a silent host is waited for, another may be promoted.
@@ -93,12 +97,15 @@ impl Target {
             }
             error
         });
-        let (wire, peer) = opened.and_then(only_primary)?;
-        if peer.started != beside.peer.started {
-            let cause = format!("{} leads to more than one server", peer.endpoint);
-            return Err(Error::new(Reason::NoPrimary, cause));
-        }
-        Ok(wire)
+        Ok(same_primary(opened?, beside)?.0)
+    }
+
+    /// An SQL session with the very server that `beside` talks to.
+    pub(super) async fn join(&self, beside: &Session, password: &Secret) -> Result<Session> {
+        let mut endpoint = beside.peer.endpoint.clone();
+        endpoint.host.password = Some(password.clone());
+        let (wire, peer) = same_primary(self.open(&endpoint, false).await?, beside)?;
+        Session::start(wire, peer).await
     }
 
     /// A session with each standby that answers among the URI's hosts and `standbys.hosts`.
@@ -217,6 +224,15 @@ async fn identify(wire: &mut Wire, endpoint: &Endpoint, claimed_pid: i32) -> Res
 fn only_primary((wire, peer): (Wire, Peer)) -> Result<(Wire, Peer)> {
     if peer.standby {
         return Err(Error::new(Reason::NoPrimary, "the server is a standby"));
+    }
+    Ok((wire, peer))
+}
+
+fn same_primary(opened: (Wire, Peer), beside: &Session) -> Result<(Wire, Peer)> {
+    let (wire, peer) = only_primary(opened)?;
+    if peer.started != beside.peer.started {
+        let cause = format!("{} leads to more than one server", peer.endpoint);
+        return Err(Error::new(Reason::NoPrimary, cause));
     }
     Ok((wire, peer))
 }

@@ -4,6 +4,7 @@
 mod dial;
 mod local;
 mod login;
+mod owner;
 mod session;
 mod target;
 mod tls;

@@ -3,6 +3,7 @@
 use std::{
     io,
     pin::Pin,
+    sync::Arc,
     task::{Context, Poll},
     time::Duration,
 };
@@ -14,7 +15,7 @@ use tokio::{
 };
 use tokio_postgres::{Client, Config, NoTls, config::SslMode, types::ToSql};
 
-use super::{Wire, dial::Peer};
+use super::{Wire, dial::Peer, owner::Owner};
 use crate::{
     Error, Result,
     error::{CALL_TIMEOUT, within},
@@ -30,6 +31,8 @@ pub struct Session {
     client: Client,
     alive: watch::Receiver<()>,
     pub(super) peer: Peer,
+    pub(super) owner: Option<Arc<Owner>>,
+    pub(super) acts_for: Option<String>,
 }
 
 impl Session {
@@ -50,7 +53,7 @@ impl Session {
             // An error reaches the caller through the client.
             tokio::select! { _ = connection => {}, () = abandoned => {} }
         });
-        Ok(Self { client, alive, peer })
+        Ok(Self { client, alive, peer, owner: None, acts_for: None })
     }
 
     /// The server's major version.

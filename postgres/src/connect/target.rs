@@ -1,12 +1,13 @@
 //! Everything that it takes to connect, from the URI, the fields that override it, and Secrets.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use outbox_crds::{Pipeline, Problem, Secret, Secrets, spec::PostgresSpec};
 
 use super::{
     local,
     login::Rules,
+    owner::Owner,
     tls::Tls,
     uri::{self, Keywords, invalid},
 };
@@ -67,6 +68,7 @@ pub struct Target {
     pub(super) connect_timeout: Duration,
     pub(super) tls: Tls,
     pub(super) rules: Rules,
+    pub(super) owner: Option<Arc<Owner>>,
 }
 
 impl Target {
@@ -111,7 +113,7 @@ impl Target {
         let application_name = keywords.remove("application_name").unwrap_or(program.into());
         let options = keywords.remove("options");
         refuse_the_rest(&keywords)?;
-        Ok(Self {
+        let target = Self {
             hosts,
             standby_hosts,
             user,
@@ -121,7 +123,10 @@ impl Target {
             connect_timeout: Duration::from_secs(connect_timeout.into()),
             tls,
             rules,
-        })
+            owner: None,
+        };
+        let owner = spec.owner.as_ref().map(|owner| target.for_owner(owner, secrets));
+        Ok(Self { owner: owner.transpose()?.map(Arc::new), ..target })
     }
 
     /// The same text for every target that leads to the same servers.

@@ -1,6 +1,7 @@
 //! Observe, plan, apply: the state tables, the pipeline's row, the outbox table and the publication.
 //! The slot is the relay's to make.
 
+mod grants;
 mod ownership;
 mod plan;
 mod step;
@@ -30,6 +31,7 @@ pub(crate) struct Observation {
     pub table_has_rows: bool,
     pub publication: Option<Publication>,
     pub slot: Option<Slot>,
+    pub lacks: Vec<grants::Lack>,
 }
 
 impl Observation {
@@ -47,7 +49,8 @@ impl Observation {
             && table.as_ref().is_some_and(|table| table.readable && table.logged)
             && !Table::is_empty(session, &pipeline.table).await?;
         let server = Server::read(session, pipeline).await?;
-        Ok(Self { server, state, row, table, table_has_rows, publication, slot })
+        let lacks = grants::Lack::all(session, pipeline).await?;
+        Ok(Self { server, state, row, table, table_has_rows, publication, slot, lacks })
     }
 }
 

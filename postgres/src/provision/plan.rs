@@ -2,7 +2,13 @@
 
 use outbox_crds::{Identifier, Layout, Pipeline, Problem, Reason};
 
-use super::{Observation, ownership, step::Step, table};
+use super::{
+    Observation,
+    grants::{self, Scope},
+    ownership,
+    step::Step,
+    table,
+};
 use crate::{
     Reread,
     catalog::{Publication, Table},
@@ -88,7 +94,10 @@ impl Planner<'_> {
         let unclaimed = ownership::settle(self.pipeline, self.seen)?;
         if self.seen.state == Presence::Missing {
             let sql = self.schema(schema, self.seen.server.state_schema)? + &state::ddl(schema);
-            self.plan.steps.push(Step::CreateState(sql));
+            let grants = grants::sql(&self.seen.lacks, Scope::State, true)?;
+            self.plan.steps.push(Step::CreateState(sql + &grants));
+        } else {
+            self.grant(Scope::State)?;
         }
         if unclaimed {
             // The row remembers whether the table was empty, which takes a look at it.
@@ -101,15 +110,23 @@ impl Planner<'_> {
     fn table(&mut self) -> Outcome<Table> {
         let name = &self.pipeline.table;
         if let Some(table) = &self.seen.table {
-            return self.usable(table).map(|()| table.clone());
+            self.usable(table)?;
+            return self.grant(Scope::Outbox).map(|()| table.clone());
         }
         if !self.pipeline.spec.outbox.create {
             return Err(Table::missing(name));
         }
         let schema = self.schema(&name.schema, self.seen.server.table_schema)?;
         let ddl = table::ddl(self.pipeline, self.seen.server.now);
-        self.plan.steps.push(Step::CreateTable(schema + &ddl));
+        let grants = grants::sql(&self.seen.lacks, Scope::Outbox, true)?;
+        self.plan.steps.push(Step::CreateTable(schema + &ddl + &grants));
         Ok(table::foreseen())
+    }
+
+    fn grant(&mut self, scope: Scope) -> Outcome {
+        let sql = grants::sql(&self.seen.lacks, scope, false)?;
+        self.plan.steps.extend((!sql.is_empty()).then(|| Step::Grant(sql.trim_start().into())));
+        Ok(())
     }
 
     fn usable(&self, table: &Table) -> Outcome {

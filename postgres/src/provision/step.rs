@@ -12,6 +12,7 @@ pub(crate) enum Step {
     },
     CreateTable(String),
     CreatePublication(String),
+    Grant(String),
     /// Leaves the stored fingerprint as it is, so the relay still sees the gap.
     RepairPublication(String),
 }
@@ -25,6 +26,7 @@ impl Step {
             }
             Self::CreateState(sql)
             | Self::CreateTable(sql)
+            | Self::Grant(sql)
             | Self::CreatePublication(sql)
             | Self::RepairPublication(sql) => sql.clone(),
         }
@@ -36,6 +38,7 @@ impl Step {
             Self::CreateState(_) => format!("create the state tables in {state_schema}"),
             Self::Claim { .. } => format!("claim the row {slot}"),
             Self::CreateTable(_) => format!("create the table {table}"),
+            Self::Grant(_) => "grant the relay's role what it lacks".into(),
             Self::CreatePublication(_) => format!("create the publication {publication}"),
             Self::RepairPublication(_) => format!("repair the publication {publication}"),
         }

@@ -54,6 +54,7 @@ fn examples(kind: &str) -> Vec<Value> {
                 "uri": source,
                 "username": source,
                 "password": secret,
+                "owner": {"username": source, "password": secret},
                 "tls": tls,
                 "slot": "a_slot",
                 "publication": "A publication",

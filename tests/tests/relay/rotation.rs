@@ -81,7 +81,7 @@ async fn leader_and_standby_move_to_a_new_login_once_it_works_and_repeat_nothing
     stage.postgres.execute("ALTER ROLE second LOGIN").await?;
     let unused = "SELECT count(*) = 0 FROM pg_stat_activity WHERE usename = 'first'";
     stage.postgres.until(unused).await?;
-    writers.finish().await?;
+    writers.stop().await?;
     stage.write(8).await?;
     stage.delivered().await?.exactly_once()
 }

@@ -70,3 +70,15 @@ async fn a_server_without_tls_is_refused_when_the_spec_asks_for_it() -> Result<(
     assert!(stage.postgres.value::<bool>("SELECT to_regclass('outbox_events') IS NULL").await?);
     Ok(())
 }
+
+#[tokio::test]
+async fn a_server_that_would_not_bind_the_channel_is_given_no_password() -> Result<()> {
+    let mut stage = stage(&Authority::new("real")?, &host().to_string(), "password").await?;
+    stage.set_uri(&format!("{}?channel_binding=require", stage.postgres.uri()));
+
+    let relay = stage.start()?;
+    assert_names(&relay.stopped_by(Reason::AuthenticationFailed).await?, "channel_binding");
+
+    stage.postgres.set_hba("hostssl all app all scram-sha-256").await?;
+    stage.flows(&relay).await?.exactly_once()
+}

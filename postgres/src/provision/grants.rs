@@ -1,0 +1,81 @@
+//! What the relay's role needs on objects that belong to `postgres.owner`, and no more.
+
+use outbox_crds::{Pipeline, Problem, Reason};
+use serde::Deserialize;
+use serde_json::json;
+
+use crate::{Result, Session};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+pub(super) enum Scope {
+    State,
+    Outbox,
+}
+
+/// Privileges on one schema or table that the relay's role lacks.
+#[derive(Clone, Debug, Deserialize)]
+pub(crate) struct Lack {
+    scope: Scope,
+    /// Quoted for SQL, like `role`.
+    object: String,
+    role: String,
+    privileges: String,
+    /// Whether the owner may grant them; `None` if there is no such object.
+    grantable: Option<bool>,
+}
+
+impl Lack {
+    /// Empty unless `session` is the owner's.
+    pub async fn all(session: &Session, pipeline: &Pipeline) -> Result<Vec<Self>> {
+        let Some(role) = session.acts_for() else { return Ok(Vec::new()) };
+        let (state, table) = (pipeline.state_schema.as_str(), &pipeline.table);
+        let needs = json!([
+            ["State", state, null, "USAGE"],
+            ["State", state, "pipelines", "SELECT, UPDATE"],
+            ["State", state, "tasks", "SELECT, INSERT, UPDATE"],
+            ["State", state, "removals", "SELECT"],
+            ["Outbox", table.schema.as_str(), null, "USAGE"],
+            ["Outbox", table.schema.as_str(), table.name.as_str(), "SELECT"],
+        ]);
+        // Given a list, has_table_privilege is content with any one of it.
+        let statement = "SELECT need ->> 0 AS scope, need ->> 3 AS privileges, quote_ident($2::text) AS role,
+                coalesce(quote_ident(need ->> 1) || '.' || quote_ident(need ->> 2),
+                    'SCHEMA ' || quote_ident(need ->> 1)) AS object, grantable
+            FROM jsonb_array_elements($1) WITH ORDINALITY AS needs (need, place)
+            LEFT JOIN pg_namespace n ON nspname = need ->> 1
+            LEFT JOIN pg_class c ON relnamespace = n.oid AND relname = need ->> 2,
+            LATERAL (SELECT
+                bool_and(CASE WHEN one = 'USAGE' THEN has_schema_privilege($2::text::name, n.oid, one)
+                    ELSE has_table_privilege($2::text::name, c.oid, one) END) AS held,
+                bool_and(CASE WHEN one = 'USAGE' THEN has_schema_privilege(n.oid, one || ' WITH GRANT OPTION')
+                    ELSE has_table_privilege(c.oid, one || ' WITH GRANT OPTION') END) AS grantable
+                FROM unnest(string_to_array(need ->> 3, ', ')) one) rights
+            WHERE held IS NOT TRUE ORDER BY place";
+        session.rows(statement, &[&needs, &role]).await
+    }
+
+    fn grant(&self) -> String {
+        format!("GRANT {} ON {} TO {};", self.privileges, self.object, self.role)
+    }
+}
+
+/// The grants for the objects of `scope` that exist or, if `creating`, are about to. Each starts a line.
+pub(super) fn sql(
+    lacks: &[Lack],
+    scope: Scope,
+    creating: bool,
+) -> std::result::Result<String, Problem> {
+    let due = |lack: &&Lack| lack.scope == scope && (creating || lack.grantable.is_some());
+    let statement = |lack: &Lack| {
+        let Lack { role, privileges, object, .. } = lack;
+        if lack.grantable == Some(false) {
+            let cause = format!(
+                "the role {role} lacks {privileges} on {object}, and postgres.owner may not grant it"
+            );
+            let remedy = format!("Have its owner run {}", lack.grant());
+            return Err(Problem::new(Reason::PrivilegeMissing, cause).with_remedy(remedy));
+        }
+        Ok(format!("\n{}", lack.grant()))
+    };
+    lacks.iter().filter(due).map(statement).collect()
+}
