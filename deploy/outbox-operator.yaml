@@ -543,6 +543,70 @@ spec:
                       Takes over a slot, publication or pipeline row that someone else made, once
                       they have stopped.
                     type: boolean
+                  owner:
+                    description: |-
+                      A second role, which creates and owns the tables and the publication, looks after partitions and
+                      retention, and grants the first what it needs. Its Secret never reaches the relay's Pods.
+                    nullable: true
+                    properties:
+                      password:
+                        description: The role's password.
+                        properties:
+                          secretKeyRef:
+                            description: The key of a Secret that holds the value. A final newline is ignored.
+                            properties:
+                              key:
+                                description: A key of that Secret.
+                                maxLength: 253
+                                pattern: ^[-._a-zA-Z0-9]+$
+                                type: string
+                              name:
+                                description: A Secret in the pipeline's namespace.
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                                type: string
+                            required:
+                            - key
+                            - name
+                            type: object
+                        required:
+                        - secretKeyRef
+                        type: object
+                      username:
+                        description: The role. It needs CREATE on the database, and not REPLICATION.
+                        properties:
+                          secretKeyRef:
+                            description: The key of a Secret that holds the value. A final newline is ignored.
+                            nullable: true
+                            properties:
+                              key:
+                                description: A key of that Secret.
+                                maxLength: 253
+                                pattern: ^[-._a-zA-Z0-9]+$
+                                type: string
+                              name:
+                                description: A Secret in the pipeline's namespace.
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                                type: string
+                            required:
+                            - key
+                            - name
+                            type: object
+                          value:
+                            description: The value itself.
+                            maxLength: 4096
+                            minLength: 1
+                            nullable: true
+                            type: string
+                        type: object
+                        x-kubernetes-validations:
+                        - message: give either value or secretKeyRef
+                          rule: has(self.value) != has(self.secretKeyRef)
+                    required:
+                    - password
+                    - username
+                    type: object
                   password:
                     description: The role's password, in place of the URI's.
                     nullable: true

@@ -76,6 +76,11 @@ impl Reference {
         Ok(all)
     }
 
+    /// `None` stands for every `ca*.crt`.
+    pub fn key(&self) -> Option<&str> {
+        self.key.as_deref()
+    }
+
     /// Whether `key` of the object is wanted. Others must not be mounted: CA Secrets often hold `ca.key`.
     pub fn selects(&self, key: &str) -> bool {
         match &self.key {
@@ -197,8 +202,17 @@ impl Secrets {
 
     /// The authorities as one PEM text, or `None` for the system's.
     pub fn authorities(&self, sources: &[CaSource]) -> Result<Option<String>, Problem> {
-        let texts = sources.iter().map(|source| self.text(&Reference::of_ca(source)?));
-        let texts = texts.collect::<Result<Vec<_>, _>>()?;
+        let read = |source| {
+            let reference = Reference::of_ca(source)?;
+            let text = self.text(&reference)?;
+            // librdkafka takes an empty setting for none, and would trust the system's roots.
+            if text.trim().is_empty() {
+                let cause = format!("{reference} holds no certificate");
+                return Err(Problem::new(Reason::InvalidSecret, cause));
+            }
+            Ok(text)
+        };
+        let texts = sources.iter().map(read).collect::<Result<Vec<_>, _>>()?;
         Ok((!texts.is_empty()).then(|| texts.join("\n")))
     }
 
@@ -211,6 +225,16 @@ impl Secrets {
     /// Fails on the first reference that has no content.
     pub fn require(&self, references: &[Reference]) -> Result<(), Problem> {
         references.iter().try_for_each(|reference| self.text(reference).map(drop))
+    }
+
+    /// The certificates in a reference's keys and nothing else of them, so that it may be shown.
+    pub fn certificates(&self, reference: &Reference) -> String {
+        const BEGIN: &str = "-----BEGIN CERTIFICATE-----";
+        const END: &str = "-----END CERTIFICATE-----";
+        let text = self.text(reference).unwrap_or_default();
+        let bodies = text.split(BEGIN).skip(1).filter_map(|rest| Some(rest.split_once(END)?.0));
+        let whole = bodies.filter(|body| !body.contains('-'));
+        whole.map(|body| format!("{BEGIN}{body}{END}\n")).collect()
     }
 
     fn text(&self, reference: &Reference) -> Result<String, Problem> {
@@ -252,6 +276,14 @@ mod tests {
             secrets.insert(&reference, key, key.into());
         }
         assert_eq!(secrets.authorities(&tls.ca).unwrap().unwrap(), "ca-2027.crt\nca.crt");
+    }
+
+    #[test]
+    fn an_empty_authority_does_not_mean_the_systems() {
+        let tls: TlsSpec = serde_json::from_str(r#"{"ca": [{"secretName": "ca"}]}"#).unwrap();
+        let mut secrets = Secrets::default();
+        secrets.insert(&Reference::of_ca(&tls.ca[0]).unwrap(), "ca.crt", Vec::new());
+        assert_eq!(secrets.authorities(&tls.ca).unwrap_err().reason, Reason::InvalidSecret);
     }
 
     #[test]

@@ -9,7 +9,6 @@ use outbox_crds::{Pipeline, Problem, Reference, Secrets, Store, spec::PipelineSp
 #[derive(Clone, Default)]
 pub struct Sources {
     secrets: Secrets,
-    keys: BTreeMap<Reference, Vec<String>>,
 }
 
 /// All that the operator or the relay reads. An invalid spec refers to nothing.
@@ -31,7 +30,6 @@ impl Sources {
     pub fn add(&mut self, reference: &Reference, content: &BTreeMap<String, Vec<u8>>) {
         for (key, value) in content.iter().filter(|(key, _)| reference.selects(key)) {
             self.secrets.insert(reference, key, value.clone());
-            self.keys.entry(reference.clone()).or_default().push(key.clone());
         }
     }
 
@@ -45,9 +43,9 @@ impl Sources {
         self.secrets.require(&Reference::all(spec)?)
     }
 
-    /// The keys that were found for a reference.
-    pub fn keys(&self, reference: &Reference) -> &[String] {
-        self.keys.get(reference).map_or(&[], Vec::as_slice)
+    /// See [`Secrets::certificates`].
+    pub fn certificates(&self, reference: &Reference) -> String {
+        self.secrets.certificates(reference)
     }
 }
 

@@ -17,6 +17,7 @@ const SUFFIX: &str = "-relay";
 const MANIFEST_DIRECTORY: &str = "/etc/outbox/manifest";
 const MANIFEST_FILE: &str = "pipeline.yaml";
 const SECRETS_DIRECTORY: &str = "/etc/outbox/secrets";
+const BUNDLE_FILE: &str = "ca.outbox-operator.crt";
 
 /// The pipeline's name, or where that is too long for a label, its start and a hash.
 pub fn short_name(pipeline: &str) -> String {
@@ -36,6 +37,9 @@ pub fn manifest(pipeline: &Pipeline) -> String {
     let mut spec = json!(pipeline.spec);
     if let Some(fields) = spec.as_object_mut() {
         fields.retain(|field, _| !["suspend", "deletionPolicy", "relay"].contains(&field.as_str()));
+    }
+    if let Some(fields) = spec["postgres"].as_object_mut() {
+        fields.remove("owner");
     }
     let Owner { namespace, name, uid } = &pipeline.owner;
     let manifest = json!({
@@ -70,12 +74,18 @@ impl Children {
                 "blockOwnerDeletion": true,
             }],
         });
+        let mut data = BTreeMap::from([(MANIFEST_FILE.to_owned(), manifest(pipeline))]);
+        for reference in Reference::all(spec).unwrap_or_default() {
+            if reference.key().is_none() {
+                data.insert(bundle_key(&reference), sources.certificates(&reference));
+            }
+        }
         Self {
             config_map: json!({
                 "apiVersion": "v1",
                 "kind": "ConfigMap",
                 "metadata": metadata,
-                "data": {MANIFEST_FILE: manifest(pipeline)},
+                "data": data,
             }),
             deployment: json!({
                 "apiVersion": "apps/v1",
@@ -90,7 +100,7 @@ impl Children {
                         "rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0},
                     },
                     "selector": selector(owner),
-                    "template": pod(pipeline, sources, image),
+                    "template": pod(pipeline, image),
                 },
             }),
             budget: json!({
@@ -121,7 +131,7 @@ fn selector(owner: &Owner) -> Value {
     json!({"matchLabels": labels(owner)})
 }
 
-fn pod(pipeline: &Pipeline, sources: &Sources, image: &Image) -> Value {
+fn pod(pipeline: &Pipeline, image: &Image) -> Value {
     let (owner, relay) = (&pipeline.owner, &pipeline.spec.relay);
     let mut all_labels = relay.pod_labels.clone().unwrap_or_default();
     all_labels.extend(labels(owner));
@@ -134,7 +144,7 @@ fn pod(pipeline: &Pipeline, sources: &Sources, image: &Image) -> Value {
         "containers": [container(pipeline, image)],
         "volumes": [
             {"name": "manifest", "configMap": {"name": name(&owner.name)}},
-            {"name": "secrets", "projected": {"sources": projections(pipeline, sources)}},
+            {"name": "secrets", "projected": {"sources": projections(pipeline)}},
         ],
         "topologySpreadConstraints": [{
             "topologyKey": "kubernetes.io/hostname",
@@ -204,18 +214,33 @@ fn container(pipeline: &Pipeline, image: &Image) -> Value {
     })
 }
 
+/// Where the relay's ConfigMap holds the certificates of every `ca*.crt` of an object.
+fn bundle_key(reference: &Reference) -> String {
+    format!("{}.crt", revision(&reference.directory().display().to_string()))
+}
+
 /// One source for each key, since one with no items would mount every key of its object.
-fn projections(pipeline: &Pipeline, sources: &Sources) -> Vec<Value> {
+///
+/// They follow from the spec alone, or a new `ca-DATE.crt` would replace the Pods. So keys of that
+/// kind arrive as one bundle, and `ca.crt` also directly, which works while the operator is down.
+fn projections(pipeline: &Pipeline) -> Vec<Value> {
     let mut by_path = BTreeMap::new();
     for reference in Reference::all(&pipeline.spec).unwrap_or_default() {
         let store = match reference.store {
             Store::Secret => "secret",
             Store::ConfigMap => "configMap",
         };
-        for key in sources.keys(&reference) {
-            let path = reference.directory().join(key).display().to_string();
-            let source = json!({"name": reference.name, "items": [{"key": key, "path": path}]});
-            by_path.insert(path, json!({store: source}));
+        let mut mount = |store: &str, name: &str, key: &str, file: &str| {
+            let path = reference.directory().join(file).display().to_string();
+            let (items, optional) =
+                (json!([{"key": key, "path": path}]), reference.key().is_none());
+            by_path
+                .insert(path, json!({store: {"name": name, "items": items, "optional": optional}}));
+        };
+        let key = reference.key().unwrap_or("ca.crt");
+        mount(store, &reference.name, key, key);
+        if reference.key().is_none() {
+            mount("configMap", &name(&pipeline.owner.name), &bundle_key(&reference), BUNDLE_FILE);
         }
     }
     by_path.into_values().collect()
@@ -228,9 +253,14 @@ mod tests {
     use super::{super::fixtures::pipeline, *};
 
     fn children(spec: Value) -> Children {
-        let pipeline = pipeline(spec);
         let keys = ["uri", "password", "ca.crt", "ca-2027.crt", "ca.key"];
-        let content = keys.map(|key| (key.to_owned(), b"s3cret".to_vec())).into();
+        children_with(spec, &keys.map(|key| (key, "s3cret")))
+    }
+
+    /// Every Secret and ConfigMap holds `keys`.
+    fn children_with(spec: Value, keys: &[(&str, &str)]) -> Children {
+        let pipeline = pipeline(spec);
+        let content = keys.iter().map(|&(key, text)| (key.into(), text.into())).collect();
         let mut sources = Sources::default();
         for reference in Reference::all(&pipeline.spec).unwrap() {
             sources.add(&reference, &content);
@@ -255,8 +285,13 @@ mod tests {
     #[test]
     fn only_what_concerns_the_relay_restarts_it() {
         let plain = template(json!({}));
-        let unrelated =
-            json!({"suspend": true, "deletionPolicy": "Retain", "relay": {"replicas": 3}});
+        let password = json!({"secretKeyRef": {"name": "owner", "key": "password"}});
+        let unrelated = json!({
+            "suspend": true,
+            "deletionPolicy": "Retain",
+            "relay": {"replicas": 3},
+            "postgres": {"owner": {"username": {"value": "owner"}, "password": password}},
+        });
         assert_eq!(template(unrelated), plain);
         assert_ne!(template(json!({"record": {"topic": "other"}})), plain);
     }
@@ -272,8 +307,21 @@ mod tests {
         let paths = sources.flat_map(|source| source.as_object().unwrap().values());
         assert_eq!(
             Vec::from_iter(paths.map(|source| &source["items"][0]["path"])),
-            ["_configmaps/ca/ca.crt", "app/uri", "ca/ca-2027.crt", "ca/ca.crt"]
+            ["_configmaps/ca/ca.crt", "app/uri", "ca/ca.crt", "ca/ca.outbox-operator.crt"]
         );
+    }
+
+    #[test]
+    fn a_further_authority_changes_no_pod_and_only_its_certificate_is_copied() {
+        let pem = |label, body| format!("-----BEGIN {label}-----\n{body}\n-----END {label}-----\n");
+        let (old, new) = (pem("CERTIFICATE", "old"), pem("CERTIFICATE", "new"));
+        let with_key =
+            format!("-----BEGIN CERTIFICATE-----\n{}{new}", pem("PRIVATE KEY", "s3cret"));
+        let spec = json!({"kafka": {"tls": {"ca": [{"secretName": "ca"}]}}});
+        let before = children_with(spec.clone(), &[("ca.crt", &old)]);
+        let after = children_with(spec, &[("ca.crt", &with_key), ("ca-2027.crt", &old)]);
+        assert_eq!(after.deployment, before.deployment);
+        assert_eq!(after.config_map["data"][format!("{}.crt", revision("ca"))], old + &new);
     }
 
     #[test]

@@ -95,29 +95,3 @@ async fn an_open_transaction_and_a_frozen_database_hold_up_no_other_pipeline() -
         .await?;
     shop.flows().await?.exactly_once()
 }
-
-#[tokio::test]
-async fn new_credentials_take_effect_unaided_and_restart_nothing() -> Result<()> {
-    let mut shop = Shop::new().await?;
-    shop.stream(json!({})).await?;
-    let pods = shop.pods(1).await?;
-    shop.flows().await?.exactly_once()?;
-
-    shop.postgres
-        .execute(
-            "CREATE ROLE app2 LOGIN REPLICATION PASSWORD 'other' IN ROLE app; ALTER ROLE app NOLOGIN;
-             SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = 'app'",
-        )
-        .await?;
-    shop.reports(Reason::AuthenticationFailed).await?;
-    shop.write(8).await?;
-    shop.set_uri(
-        &shop.postgres.uri().replace(&format!("app:{}", Postgres::PASSWORD), "app2:other"),
-    );
-    shop.stream(json!({})).await?;
-    shop.flows().await?.at_least_once()?;
-    assert_eq!(shop.pods(1).await?, pods);
-    let pod = shop.namespace.get(&format!("pod/{}", pods[0])).await?;
-    assert_eq!(pod["status"]["containerStatuses"][0]["restartCount"], 0);
-    shop.audit().await
-}

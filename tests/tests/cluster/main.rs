@@ -5,6 +5,7 @@
 
 mod chart;
 mod controller;
+mod credentials;
 mod definitions;
 mod deletion;
 mod delivery;

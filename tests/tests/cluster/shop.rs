@@ -24,11 +24,15 @@ impl Shop {
     }
 
     pub async fn on(cluster: Cluster) -> Result<Self> {
-        let (namespace, postgres, kafka) = tokio::try_join!(
-            cluster.namespace(),
-            Postgres::start(NEWEST_POSTGRES, &[]),
-            Kafka::shared()
-        )?;
+        Self::with(cluster, Kafka::shared()).await
+    }
+
+    pub async fn with(
+        cluster: Cluster,
+        kafka: impl Future<Output = Result<Kafka>>,
+    ) -> Result<Self> {
+        let (namespace, postgres, kafka) =
+            tokio::try_join!(cluster.namespace(), Postgres::start(NEWEST_POSTGRES, &[]), kafka)?;
         let outbox = Outbox::unique("orders");
         kafka.create_topic(&outbox.topic(), 3, &[]).await?;
         let manifest = Manifest::new(&postgres.uri(), &kafka.bootstrap())
@@ -129,7 +133,8 @@ impl Shop {
         Ok(requests)
     }
 
-    /// Fails if the chart's roles did not suffice here, or the password shows outside its Secret.
+    /// Fails if the chart's roles did not suffice here, or a password shows outside its Secret.
+    /// Every password of these tests holds `s3cret`.
     pub async fn audit(&self) -> Result<()> {
         let requests = self.requests()?;
         ensure!(!requests.is_empty(), "the audit log has no request of the operator");
@@ -143,8 +148,7 @@ impl Shop {
                 .unwrap_or_default(),
             self.cluster.operator_log().await?,
         ];
-        let leak =
-            visible.iter().flat_map(|text| text.lines()).find(|l| l.contains(Postgres::PASSWORD));
+        let leak = visible.iter().flat_map(|text| text.lines()).find(|l| l.contains("s3cret"));
         ensure!(leak.is_none(), "{leak:?}");
         Ok(())
     }

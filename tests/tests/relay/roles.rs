@@ -119,10 +119,10 @@ async fn two_teams_share_a_database_and_no_privilege() -> Result<()> {
     stage.kafka.create_topic(&stage.outbox.topic(), 1, &[]).await?;
     team(&mut stage, "billing").await?;
     stage.spec(json!({"postgres": {"stateSchema": "shop_state"}}));
-    assert_names(
-        &stage.start()?.stopped_by(Reason::PrivilegeMissing).await?,
-        "postgres.stateSchema",
-    );
+    let intruder = stage.start()?;
+    intruder.logged("Choose another postgres.stateSchema").await?;
+    intruder.stopped_by(Reason::PrivilegeMissing).await?;
+    drop(intruder);
     stage.spec(json!({"postgres": {"stateSchema": "billing_state"}}));
     stage.flows(&stage.start()?).await?.exactly_once()?;
 
