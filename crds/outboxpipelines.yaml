@@ -850,7 +850,6 @@ spec:
                 description: The Pods that stream the events.
                 properties:
                   affinity:
-                    additionalProperties: true
                     description: As in a Pod.
                     nullable: true
                     type: object
@@ -886,7 +885,6 @@ spec:
                     minimum: 1.0
                     type: integer
                   resources:
-                    additionalProperties: true
                     description: "As in a container. Unset: requests 20m of CPU and 64Mi of memory, with a limit of 256Mi."
                     nullable: true
                     type: object
@@ -901,7 +899,6 @@ spec:
                   tolerations:
                     description: As in a Pod.
                     items:
-                      additionalProperties: true
                       description: A part of a Pod's spec, passed on as written.
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
@@ -910,7 +907,6 @@ spec:
                   topologySpreadConstraints:
                     description: "As in a Pod. Unset: the replicas prefer different nodes."
                     items:
-                      additionalProperties: true
                       description: A part of a Pod's spec, passed on as written.
                       type: object
                       x-kubernetes-preserve-unknown-fields: true

@@ -61,5 +61,10 @@ impl Default for RelaySpec {
 // The API server checks it as part of the Deployment, by the rules of its own version.
 /// A part of a Pod's spec, passed on as written.
 #[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[schemars(extend("x-kubernetes-preserve-unknown-fields" = true))]
+#[schemars(extend("x-kubernetes-preserve-unknown-fields" = true), transform = unpruned)]
 pub struct Verbatim(Map<String, Value>);
+
+/// Beside `additionalProperties: true`, the API server empties every nested object.
+fn unpruned(schema: &mut schemars::Schema) {
+    schema.remove("additionalProperties");
+}
