@@ -1,5 +1,7 @@
 //! Files that are generated from this crate's types. `make generate` rewrites them.
 
+mod reference;
+
 use std::{env, fmt::Write, fs, path::Path};
 
 use outbox_crds::{Reason, definition};
@@ -37,4 +39,9 @@ fn the_generated_page_of_reasons_is_current() {
         writeln!(page, "| `{reason}` | {stalls} | {meaning} | {remedy} |").unwrap();
     }
     assert_current("docs/reasons.md", &page);
+}
+
+#[test]
+fn the_generated_api_reference_is_current() {
+    assert_current("docs/api.md", &reference::page());
 }
