@@ -66,6 +66,10 @@ impl SlotName {
         Self(format!("{readable}_{hash}"))
     }
 
+    pub fn temporary(number: u32) -> Self {
+        Self(format!("outbox_temporary_{number:08x}"))
+    }
+
     fn allows(c: char) -> bool {
         matches!(c, 'a'..='z' | '0'..='9' | '_')
     }

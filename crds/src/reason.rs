@@ -116,6 +116,8 @@ reasons! {
         "It is made within seconds; if not, the pipeline's Ready condition says why.";
     PublicationFiltered: Stalls, "An adopted publication leaves out rows or columns of the table.",
         "Remove its row filter and column list for the table.";
+    PublicationUnfit: Stalls, "The publication does not carry the table, and to repair it could harm the application or its other readers.",
+        "Run the SQL in the message if that is safe, or use another publication.";
     SlotUnusable: Stalls, "A slot of that name exists, but is physical, or of another database or plugin.",
         "Choose another postgres.slot, or drop that slot.";
     SlotInUse: Waits, "Another process is reading the slot.", "Stop that process.";
@@ -145,7 +147,7 @@ reasons! {
     Recovering: Waits, "The table is being read for events that the slot does not hold.",
         "Streaming follows when that is done.";
     GapHalted: Stalls, "Events may be missing from the slot, and reading the table again cannot be trusted to find them.",
-        "Run a recover task to send what the table holds, or an acceptGap task to go on without.";
+        "Run a recover task to send what the table holds too, or an acceptGap task to go on with only what the slot holds.";
     TimelineForked: Waits, "After a failover or restore, Kafka holds events that the database no longer has.",
         "Reconcile consumers with the table, and set standbys.quorum to prevent it.";
     RelayUnavailable: Waits, "No relay holds the pipeline.", "See the relay's Pods and their Events.";

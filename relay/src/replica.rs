@@ -119,7 +119,10 @@ impl Replica {
         };
         self.board.post_fork(row.fork.as_ref());
         // Positions from another cluster, whose dump this is, cannot be compared.
-        if let Some(sent) = self.frontier.get().filter(|_| row.progress.delivered.is_some()) {
+        if row.progress.delivered.is_none() {
+            self.frontier.set(None);
+        }
+        if let Some(sent) = self.frontier.get() {
             let mut wire = target.replicate(session).await?;
             let history = walsender::history(&mut wire).await?;
             wire.close().await;
@@ -127,9 +130,9 @@ impl Replica {
                 tracing::error!(reason = %Reason::TimelineForked, "{}", fork.problem().message());
                 state::record_fork(session, &self.config.pipeline, &fork).await?;
                 self.board.post_fork(Some(&fork));
+                self.frontier.set(None);
             }
         }
-        self.frontier.set(None);
         Ok(())
     }
 

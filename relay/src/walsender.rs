@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use outbox_crds::Pipeline;
+use outbox_crds::{Pipeline, SlotName};
 use outbox_postgres::{Error, Lsn, Result, Snapshot, Wire};
 
 use crate::core::History;
@@ -17,27 +17,34 @@ pub async fn history(wire: &mut Wire) -> Result<History> {
     Ok(History::new(timeline, head.parse().map_err(Error::protocol)?, &file))
 }
 
-/// Makes the slot, and leaves a transaction open that sees exactly what precedes it. A snapshot taken
+/// Makes the pipeline's slot or a `temporary` one, and leaves a transaction open that sees exactly what precedes it. A snapshot taken
 /// afterwards would not do: it misses a commit that is waiting for a synchronous standby.
 ///
 /// PostgreSQL waits for every transaction that is writing, for at most `patience` each. Nothing else ends
 /// that wait, not even closing the connection.
 pub async fn create_slot(
     wire: &mut Wire,
-    pipeline: &Pipeline,
+    (slot, temporary): (&SlotName, bool),
     version: u32,
     patience: Duration,
 ) -> Result<(Lsn, Snapshot)> {
     wire.run("BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ").await?;
     wire.run(&format!("SET LOCAL lock_timeout = {}", patience.as_millis())).await?;
-    let options = if version >= 17 { "(SNAPSHOT 'use', FAILOVER true)" } else { "USE_SNAPSHOT" };
-    wire.start(&format!("CREATE_REPLICATION_SLOT {} LOGICAL pgoutput {options}", pipeline.slot))
-        .await?;
+    let kind = match version {
+        _ if temporary => "TEMPORARY LOGICAL pgoutput USE_SNAPSHOT",
+        17.. => "LOGICAL pgoutput (SNAPSHOT 'use', FAILOVER true)",
+        _ => "LOGICAL pgoutput USE_SNAPSHOT",
+    };
+    wire.start(&format!("CREATE_REPLICATION_SLOT {slot} {kind}")).await?;
     let made = wire.finish().await?;
     let start = made.get(1).map_or("", String::as_str).parse().map_err(Error::protocol)?;
     let [snapshot, _] =
         wire.row("SELECT pg_current_snapshot(), set_config('lock_timeout', '2s', true)").await?;
     Ok((start, snapshot.parse().map_err(Error::protocol)?))
+}
+
+pub async fn drop_slot(wire: &mut Wire, slot: &SlotName) -> Result<()> {
+    wire.run(&format!("DROP_REPLICATION_SLOT {slot}")).await.map(drop)
 }
 
 pub async fn enable_failover(wire: &mut Wire, pipeline: &Pipeline) -> Result<()> {

@@ -29,6 +29,7 @@ struct TablePrint {
     entries: Vec<u32>,
     /// No part of the stream's identity, but a re-read must find each of them.
     partitions: Vec<u32>,
+    unlogged: bool,
 }
 
 impl Fingerprint {
@@ -41,6 +42,16 @@ impl Fingerprint {
         self.tables.first().map_or(&[], |table| &table.partitions)
     }
 
+    /// Whether the publication is the one of `earlier`. No slot can be read past the dropping of its own.
+    pub fn has_publication_of(&self, earlier: &Self) -> bool {
+        let oid = |print: &Self| print.publication.map(|(oid, _)| oid);
+        oid(self) == oid(earlier)
+    }
+
+    fn is_unlogged(&self) -> bool {
+        self.tables.iter().any(|table| table.unlogged)
+    }
+
     /// What has happened since `earlier` that may have kept rows out of the stream.
     pub fn change_since(&self, earlier: &Self) -> Option<&'static str> {
         let entries = |print: &Self| print.tables.first().map(|table| table.entries.clone());
@@ -50,6 +61,8 @@ impl Fingerprint {
             Some("the publication was altered or dropped")
         } else if entries(self) != entries(earlier) {
             Some("the table was taken out of the publication, or its entry there was changed")
+        } else if self.is_unlogged() != earlier.is_unlogged() {
+            Some("the table or one of its partitions was unlogged")
         } else {
             None
         }
@@ -101,7 +114,7 @@ impl Sample {
                 json_build_object(
                     'publication', (SELECT ARRAY[oid::bigint, xmin::text::bigint] FROM {ours}),
                     'tables', json_build_array(json_build_object(
-                        'schema', $1::name, 'name', $2::name, 'oid', {OID}::bigint,
+                        'schema', $1::name, 'name', $2::name, 'oid', {OID}::bigint, 'unlogged', {unlogged},
                         'entries', ARRAY(SELECT oid::bigint FROM ({entries}) entries ORDER BY 1),
                         'partitions', ARRAY(SELECT oid::bigint FROM ({partitions}) partitions ORDER BY 1)))
                 ) AS fingerprint,
@@ -111,6 +124,7 @@ impl Sample {
                 (SELECT to_json(publication) FROM ({publication}) publication) AS publication,
                 EXISTS (SELECT FROM pg_class WHERE oid = {OID} AND relkind = 'p') AS partitioned",
             partitions = table::partitions(),
+            unlogged = table::unlogged(),
             publication = publication::statement(session.version()),
         );
         let Pipeline { table, publication, .. } = pipeline;
@@ -126,6 +140,7 @@ impl Sample {
     /// Whether the table exists and each insert into it reaches the stream.
     pub fn is_published(&self) -> bool {
         self.fingerprint.table().is_some()
+            && !self.fingerprint.is_unlogged()
             && self.publication.as_ref().is_some_and(|found| found.carries(self.partitioned))
     }
 }

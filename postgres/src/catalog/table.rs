@@ -10,6 +10,8 @@ pub struct Table {
     pub(crate) partitioned: bool,
     /// It is a table, and neither it nor a partition is unlogged.
     pub(crate) logged: bool,
+    /// It has a replica identity, without which published updates and deletes fail.
+    pub(crate) identified: bool,
     pub(crate) owned: bool,
     pub(crate) readable: bool,
     pub columns: Vec<Column>,
@@ -42,12 +44,22 @@ pub(crate) fn partitions() -> String {
     )
 }
 
+/// Whether the table or one of its partitions writes no WAL.
+pub(super) fn unlogged() -> String {
+    format!(
+        "EXISTS (SELECT FROM pg_class WHERE relpersistence <> 'p'
+            AND oid = ANY (ARRAY({}) || {OID}))",
+        partitions()
+    )
+}
+
 impl Table {
     pub async fn read(session: &Session, name: &TableName) -> Result<Option<Self>> {
         let statement = format!(
             "SELECT relkind = 'p' AS partitioned,
-                relkind IN ('r', 'p') AND NOT EXISTS (SELECT FROM pg_class WHERE relpersistence <> 'p'
-                    AND (oid = c.oid OR oid IN ({partitions}))) AS logged,
+                relkind IN ('r', 'p') AND NOT {unlogged} AS logged,
+                relreplident = 'f' OR EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid
+                    AND (indisreplident OR indisprimary AND relreplident = 'd')) AS identified,
                 pg_has_role(relowner, 'USAGE') AS owned,
                 has_table_privilege(c.oid, 'SELECT') AND has_schema_privilege(relnamespace, 'USAGE')
                     AND NOT row_security_active(c.oid) AS readable,
@@ -59,7 +71,7 @@ impl Table {
                     LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
                     WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum) columns) AS columns
              FROM pg_class c WHERE c.oid = {OID}",
-            partitions = partitions()
+            unlogged = unlogged()
         );
         // 1574 and 2649 are nextval and clock_timestamp. pg_get_expr would wait for the table's lock.
         session.optional(&statement, &[&name.schema.as_str(), &name.name.as_str()]).await

@@ -12,6 +12,8 @@ use crate::{Error, Result, SqlState, error::within};
 /// Each address gets this head start on the next, so the URI's order holds and a dead host costs little.
 const STAGGER: Duration = Duration::from_millis(100);
 const RETRY: Duration = Duration::from_millis(500);
+/// A standby is asked only for status, so a silent one must not hold up a pass for long.
+const STANDBY_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Text output must not depend on the role's settings, nor a commit of ours on a standby.
 const SETTINGS: &str = "('TimeZone', 'UTC'), ('DateStyle', 'ISO'), ('IntervalStyle', 'postgres'),
@@ -113,7 +115,10 @@ impl Target {
         let (mut endpoints, _) =
             self.resolve(&[&self.hosts[..], &self.standby_hosts].concat()).await;
         endpoints.retain(|endpoint| endpoint.address != primary.peer.endpoint.address);
-        let opened = join_all(endpoints.iter().map(|endpoint| self.open(endpoint, false))).await;
+        // DNS takes turns with the order, and status should not.
+        endpoints.sort_by_key(|endpoint| endpoint.address);
+        let open = |endpoint| within(STANDBY_TIMEOUT, self.open(endpoint, false));
+        let opened = join_all(endpoints.iter().map(open)).await;
         let mut sessions: Vec<Session> = Vec::new();
         for (wire, peer) in opened.into_iter().flatten() {
             if peer.standby && sessions.iter().all(|seen| seen.peer.started != peer.started) {

@@ -6,7 +6,7 @@ use outbox_crds::{
 };
 
 use crate::{
-    Result, Session,
+    Lsn, Result, Session,
     catalog::{Server, Slot, Writer, awaited_standbys},
 };
 
@@ -19,7 +19,8 @@ pub(crate) async fn read(
 ) -> Result<Verdict> {
     let mut finding = judge(server, slot);
     if let (Some(slot), Reason::WalNearLimit | Reason::WalPilingUp) = (slot, finding.reason) {
-        let awaited = if slot.failover { awaited_standbys(session).await? } else { Vec::new() };
+        let awaited =
+            if slot.failover { awaited_standbys(session, Lsn(0)).await? } else { Vec::new() };
         let holder = holder(slot, &awaited, Writer::oldest(session).await?);
         finding.cause = format!("{}, held back by {holder}", finding.cause);
     }

@@ -203,10 +203,19 @@ impl Planner<'_> {
             ),
         ];
         let needed = repairs.into_iter().filter(|(needed, _)| *needed);
-        Ok(needed
-            .map(|(_, change)| format!("ALTER PUBLICATION {name} {change};"))
-            .collect::<Vec<_>>()
-            .join("\n"))
+        let sql = needed.map(|(_, change)| format!("ALTER PUBLICATION {name} {change};"));
+        let sql = Vec::from_iter(sql).join("\n");
+        let has_changes = found.operations.iter().any(|kind| kind == "update" || kind == "delete");
+        let harm = if !found.has_table && has_changes && !table.identified {
+            format!("updates and deletes would fail in {outbox}, which has no replica identity")
+        } else if table.partitioned && !found.via_root && !ours {
+            "its other readers would get partitions under the name of their root".into()
+        } else {
+            return Ok(sql);
+        };
+        let cause = format!("the publication {name} is not repaired, because {harm}");
+        Err(Problem::new(Reason::PublicationUnfit, cause)
+            .with_remedy(format!("If that does no harm, run: {sql}")))
     }
 
     fn first_slot(&self) -> Outcome {

@@ -53,5 +53,12 @@ pub(super) fn foreseen() -> Table {
         ..Column::default()
     };
     let columns = COLUMNS.map(column).into();
-    Table { partitioned: true, logged: true, owned: true, readable: true, columns }
+    Table {
+        partitioned: true,
+        logged: true,
+        identified: true,
+        owned: true,
+        readable: true,
+        columns,
+    }
 }

@@ -119,6 +119,23 @@ fn an_adopted_publication_is_widened_and_never_narrowed() {
 }
 
 #[test]
+fn a_repair_that_could_harm_others_is_left_to_a_person() {
+    let mut adopted = provisioned();
+    adopted.row.as_mut().unwrap().made_publication = None;
+    adopted.publication.as_mut().unwrap().via_root = false;
+
+    let mut keyless = provisioned();
+    keyless.table.as_mut().unwrap().identified = false;
+    let publication = keyless.publication.as_mut().unwrap();
+    publication.has_table = false;
+    publication.operations.push("delete".into());
+
+    for seen in [adopted, keyless] {
+        assert_eq!(outcome(&adopting(), &seen), (vec![], vec![Reason::PublicationUnfit]));
+    }
+}
+
+#[test]
 fn a_missing_privilege_comes_with_its_grant() {
     let mut seen = fresh();
     seen.server.may_create = false;

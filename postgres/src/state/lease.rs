@@ -36,7 +36,7 @@ impl Lease {
         session.batch("SET idle_session_timeout = '20s'").await?;
         let [slot, namespace, name, uid] = identity(pipeline);
         let statement = format!(
-            "UPDATE {}.pipelines SET epoch = epoch + 1, holder = $5, heartbeat_at = now(), {}
+            "UPDATE {}.pipelines SET epoch = epoch + 1, holder = $5, report = NULL, heartbeat_at = now(), {}
              WHERE {OURS} AND NOT released RETURNING epoch",
             pipeline.state_schema,
             stamp()
@@ -99,6 +99,27 @@ impl Lease {
 
     pub(super) fn holders(pipeline: &Pipeline) -> String {
         lockers(key(pipeline))
+    }
+}
+
+/// The server's end of the connection that the holder has marked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize)]
+pub enum Sender {
+    Gone,
+    /// It waits for its client or for WAL.
+    Waiting,
+    Busy,
+}
+
+impl Sender {
+    pub async fn read(session: &Session, pipeline: &Pipeline) -> Result<Self> {
+        let expression = format!(
+            "SELECT CASE WHEN count(*) = 0 THEN 'Gone'
+                WHEN bool_or(wait_event_type IN ('Client', 'Activity')) THEN 'Waiting' ELSE 'Busy' END
+             FROM pg_stat_activity WHERE pid IN ({})",
+            lockers(key(pipeline) ^ 1)
+        );
+        session.value(&expression, &[]).await
     }
 }
 

@@ -10,7 +10,7 @@ mod row;
 mod schema;
 mod tasks;
 
-pub use lease::Lease;
+pub use lease::{Lease, Sender};
 pub(crate) use notes::{Cursor, Notes};
 pub(crate) use removals::Removals;
 pub use row::{Frontier, Progress, Recovery, Report, Row, Rows, Timeline, record_fork};

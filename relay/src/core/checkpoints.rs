@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use outbox_postgres::{
     Lsn,
-    catalog::Sample,
+    catalog::{Fingerprint, Sample},
     state::{Progress, Timeline},
 };
 
@@ -51,13 +51,16 @@ impl Checkpoints {
         delivered.is_some() && gap.is_none() && recovery.is_none() && self.change.is_none()
     }
 
-    pub fn offer(&mut self, sample: Sample) {
-        if !self.is_whole() {
-            return;
+    pub fn compare(&mut self, now: &Fingerprint) {
+        if self.is_whole() {
+            let stored = self.progress.fingerprint.as_ref();
+            self.change = stored.and_then(|stored| now.change_since(stored));
         }
-        let stored = self.progress.fingerprint.as_ref();
-        self.change = stored.and_then(|stored| sample.fingerprint.change_since(stored));
-        if self.change.is_none() && sample.is_published() && !sample.in_flux {
+    }
+
+    pub fn offer(&mut self, sample: Sample) {
+        self.compare(&sample.fingerprint);
+        if self.is_whole() && sample.is_published() && !sample.in_flux {
             self.candidate.get_or_insert(sample);
         }
     }

@@ -107,6 +107,16 @@ impl Facts {
     }
 }
 
+/// Where to stream the old slot from after a recovery, if it is to be kept. A task is run where the table
+/// may lack rows, and those may still be in the slot.
+pub fn kept_slot(progress: &Progress, facts: &Facts) -> Option<Lsn> {
+    let recovery = progress.recovery.as_ref()?;
+    let readable = facts.sample.fingerprint.has_publication_of(progress.fingerprint.as_ref()?);
+    facts
+        .salvage(progress)
+        .filter(|_| recovery.task.is_some() && recovery.rows != Rows::None && readable)
+}
+
 /// Why the slot may lack events that Kafka lacks too.
 pub fn gap(progress: &Progress, facts: &Facts) -> Option<String> {
     let Some(delivered) = progress.delivered else {
@@ -129,7 +139,7 @@ pub fn halted(gap: &GapStatus, why: &str, command: &str) -> Problem {
     Problem::new(Reason::GapHalted, format!("events may be missing because {cause}, and {why}"))
         .with_remedy(format!(
             "To send what the table holds, run: {command} recover --gap {id}. \
-             To go on without, run: {command} accept-gap --gap {id}."
+             To go on with only what the slot holds, run: {command} accept-gap --gap {id}."
         ))
 }
 

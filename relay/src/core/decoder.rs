@@ -5,7 +5,7 @@ use std::{
     time::Instant,
 };
 
-use outbox_crds::{Layout, Problem, spec::RecordSpec};
+use outbox_crds::{Layout, Problem, TableName, spec::RecordSpec};
 use outbox_postgres::{Error, Lsn};
 
 use super::{
@@ -20,6 +20,9 @@ pub enum Fed {
     Taken,
     /// Taken, and the server waits for a status.
     Ping,
+    /// Taken. The server describes a table anew after any change to its publication, so the fingerprint
+    /// must be compared before more is fed. Otherwise later events would overtake those that were left out.
+    Described,
     /// To be fed again after a report or a lookup.
     AwaitsKafka,
     /// To be fed again when the standbys have moved on.
@@ -34,6 +37,8 @@ struct Transaction {
 
 pub struct Decoder {
     record: RecordSpec,
+    /// The backlog of a table that has since been replaced still comes under this name.
+    table: TableName,
     /// The OIDs of the table and its partitions. An adopted publication may carry other tables.
     relations: HashSet<u32>,
     mappers: HashMap<u32, Result<Mapper, Problem>>,
@@ -48,9 +53,14 @@ pub struct Decoder {
 }
 
 impl Decoder {
-    pub fn new(record: RecordSpec, relations: impl IntoIterator<Item = u32>) -> Self {
+    pub fn new(
+        record: RecordSpec,
+        table: TableName,
+        relations: impl IntoIterator<Item = u32>,
+    ) -> Self {
         Self {
             record,
+            table,
             relations: relations.into_iter().collect(),
             mappers: HashMap::new(),
             bytea_types: [BYTEA].into(),
@@ -91,14 +101,22 @@ impl Decoder {
                 self.pass(end, dispatcher);
             }
             Message::Type { oid, is_bytea: true } => drop(self.bytea_types.insert(oid)),
-            Message::Relation { oid, columns } if self.relations.contains(&oid) => {
+            Message::Relation { oid, name, columns } => {
+                let is_named = name == (self.table.schema.as_str(), self.table.name.as_str());
+                if !is_named && !self.relations.contains(&oid) {
+                    self.mappers.remove(&oid);
+                    return Ok(Fed::Taken);
+                }
                 let is_bytea = |(name, kind)| (name, self.bytea_types.contains(&kind));
                 let columns: Vec<_> = columns.into_iter().map(is_bytea).collect();
                 let has_column = |name: &str| columns.iter().any(|(found, _)| *found == name);
                 let layout = Layout::resolve(&self.record, has_column)?;
                 self.mappers.insert(oid, Mapper::new(&layout, &columns));
+                return Ok(Fed::Described);
             }
-            Message::Insert { relation, tuple } if self.relations.contains(&relation) => {
+            Message::Insert { relation, tuple }
+                if self.relations.contains(&relation) || self.mappers.contains_key(&relation) =>
+            {
                 let (open, mapper) =
                     (self.transaction.as_mut().zip(self.mappers.get_mut(&relation)))
                         .ok_or_else(|| Error::protocol("an insert out of turn"))?;

@@ -37,6 +37,8 @@ pub struct Dispatcher {
     wanted: Option<String>,
     /// Since when an acknowledgement has been due.
     due_since: Option<Instant>,
+    /// Since when the oldest outstanding record has been the oldest.
+    oldest_since: Option<Instant>,
     suspects: Option<(Position, Position)>,
     /// Names the outstanding record, if it went singly.
     alone: Option<String>,
@@ -48,6 +50,9 @@ pub struct Dispatcher {
 impl Dispatcher {
     /// When records wait and none is acknowledged for this long, the source is let go of.
     pub const STALL: Duration = Duration::from_secs(5);
+
+    /// The same for one record, however many of other partitions are acknowledged.
+    const STALL_OF_ONE: Duration = Duration::from_secs(15);
 
     /// Gives false if the record must be offered again after a report or a lookup.
     pub fn offer(
@@ -72,6 +77,7 @@ impl Dispatcher {
         self.ledger.push(position, route, record.size());
         self.routes.sent(route, record.key.is_some(), now);
         self.due_since.get_or_insert(now);
+        self.oldest_since.get_or_insert(now);
         if let Err(refusal) = sink.send(ticket, route.partition, record) {
             self.report(ticket, Err(refusal), now);
         }
@@ -87,8 +93,12 @@ impl Dispatcher {
         let Some(route) = self.ledger.route(ticket) else { return };
         let Err(Refusal { reason, text }) = outcome else {
             self.routes.acknowledged(route, now);
+            let was_oldest = ticket == self.ledger.first_ticket();
             self.ledger.acknowledge(ticket);
             self.due_since = (!self.ledger.is_empty()).then_some(now);
+            if was_oldest {
+                self.oldest_since = self.due_since;
+            }
             self.count += 1;
             return;
         };
@@ -119,7 +129,7 @@ impl Dispatcher {
 
     /// When Kafka will count as stalled, if it acknowledges nothing until then.
     pub fn stalls_at(&self) -> Option<Instant> {
-        self.due_since.map(|since| since + Self::STALL)
+        Some((self.due_since? + Self::STALL).min(self.oldest_since? + Self::STALL_OF_ONE))
     }
 
     /// Forgets all about the last producer, except which events to send singly.

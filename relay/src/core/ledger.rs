@@ -48,6 +48,10 @@ impl Ledger {
         self.is_empty() || (self.bytes + bytes <= MAX_BYTES && self.entries.len() < MAX_RECORDS)
     }
 
+    pub fn first_ticket(&self) -> usize {
+        self.first_ticket
+    }
+
     pub fn next_ticket(&self) -> usize {
         self.first_ticket.wrapping_add(self.entries.len())
     }

@@ -10,6 +10,10 @@ use super::pgoutput::{self, Encoding};
 
 /// Kafka's limit on the name of a topic.
 const MAX_TOPIC_BYTES: usize = 249;
+/// Each header takes this much memory beside its text, here and in the producer.
+const HEADER_BYTES: usize = 64;
+/// A larger object of short members would take many times its size.
+const MAX_HEADERS_COLUMN_BYTES: usize = 256 << 10;
 
 pub struct Record<'a> {
     pub topic: &'a str,
@@ -29,7 +33,8 @@ impl Record<'_> {
     pub fn size(&self) -> usize {
         let fields =
             [Some(self.id), self.key, self.value].map(|field| field.map_or(0, <[u8]>::len));
-        fields.iter().sum::<usize>() + self.headers.names.len() + self.headers.values.len()
+        let Headers { names, values, spans } = self.headers;
+        fields.iter().sum::<usize>() + names.len() + values.len() + spans.len() * HEADER_BYTES
     }
 }
 
@@ -164,6 +169,10 @@ impl Mapper {
             }
         }
         if let Some(json) = self.headers_column.and_then(|source| row.value(source, decoded)) {
+            if json.len() > MAX_HEADERS_COLUMN_BYTES {
+                let limit = MAX_HEADERS_COLUMN_BYTES >> 10;
+                return Err(bad(&format!("has more than {limit} KiB in record.headersColumn")));
+            }
             headers
                 .extend(json)
                 .ok_or_else(|| bad("has no JSON object in record.headersColumn"))?;
@@ -327,7 +336,14 @@ mod tests {
 
     #[test]
     fn a_bad_event_names_itself() {
+        let large = format!(r#"{{"a": "{}"}}"#, "x".repeat(MAX_HEADERS_COLUMN_BYTES));
         for (id, kind, headers, cause) in [
+            (
+                Some("7"),
+                Some("order"),
+                Some(&*large),
+                r#"the event with id "7" has more than 256 KiB"#,
+            ),
             (None, Some("order"), None, "event 3 has no id"),
             (Some("7"), None, None, r#"the event with id "7" has no topic"#),
             (Some("7"), Some("a b"), None, r#"the event with id "7" would go to "events.a b""#),

@@ -30,6 +30,8 @@ pub enum Message<'a> {
     /// Each column with the OID of its type.
     Relation {
         oid: u32,
+        /// Its schema and name at the time of the change.
+        name: (&'a str, &'a str),
         columns: Vec<(&'a str, u32)>,
     },
     Insert {
@@ -68,13 +70,13 @@ fn read(mut data: &[u8]) -> Option<Message<'_>> {
         },
         b'R' => {
             let oid = data.try_get_u32().ok()?;
-            let (_schema, _name, _identity) = (text(data)?, text(data)?, skip(data, 1)?);
+            let (name, _identity) = ((text(data)?, text(data)?), skip(data, 1)?);
             let columns = (0..data.try_get_u16().ok()?).map(|_| {
                 skip(data, 1)?;
                 let column = (text(data)?, data.try_get_u32().ok()?);
                 skip(data, 4).map(|()| column)
             });
-            Message::Relation { oid, columns: columns.collect::<Option<_>>()? }
+            Message::Relation { oid, name, columns: columns.collect::<Option<_>>()? }
         }
         b'I' => {
             let relation = data.try_get_u32().ok()?;
@@ -186,7 +188,10 @@ mod tests {
     fn a_message_cut_anywhere_is_refused_or_read_and_never_panics() {
         let relation = write::relation(7, &["id", "payload"]);
         let columns = vec![("id", 25), ("payload", 25)];
-        assert_eq!(parse(&relation).unwrap(), Message::Relation { oid: 7, columns });
+        assert_eq!(
+            parse(&relation).unwrap(),
+            Message::Relation { oid: 7, name: ("s", "t"), columns }
+        );
         for end in 0..relation.len() {
             assert!(parse(&relation[..end]).is_err(), "{end}");
         }

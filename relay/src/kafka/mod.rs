@@ -79,7 +79,7 @@ impl Outlet {
                 }
             }
             () = sleep_until(stalls_at.unwrap_or(probe_at).into()), if stalls_at.is_some() => {
-                return Err(self.producer.unreachable("no record was acknowledged for 5 s"));
+                return Err(self.producer.unreachable("records wait to be acknowledged"));
             }
             () = sleep_until(probe_at.into()), if probes => {}
         }

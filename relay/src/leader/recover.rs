@@ -6,24 +6,54 @@ use std::{
     time::{Duration, Instant},
 };
 
-use outbox_crds::{Layout, Problem, Reason, status::Activity};
+use outbox_crds::{Layout, Problem, Reason, SlotName, status::Activity};
 use outbox_postgres::{
     Error, Lsn, Reread, Snapshot, SqlState, Wire,
     catalog::{self, Sample, Server, Slot, Standby, Table, Writer},
-    state::{Frontier, Recovery, Rows},
+    state::{Frontier, Recovery, Rows, Sender},
 };
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
 use super::{Term, Tools};
 use crate::{
-    core::{Mapper, Origin, Position, Quorum, course::Facts},
+    core::{
+        Mapper, Origin, Position, Quorum,
+        course::{self, Facts},
+    },
     walsender,
 };
 
 const MAX_PATIENCE: Duration = Duration::from_secs(640);
+/// A try that has sent no more events than this costs little to repeat.
+const FEW_EVENTS: u64 = 1000;
 
 impl Term<'_> {
     pub(super) async fn recover(
+        &self,
+        wire: &mut Wire,
+        rows: Rows,
+        facts: &Facts,
+        tools: &mut Tools,
+    ) -> Result<(), Problem> {
+        tokio::select! {
+            biased;
+            outcome = self.make_good(wire, rows, facts, tools) => outcome,
+            Err(problem) = self.watch_sender() => Err(problem),
+        }
+    }
+
+    /// A new slot and a sort may take any time, so only the server can tell that their connection is dead.
+    async fn watch_sender(&self) -> Result<Infallible, Problem> {
+        loop {
+            sleep(Duration::from_secs(5)).await;
+            if Sender::read(self.session(), self.pipeline).await? == Sender::Gone {
+                let cause = "the server has ended the replication connection";
+                return Err(Problem::new(Reason::DatabaseUnreachable, cause));
+            }
+        }
+    }
+
+    async fn make_good(
         &self,
         wire: &mut Wire,
         rows: Rows,
@@ -50,8 +80,14 @@ impl Term<'_> {
                 .rows = rows;
         })
         .await?;
-        Slot::remove(session, &pipeline.slot).await?;
-        let (start, snapshot) = self.create_slot(wire, &mut tools.patience).await?;
+        let kept = course::kept_slot(&self.progress(), facts);
+        // Beside a slot that is kept, the new one is only there to give its snapshot.
+        let temporary = kept.map(|_| SlotName::temporary(fastrand::u32(..)));
+        if kept.is_none() {
+            Slot::remove(session, &pipeline.slot).await?;
+        }
+        let (start, snapshot) =
+            self.create_slot(wire, temporary.as_ref(), &mut tools.patience).await?;
 
         if rows != Rows::None {
             self.await_quorum(&mut tools.quorum, start).await?;
@@ -65,16 +101,22 @@ impl Term<'_> {
                 frontier,
             };
             tools.reread = true;
+            let count_before = tools.outlet.dispatcher.count;
             let sent = async {
                 self.send_rows(wire, &source, tools).await?;
                 require_unmoved(wire, &facts.sample).await
             };
             if let Err(problem) = sent.await {
-                return Err(self.count_failure(problem));
+                return Err(
+                    self.count_failure(problem, tools.outlet.dispatcher.count - count_before)
+                );
             }
             tools.reread = false;
         }
         wire.run("COMMIT").await?;
+        if let Some(temporary) = &temporary {
+            walsender::drop_slot(wire, temporary).await?;
+        }
         let progress = self.progress();
         if progress.gap.is_some()
             && progress.recovery.as_ref().is_some_and(|recovery| recovery.task.is_none())
@@ -85,17 +127,20 @@ impl Term<'_> {
                 return Ok(());
             }
         }
-        tracing::info!(events = self.recovered.get(), position = %start, "the slot is made");
+        let start = kept.unwrap_or(start);
+        tracing::info!(events = self.recovered.get(), position = %start, "the slot is ready");
         tools.outlet.dispatcher.rewind();
         self.record(|all| all.reset(start, Some(snapshot), &facts.sample, facts.timeline)).await?;
         self.news.notify_one();
         Ok(())
     }
 
-    /// What only a person can mend is tried again for good, at long intervals.
-    fn count_failure(&self, problem: Problem) -> Problem {
-        let waits = problem.reason.stalls()
-            || matches!(problem.reason, Reason::TopicMissing | Reason::DeliveryFailed);
+    /// What only a person can mend is tried again for good, at long intervals, if that repeats little.
+    /// A missing topic is waited for without reading the table.
+    fn count_failure(&self, problem: Problem, sent: u64) -> Problem {
+        let needs_a_person = problem.reason.stalls() || problem.reason == Reason::DeliveryFailed;
+        let waits =
+            problem.reason == Reason::TopicMissing || (needs_a_person && sent <= FEW_EVENTS);
         if let Some(recovery) = &mut self.checkpoints.borrow_mut().progress.recovery {
             recovery.failures += u32::from(!waits);
         }
@@ -105,10 +150,12 @@ impl Term<'_> {
     async fn create_slot(
         &self,
         wire: &mut Wire,
+        temporary: Option<&SlotName>,
         patience: &mut Duration,
     ) -> Result<(Lsn, Snapshot), Problem> {
+        let slot = (temporary.unwrap_or(&self.pipeline.slot), temporary.is_some());
         let made = tokio::select! {
-            made = walsender::create_slot(wire, self.pipeline, self.session().version(), *patience) => made,
+            made = walsender::create_slot(wire, slot, self.session().version(), *patience) => made,
             Err(problem) = self.name_blockers() => return Err(problem),
         };
         match made {
@@ -146,7 +193,20 @@ impl Term<'_> {
                 self.post(Activity::stopped(trouble.detail));
             }
         }
-        Ok(())
+        // The server holds back a stream for these, but not a query.
+        let since = Instant::now();
+        loop {
+            let awaited = catalog::awaited_standbys(self.session(), end).await?;
+            if awaited.is_empty() {
+                return Ok(());
+            } else if since.elapsed() > Duration::from_secs(2) {
+                let cause = format!(
+                    "the table is read once the standbys {awaited:?} of synchronized_standby_slots have caught up"
+                );
+                self.post(Activity::stopped(Problem::new(Reason::WaitingForStandby, cause)));
+            }
+            sleep((since.elapsed() / 4).min(Duration::from_millis(250))).await;
+        }
     }
 
     async fn send_rows(

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use outbox_crds::{Problem, Reason, status::Activity};
 use outbox_postgres::{
     Error, Frame, Lsn, SqlState, Wire,
-    catalog::{self, Standby},
-    state::Frontier,
+    catalog::{self, Sample, Standby},
+    state::{Frontier, Sender},
 };
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
@@ -42,6 +42,14 @@ struct Stream<'a> {
     moved: ((Lsn, u64), Instant),
 }
 
+#[derive(Default)]
+struct Pumped {
+    /// The server asked for a status.
+    pinged: bool,
+    /// It stopped at [`Fed::Described`], and more may be buffered.
+    described: bool,
+}
+
 impl Term<'_> {
     pub(super) async fn stream(
         &self,
@@ -71,7 +79,8 @@ impl Term<'_> {
 
         let relations =
             fingerprint.table().into_iter().chain(fingerprint.partitions().iter().copied());
-        let decoder = Decoder::new(self.pipeline.spec.record.clone(), relations);
+        let decoder =
+            Decoder::new(self.pipeline.spec.record.clone(), self.pipeline.table.clone(), relations);
         let count = tools.outlet.dispatcher.count;
         let mut stream = Stream {
             term: self,
@@ -126,14 +135,21 @@ impl Stream<'_> {
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             let stopping = stop.is_cancelled();
-            let pinged = self.pump(stopping)?;
+            let Pumped { pinged, described } = self.pump(stopping)?;
             self.account();
+            if described {
+                let sample = Sample::read(self.term.session(), self.term.pipeline).await?;
+                self.term.checkpoints.borrow_mut().compare(&sample.fingerprint);
+            }
             if (stopping && !self.decoder.is_mid_transaction())
                 || self.term.checkpoints.borrow().change.is_some()
             {
                 return Ok(());
             }
             self.send_status(pinged, false).await?;
+            if described {
+                continue;
+            }
             // The heartbeat shares this thread.
             tokio::task::yield_now().await;
             let awaits_quorum = matches!(self.held, Some((_, Fed::AwaitsQuorum)));
@@ -151,9 +167,9 @@ impl Stream<'_> {
         }
     }
 
-    /// Feeds the decoder all that has arrived, and gives whether the server asked for a status.
-    fn pump(&mut self, stopping: bool) -> Result<bool, Error> {
-        let (now, mut pinged) = (Instant::now(), false);
+    /// Feeds the decoder what has arrived.
+    fn pump(&mut self, stopping: bool) -> Result<Pumped, Error> {
+        let (now, mut pumped) = (Instant::now(), Pumped::default());
         while !stopping || self.decoder.is_mid_transaction() {
             let frame = match self.held.take() {
                 Some((frame, _)) => {
@@ -175,7 +191,8 @@ impl Stream<'_> {
                         now,
                     )? {
                         Fed::Taken => {}
-                        Fed::Ping => pinged = true,
+                        Fed::Ping => pumped.pinged = true,
+                        Fed::Described => return Ok(Pumped { described: true, ..pumped }),
                         wait => {
                             self.held = Some((frame, wait));
                             break;
@@ -196,7 +213,7 @@ impl Stream<'_> {
                 _ => return Err(std::io::Error::other("the server ended the stream").into()),
             }
         }
-        Ok(pinged)
+        Ok(pumped)
     }
 
     /// Passes on what Kafka has acknowledged.
@@ -238,7 +255,10 @@ impl Stream<'_> {
     async fn tick(&mut self) -> Result<(), Error> {
         self.send_status(true, self.held.is_none()).await?;
         let now = Instant::now();
-        if now - self.heard_at >= SILENT {
+        // Before PostgreSQL 16, a sender says nothing while it passes over the rewrite of a large table.
+        if now - self.heard_at >= SILENT
+            && Sender::read(self.term.session(), self.term.pipeline).await? != Sender::Busy
+        {
             return Err(std::io::Error::other("the replication stream was silent for 20 s").into());
         }
         if self.moved.0 != self.decoder.odometer {
@@ -260,7 +280,7 @@ impl Stream<'_> {
         if still < STILL {
             return Ok(None);
         }
-        let awaited = catalog::awaited_standbys(self.term.session()).await?;
+        let awaited = catalog::awaited_standbys(self.term.session(), Lsn(0)).await?;
         if !awaited.is_empty() {
             let cause = format!(
                 "PostgreSQL waits for the absent standbys {awaited:?} of synchronized_standby_slots"

@@ -115,6 +115,7 @@ async fn a_standby_that_the_server_waits_for_is_named_and_the_relay_does_not_loo
         let mut stage = Stage::new(version, Table::Created).await?;
         let mut standby = stage.standby("standby_b", SlotSync::On).await?;
         stage.postgres.set("synchronized_standby_slots", "standby_b").await?;
+        stage.recover_gaps();
         let relay = stage.stream().await?;
         let sender: i32 = stage.postgres.value(&slot_is("active_pid")).await?;
 
@@ -123,6 +124,13 @@ async fn a_standby_that_the_server_waits_for_is_named_and_the_relay_does_not_loo
         assert_names(&relay.stopped_by(Reason::WaitingForStandby).await?, "standby_b");
         stage.heartbeats(scale(1, 10)).await?;
         assert_eq!(stage.postgres.value::<i32>(&slot_is("active_pid")).await?, sender);
+        assert_eq!(stage.records().await?, []);
+
+        // PostgreSQL would not hold back a recovery.
+        stage.stop(relay).await?;
+        stage.postgres.drop_slot(SLOT).await?;
+        let relay = stage.start()?;
+        assert_names(&relay.stopped_by(Reason::WaitingForStandby).await?, "standby_b");
         assert_eq!(stage.records().await?, []);
 
         standby.start_again().await?;

@@ -155,6 +155,51 @@ async fn a_table_renamed_and_made_again_halts() -> Result<()> {
 }
 
 #[tokio::test]
+async fn either_task_delivers_what_only_the_slot_holds() -> Result<()> {
+    on_each_postgres(async |version| {
+        let stage = Stage::new(version, Table::Own).await?;
+        let mut relay = stage.stream().await?;
+
+        for task in ["accept-gap", "recover"] {
+            stage.stop(relay).await?;
+            let id = stage.outbox.insert(&stage.postgres.client().await?, task).await?;
+            let replace = "ALTER TABLE outbox_events RENAME TO retired;
+                           CREATE TABLE outbox_events (LIKE retired INCLUDING ALL); DROP TABLE retired";
+            stage.migrate(replace).await?;
+
+            relay = stage.start()?;
+            let gap = relay.halted().await?;
+            stage.task(task, &gap).await?;
+            let report = stage.flows(&relay).await?;
+            assert!(report.phantom.contains(&id), "{task} lost {id}: {report:?}");
+        }
+        assert_eq!(stage.postgres.value::<i64>("SELECT count(*) FROM pg_replication_slots").await?, 1);
+        Ok(())
+    })
+    .await
+}
+
+#[tokio::test]
+async fn a_large_recovery_that_keeps_failing_halts() -> Result<()> {
+    let mut stage = Stage::new(NEWEST_POSTGRES, Table::Own).await?;
+    stage.recover_gaps();
+    stage.stop(stage.stream().await?).await?;
+    stage.write_padded(3000, 10_000).await?;
+    let bad = "INSERT INTO outbox_events (id, aggregate_type, aggregate_id, event_type, payload)
+               VALUES (gen_random_uuid(), 'no topic', 'key', 'Created', '{}')";
+    stage.migrate(bad).await?;
+    stage.postgres.drop_slot(SLOT).await?;
+
+    let relay = stage.start()?;
+    let gap = relay.halted().await?;
+    assert_names(&relay.stopped_by(Reason::GapHalted).await?, "failed again and again");
+
+    stage.migrate("DELETE FROM outbox_events WHERE aggregate_type = 'no topic'").await?;
+    stage.task("recover", &gap).await?;
+    stage.flows(&relay).await?.at_least_once()
+}
+
+#[tokio::test]
 async fn a_partition_that_someone_removed_halts_a_recovery() -> Result<()> {
     let mut stage = Stage::new(NEWEST_POSTGRES, Table::Created).await?;
     stage.recover_gaps();

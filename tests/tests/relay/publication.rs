@@ -1,6 +1,7 @@
 //! PostgreSQL says nothing when a changed publication leaves rows out. The relay notices anyway.
 
 use anyhow::Result;
+use outbox_crds::Reason;
 use outbox_tests::*;
 
 use crate::stage::*;
@@ -27,9 +28,33 @@ async fn damage_under_a_streaming_relay_is_repaired_and_its_rows_arrive() -> Res
             stage.delivered().await?;
             stage.flows(&relay).await?.at_least_once()?;
         }
-        Ok(())
+
+        // Mended between two heartbeats. The later events must not overtake those that were left out.
+        stage.migrate(REMOVE_TABLE).await?;
+        stage.write(10).await?;
+        // The relay may have been quicker.
+        let mend = format!("DO $$ BEGIN {ADD_TABLE}; EXCEPTION WHEN duplicate_object OR unique_violation THEN END $$");
+        stage.migrate(&mend).await?;
+        stage.write(10).await?;
+        stage.delivered().await?.at_least_once()
     })
     .await
+}
+
+#[tokio::test]
+async fn rows_of_an_unlogged_partition_arrive_once_it_is_logged() -> Result<()> {
+    let mut stage = Stage::new(NEWEST_POSTGRES, Table::Created).await?;
+    stage.recover_gaps();
+    let relay = stage.stream().await?;
+
+    stage.migrate("ALTER TABLE outbox_events_default SET UNLOGGED").await?;
+    stage.migrate("ALTER TABLE outbox_events ALTER created_at SET DEFAULT '2000-01-01'").await?;
+    stage.write(10).await?;
+    relay.stopped_by(Reason::TableUnsupported).await?;
+    stage.heartbeats(2).await?;
+    stage.migrate("ALTER TABLE outbox_events_default SET LOGGED").await?;
+
+    stage.flows(&relay).await?.at_least_once()
 }
 
 #[tokio::test]

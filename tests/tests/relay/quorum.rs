@@ -111,7 +111,7 @@ async fn postgres_shuts_down_while_events_wait_for_the_quorum() -> Result<()> {
     stage.write_padded(200, 100_000).await?;
     relay.stopped_by(Reason::WaitingForStandby).await?;
 
-    stage.postgres.stop_within(DEADLINE / 2).await?;
+    stage.shut_down().await?;
 
     stage.postgres.start_again().await?;
     standby.start_again().await?;

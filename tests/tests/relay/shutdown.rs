@@ -1,15 +1,10 @@
 //! The relay holds up neither a shutdown of PostgreSQL nor the application's commits.
 
-use std::time::Duration;
-
 use anyhow::Result;
 use outbox_crds::Reason;
 use outbox_tests::*;
 
 use crate::stage::*;
-
-/// Half of `wal_sender_timeout`, after which PostgreSQL would give up on a silent relay anyway.
-const SHUTDOWN: Duration = Duration::from_secs(30);
 
 #[tokio::test]
 async fn postgres_shuts_down_while_the_relay_is_idle() -> Result<()> {
@@ -18,7 +13,7 @@ async fn postgres_shuts_down_while_the_relay_is_idle() -> Result<()> {
         let relay = stage.stream().await?;
         stage.flows(&relay).await?;
 
-        stage.postgres.stop_within(SHUTDOWN).await?;
+        stage.shut_down().await?;
         relay.stopped_by(Reason::DatabaseUnreachable).await?;
         stage.postgres.start_again().await?;
 
@@ -39,7 +34,7 @@ async fn postgres_shuts_down_while_kafka_is_down_and_events_are_in_flight() -> R
             stage.flows(&relay).await?;
             lane.freeze();
             stage.write_padded(count, 100_000).await?;
-            stage.postgres.stop_within(SHUTDOWN).await?;
+            stage.shut_down().await?;
             stage.postgres.start_again().await?;
             lane.cut();
             lane.heal();

@@ -156,6 +156,13 @@ impl Stage {
         self.postgres.until(&slot_is("NOT active")).await
     }
 
+    /// A fast shutdown of PostgreSQL, which must not have had to give up on the relay.
+    pub async fn shut_down(&mut self) -> Result<()> {
+        self.postgres.stop_within(DEADLINE / 2).await?;
+        ensure!(!self.postgres.log().contains("replication timeout"), "the relay held it up");
+        Ok(())
+    }
+
     /// Runs `outbox-relay task`, which must succeed.
     pub async fn task(&self, action: &str, gap: &str) -> Result<()> {
         let finished = Relay::task(&self.manifest, &[action, "--gap", gap]).await?;

@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use outbox_crds::Reason;
 
 use super::*;
@@ -12,6 +14,10 @@ impl Sink for Vec<String> {
     }
 }
 
+fn decoder() -> Decoder {
+    Decoder::new(RecordSpec::default(), TableName::parse("outbox").unwrap(), [TABLE])
+}
+
 /// The core with a producer that only remembers. Tickets count the records sent, from 0.
 struct Rig {
     decoder: Decoder,
@@ -21,14 +27,14 @@ struct Rig {
 
 impl Rig {
     fn new() -> Self {
-        let decoder = Decoder::new(RecordSpec::default(), []);
-        let mut rig = Self { decoder, dispatcher: Dispatcher::default(), sent: Vec::new() };
+        let mut rig =
+            Self { decoder: decoder(), dispatcher: Dispatcher::default(), sent: Vec::new() };
         rig.reconnect();
         rig
     }
 
     fn reconnect(&mut self) {
-        self.decoder = Decoder::new(RecordSpec::default(), [TABLE]);
+        self.decoder = decoder();
         self.dispatcher.start_over();
         self.dispatcher.learn("events.order", 1, Instant::now());
         self.feed(relation(TABLE, &["id", "aggregate_type", "aggregate_id", "payload"]));
@@ -106,4 +112,19 @@ fn a_refused_batch_is_sent_singly_from_where_kafka_stopped_and_names_its_culprit
     let problem = rig.dispatcher.failure().unwrap();
     assert!(problem.reason == Reason::BadEvent && problem.cause.contains(r#"id "c""#), "{problem}");
     assert_eq!(rig.sent, ["a", "b", "c", "d", "b", "c"]);
+}
+
+#[test]
+fn one_record_that_is_never_acknowledged_is_a_stall_whatever_passes_it() {
+    let mut rig = Rig::new();
+    rig.transaction(10, "a");
+    rig.report(0, true);
+    for lsn in [20, 30] {
+        rig.transaction(lsn, "b");
+    }
+    let later = Instant::now() + Duration::from_secs(20);
+    rig.dispatcher.report(2, Ok(()), later);
+    assert!(rig.dispatcher.stalls_at().unwrap() < later);
+    rig.dispatcher.report(1, Ok(()), later);
+    assert_eq!(rig.dispatcher.stalls_at(), None);
 }
