@@ -6,11 +6,7 @@ use outbox_crds::definition;
 use serde_json::Value;
 
 /// Objects that recur, by the names of their fields. Each is described once.
-const SHAPES: [(&str, &[&str]); 4] = [
-    (
-        "Condition",
-        &["lastTransitionTime", "message", "observedGeneration", "reason", "status", "type"],
-    ),
+const SHAPES: [(&str, &[&str]); 3] = [
     ("Secret", &["secretKeyRef"]),
     ("TLS", &["ca", "clientCertificate", "verify"]),
     ("Value", &["secretKeyRef", "value"]),
@@ -74,6 +70,7 @@ impl Page {
                 .unwrap();
             match shape {
                 Some(shape) => drop(self.shapes.insert(shape, element.clone())),
+                None if is_condition(element) => {}
                 None => self.fields(&format!("{prefix}{name}{brackets}."), element),
             }
         }
@@ -89,6 +86,11 @@ fn shape(schema: &Value) -> Option<&'static str> {
     SHAPES.iter().find(|(_, fields)| names == *fields).map(|(name, _)| *name)
 }
 
+/// Kubernetes documents its own type.
+fn is_condition(schema: &Value) -> bool {
+    schema["properties"]["lastTransitionTime"].is_object()
+}
+
 fn kind(schema: &Value) -> String {
     if let Some(name) = shape(schema) {
         return format!("[{name}](#{})", name.to_lowercase());
@@ -100,6 +102,7 @@ fn kind(schema: &Value) -> String {
     let bounds = schema["minimum"].as_f64().zip(schema["maximum"].as_f64());
     match (schema["type"].as_str().unwrap(), bounds) {
         ("array", _) => format!("list of {}", kind(&schema["items"])),
+        _ if is_condition(schema) => "Kubernetes `Condition`".into(),
         ("integer", Some((least, most))) => format!("{least} to {most}"),
         ("string", _) if schema["pattern"].as_str().is_some_and(|p| p.contains("[smhd]")) => {
             "duration".into()
