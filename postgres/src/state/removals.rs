@@ -10,7 +10,7 @@ const RECENT: u32 = 100;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 pub(crate) struct Removals {
-    /// The latest transaction that wrote a removed row.
+    /// The latest transaction that wrote a removed row, be it by the retention of a partition or a parent.
     pub highest: Option<u64>,
     /// The partitions that were dropped, as far as a checkpoint may still list them.
     pub partitions: Vec<u32>,
@@ -23,7 +23,10 @@ impl Removals {
     pub async fn read(session: &Session, pipeline: &Pipeline, table: u32) -> Result<Self> {
         let schema = &pipeline.state_schema;
         let statement = format!(
-            "SELECT highest_removed AS highest, coalesce(partitions, '{{}}') AS partitions,
+            "SELECT (SELECT max(highest_removed) FROM {schema}.removals kin WHERE writer = kin.xmin AND (outbox = {table}
+                    OR outbox IN (SELECT relid::oid::bigint FROM pg_partition_ancestors({table}::oid))
+                    OR {table} IN (SELECT relid::oid::bigint FROM pg_partition_ancestors(outbox::oid)))) AS highest,
+                coalesce(partitions, '{{}}') AS partitions,
                 EXISTS (SELECT FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
                     JOIN pg_attribute ON attrelid = c.oid AND attname = 'highest_removed'
                     WHERE relname = 'removals' AND CASE

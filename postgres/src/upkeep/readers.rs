@@ -12,7 +12,7 @@ use crate::{
 
 #[derive(Clone, Debug, Default, Deserialize)]
 pub(super) struct Readers {
-    /// The live pipelines of our state schema that are on the table.
+    /// The live pipelines of our state schema that are on the table, a partition of it, or a table above it.
     pub pipelines: Vec<Reader>,
     /// The publications that have the table and belong to no live pipeline of our state schema.
     pub strangers: Vec<String>,
@@ -41,14 +41,15 @@ impl Readers {
                 publications AS (SELECT pubname::text FROM pg_publication WHERE puballtables
                     OR oid IN (SELECT prpubid FROM pg_publication_rel JOIN family ON family.oid = prrelid) {by_schema}),
                 live AS (SELECT slot, publication, owner_namespace || '/' || owner_name AS name, snapshot,
-                        fingerprint #> '{{tables,0}}' AS print,
+                        (print ->> 'oid')::oid AS oid,
+                        slot = $3 OR (print ->> 'schema' = $1::name AND print ->> 'name' = $2::name) AS by_name,
                         writer = xmin AND format_version <= {FORMAT_VERSION} AND started
                             AND gap IS NULL AND recovery IS NULL AS settled
-                    FROM {state_schema}.pipelines WHERE NOT released),
-                pipelines AS (SELECT name, CASE WHEN settled AND (print ->> 'oid')::oid = {OID}
+                    FROM {state_schema}.pipelines, LATERAL (SELECT fingerprint #> '{{tables,0}}' AS print) first
+                    WHERE NOT released),
+                pipelines AS (SELECT name, CASE WHEN settled AND (oid = {OID} OR NOT by_name)
                         THEN pg_snapshot_xmin(snapshot)::text::bigint END AS horizon
-                    FROM live WHERE slot = $3 OR (print ->> 'oid')::oid = {OID}
-                        OR (print ->> 'schema' = $1::name AND print ->> 'name' = $2::name)
+                    FROM live WHERE by_name OR oid IN (TABLE family)
                         OR (NOT settled AND publication IN (TABLE publications)))
              SELECT ARRAY(SELECT to_json(pipelines) FROM pipelines ORDER BY name) AS pipelines,
                 ARRAY(TABLE publications EXCEPT SELECT publication FROM live ORDER BY 1) AS strangers",

@@ -185,6 +185,33 @@ async fn a_stopped_pipeline_holds_its_rows_and_once_deleted_halts_if_it_comes_ba
 }
 
 #[tokio::test]
+async fn a_pipeline_on_one_partition_holds_the_retention_of_the_whole_table() -> Result<()> {
+    let mut stage = Stage::new(NEWEST_POSTGRES, Table::Created).await?;
+    stage.stop(stage.stream().await?).await?;
+    let topic = unique("audit");
+    stage.kafka.create_topic(&topic, 1, &[]).await?;
+    let outbox = json!({"table": "outbox_events_default", "create": false});
+    let spec =
+        json!({"outbox": outbox, "record": {"topic": topic}, "delivery": {"onGap": "Recover"}});
+    let audit = stage.sibling("audit", spec);
+    let relay = Relay::start(&audit)?;
+    relay.ready().await?;
+    relay.terminate().await?;
+
+    stage.write_on([-5], 5).await?;
+    stage.spec(json!({"outbox": {"retention": "1d"}}));
+    let relay = stage.stream().await?;
+    says(&relay, Reason::RetentionHeld, "waits for shop/audit to deliver").await?;
+    assert_eq!(stage.rows("outbox_events").await?, 5);
+
+    release(&stage, "outbox_operator").await?;
+    stage.postgres.until("SELECT count(*) = 0 FROM outbox_events").await?;
+    let message = Relay::start(&audit)?.stopped_by(Reason::GapHalted).await?;
+    assert_names(&message, "retention has removed rows");
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_deleted_pipeline_resumes_if_retention_took_only_what_it_had_delivered() -> Result<()> {
     on_each_postgres(async |version| {
         let (stage, audit) = with_stopped_sibling(version, "outbox_operator").await?;
