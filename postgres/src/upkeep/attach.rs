@@ -103,10 +103,22 @@ impl Pass<'_> {
         };
         match self.sight.default() {
             Some(default) if error.is(&SqlState::QUERY_CANCELED) && self.sight.strays => {
+                let (table, old) = (&self.pipeline.table, &default.relation);
+                let new = table.name.with_suffix(&format!("_default_{}", old.oid));
+                let new = TableName { schema: table.schema.clone(), name: new };
+                let identity = self
+                    .sight
+                    .shape
+                    .full_identity
+                    .then(|| format!(" ALTER TABLE {new} REPLICA IDENTITY FULL;"));
+                // Deleting would never catch up, since rows go on arriving while there is no partition for them.
                 failed("the default partition cannot be scanned in the time that inserts may wait")
                     .with_remedy(format!(
-                        "Once its rows are delivered, delete them or let outbox.retention do so, and run VACUUM {}.",
-                        default.relation.name
+                        "Swap it for an empty one, and keep the old one until its rows are delivered. \
+                         As the table's owner, run: BEGIN; SET LOCAL lock_timeout = '80ms'; \
+                         ALTER TABLE {table} DETACH PARTITION {}; CREATE TABLE {new} PARTITION OF {table} DEFAULT;{} COMMIT;",
+                        old.name,
+                        identity.unwrap_or_default()
                     ))
             }
             _ => failed(super::why(error)),

@@ -113,15 +113,20 @@ async fn a_scan_of_the_default_partition_that_does_not_fit_is_given_up_and_expla
         let stage = Stage::bare(version, outbox).await?;
         stage.migrate(&(own_table("outbox_events", "timestamptz") + DEFAULT)).await?;
         stage.write_on([0], 5).await?;
-        slow_down_attaching(&stage, "1.5").await?;
+        let attached = "SELECT count(*) FROM pg_inherits WHERE inhrelid = ''public.outbox_events_default''::regclass";
+        slow_down_attaching(&stage, &format!("1.5 * ({attached})")).await?;
 
         let probe = Probe::start(&stage, &insert(&stage.outbox, [0], 1)).await?;
         let relay = stage.stream().await?;
         let message = says(&relay, Reason::PartitionsBehind, "cannot be scanned").await?;
-        assert_names(&message, r#"VACUUM "public"."outbox_events_default""#);
         assert!(!stage.has(&partition(1)).await?);
         probe.finish().await?;
-        stage.delivered().await?.exactly_once()
+        stage.delivered().await?.exactly_once()?;
+
+        let (_, remedy) = message.split_once("run: ").unwrap();
+        eventually("the remedy gets its lock", DEADLINE, || stage.migrate(remedy)).await?;
+        says(&relay, Reason::PartitionsAhead, &day(8)).await?;
+        stage.delivered_and_removed(5).await?.exactly_once()
     })
     .await
 }
