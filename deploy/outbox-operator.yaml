@@ -1017,6 +1017,48 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              database:
+                description: The database that postgres.uri last led to.
+                nullable: true
+                properties:
+                  name:
+                    description: The name of the database.
+                    type: string
+                  servers:
+                    description: The URI's hosts and ports.
+                    type: string
+                  systemIdentifier:
+                    description: >-
+                      What a primary and its standbys share. Absent if the role may not call
+                      pg_control_system().
+                    nullable: true
+                    type: string
+                required:
+                - name
+                - servers
+                type: object
+              formerDatabase:
+                description: >-
+                  The database that it led to before. If that still exists, the slot was left
+                  there.
+                nullable: true
+                properties:
+                  name:
+                    description: The name of the database.
+                    type: string
+                  servers:
+                    description: The URI's hosts and ports.
+                    type: string
+                  systemIdentifier:
+                    description: >-
+                      What a primary and its standbys share. Absent if the role may not call
+                      pg_control_system().
+                    nullable: true
+                    type: string
+                required:
+                - name
+                - servers
+                type: object
               gap:
                 description: Present while the slot may have missed events.
                 nullable: true
@@ -1340,33 +1382,37 @@ metadata:
     app.kubernetes.io/version: "0.1.0"
 rules:
   - apiGroups: [outbox-operator.io]
-    resources: [outboxpipelines, outboxtasks]
+    resources: [outboxpipelines]
     verbs: [get, list, watch, patch]
   - apiGroups: [outbox-operator.io]
+    resources: [outboxtasks]
+    verbs: [list, watch]
+  - apiGroups: [outbox-operator.io]
     resources: [outboxpipelines/status, outboxtasks/status]
-    verbs: [get, patch, update]
+    verbs: [patch]
   # To set blockOwnerDeletion on what a pipeline owns.
   - apiGroups: [outbox-operator.io]
-    resources: [outboxpipelines/finalizers, outboxtasks/finalizers]
+    resources: [outboxpipelines/finalizers]
     verbs: [update]
   - apiGroups: [""]
     resources: [secrets]
     verbs: [get, list, watch]
   - apiGroups: [""]
     resources: [pods]
-    verbs: [list, watch]
+    verbs: [list]
+  # OwnerReferencesPermissionEnforcement asks for delete when a restored child gets its new owner.
   - apiGroups: [""]
     resources: [configmaps]
-    verbs: [get, list, watch, create, patch, update, delete]
+    verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [apps]
     resources: [deployments]
-    verbs: [get, list, watch, create, patch, update, delete]
+    verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
-    verbs: [get, list, watch, create, patch, update, delete]
+    verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [events.k8s.io]
     resources: [events]
-    verbs: [create, patch]
+    verbs: [create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -1403,7 +1449,7 @@ rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     resourceNames: [outbox-operator]
-    verbs: [get, patch, update]
+    verbs: [get, update]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -1,4 +1,4 @@
-//! A pipeline whose spec has been checked, with its names resolved.
+//! A pipeline with its names resolved and its spec checked.
 
 use std::fmt;
 
@@ -35,6 +35,12 @@ pub struct Pipeline {
 impl Pipeline {
     /// Checks what the API server would, since a manifest may never have met one, and what it cannot.
     pub fn new(resource: &OutboxPipeline) -> Result<Self, Problem> {
+        let pipeline = Self::locate(resource)?;
+        pipeline.check().map(|()| pipeline)
+    }
+
+    /// Resolves the names alone, which is enough to look after the database, and not to run a relay.
+    pub fn locate(resource: &OutboxPipeline) -> Result<Self, Problem> {
         let (meta, spec) = (&resource.metadata, &resource.spec);
         let name = meta.name.clone().filter(|name| !name.is_empty());
         let owner = Owner {
@@ -43,13 +49,6 @@ impl Pipeline {
                 .ok_or_else(|| Problem::new(Reason::InvalidSpec, "metadata.name is missing"))?,
             uid: meta.uid.clone().unwrap_or_default(),
         };
-        Layout::resolve(&spec.record, |_| false)?;
-        Reference::all(spec)?;
-        Reference::postgres(spec)?;
-        spec.kafka.check()?;
-        if !(0..=16).contains(&spec.postgres.standbys.quorum) {
-            return Err(Problem::invalid("postgres.standbys.quorum", "it must be from 0 to 16"));
-        }
         let derived = SlotName::derive(&owner.namespace, &owner.name);
         let postgres = &spec.postgres;
         let at = |field| move |why| Problem::invalid(field, why);
@@ -66,6 +65,19 @@ impl Pipeline {
             owner,
             spec: spec.clone(),
         })
+    }
+
+    /// What [`locate`](Self::locate) leaves unchecked.
+    pub fn check(&self) -> Result<(), Problem> {
+        let spec = &self.spec;
+        Layout::resolve(&spec.record, |_| false)?;
+        Reference::all(spec)?;
+        Reference::postgres(spec)?;
+        spec.kafka.check()?;
+        if !(0..=16).contains(&spec.postgres.standbys.quorum) {
+            return Err(Problem::invalid("postgres.standbys.quorum", "it must be from 0 to 16"));
+        }
+        Ok(())
     }
 
     pub fn on_gap(&self) -> OnGap {

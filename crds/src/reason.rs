@@ -96,7 +96,7 @@ reasons! {
         "Free one, or raise the setting that the message names.";
     SynchronousStandby: Stalls, "The relay would count as a synchronous standby, so commits would wait for Kafka.",
         "Name the real standbys in synchronous_standby_names, in place of * or the relay's name.";
-    DatabaseBusy: Waits, "A statement gave way to the application's locks or load.", "It is tried again.";
+    DatabaseBusy: Waits, "A statement gave way to the application's locks or load, or the operator's connections are all in use.", "It is tried again.";
     DatabaseError: Waits, "PostgreSQL answered with an unexpected error.",
         "It is tried again; if it persists, see the server's log.";
 
@@ -161,12 +161,12 @@ reasons! {
 
     Deleting: Waits, "The pipeline is being deleted, and its relay is draining or stopping.",
         "It should finish within seconds.";
-    UndeliveredEvents: Stalls, "The slot of a pipeline that is being deleted may hold events that Kafka lacks.",
+    UndeliveredEvents: Stalls, "Kafka may lack events of a pipeline that is being deleted.",
         "Get the relay streaming, or set the annotation outbox-operator.io/force-delete=true to give them up.";
     Deleted: Good, "The pipeline is deleted, and left no slot.", "";
     SlotRetained: Waits, "A deleted pipeline left its slot, as deletionPolicy: Retain asks. It keeps WAL.",
         "Apply the pipeline again, or drop the slot with pg_drop_replication_slot.";
-    SlotAbandoned: Waits, "A pipeline was deleted by force, and its slot could not be dropped. It may keep WAL.",
+    SlotAbandoned: Waits, "A pipeline was deleted, or moved to another database, and its slot was not dropped. It may keep WAL.",
         "If the database still exists, drop the slot with pg_drop_replication_slot.";
 
     PipelineMissing: Waits, "A task names a pipeline that does not exist.", "Create the pipeline, or delete the task.";

@@ -21,6 +21,12 @@ pub struct PipelineStatus {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
+    /// The database that postgres.uri last led to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub database: Option<DatabaseStatus>,
+    /// The database that it led to before. If that still exists, the slot was left there.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub former_database: Option<DatabaseStatus>,
     /// The replication slot.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub slot: Option<String>,
@@ -50,6 +56,18 @@ pub struct PipelineStatus {
 /// With no `observedGeneration`, kstatus would take a new resource for a healthy one.
 pub(crate) fn unobserved() -> i64 {
     -1
+}
+
+#[derive(JsonSchema, Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct DatabaseStatus {
+    /// The URI's hosts and ports.
+    pub servers: String,
+    /// The name of the database.
+    pub name: String,
+    /// What a primary and its standbys share. Absent if the role may not call pg_control_system().
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub system_identifier: Option<String>,
 }
 
 #[derive(JsonSchema, Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

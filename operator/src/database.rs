@@ -1,4 +1,4 @@
-//! The operator's connections. Each lasts for one pass, and each server has a limit of its own, so
+//! The operator's connections. Each lasts for one pass, and each list of hosts has a limit of its own, so
 //! many pipelines cannot flood one server, and a slow server holds up no other.
 
 use std::{
@@ -38,7 +38,7 @@ impl Databases {
         let Ok(Ok(turn)) = tokio::time::timeout(QUEUE_TIMEOUT, turn).await else {
             let cause =
                 format!("{servers} has not yet answered for the pipelines ahead of this one");
-            return Err(Problem::new(Reason::DatabaseUnreachable, cause));
+            return Err(Problem::new(Reason::DatabaseBusy, cause));
         };
         Ok(Database { session: target.connect().await?, target, _turn: turn })
     }

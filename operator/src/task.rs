@@ -67,7 +67,7 @@ async fn find_pipeline(
         && name.bytes().all(|b| b.is_ascii_alphanumeric() || b"-.".contains(&b));
     let api = Api::<Guarded>::namespaced(operator.client.clone(), namespace);
     Ok(match if is_name { api.get_opt(name).await? } else { None } {
-        Some(DeserializeGuard(Ok(found))) => Pipeline::new(&found),
+        Some(DeserializeGuard(Ok(found))) => Pipeline::locate(&found),
         Some(_) => Err(Problem::new(Reason::InvalidSpec, format!("{name:?} cannot be read"))),
         None => {
             let cause = format!("there is no OutboxPipeline {name:?} in this namespace");

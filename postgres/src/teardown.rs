@@ -4,31 +4,84 @@ use outbox_crds::{Pipeline, spec::DeletionPolicy};
 
 use crate::{
     Lsn, Result, Session,
-    catalog::{Sample, Slot},
-    state::{self, Lease, Row},
+    catalog::{Fingerprint, Sample, Slot},
+    state::{self, Lease, Progress, Row, Rows},
 };
 
-/// What dropping the slot would cost.
+/// A look into the slot gives up after this many messages.
+const PEEK: i32 = 50_000;
+
+/// What deleting the pipeline now would cost.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Backlog {
-    /// Nothing: all is delivered, or the pipeline has no slot that holds anything.
+    /// Nothing: all is delivered.
     None,
     /// The slot may hold events, which the pipeline would find in the table if it were applied again.
     Rereadable,
     /// The slot may hold events that no re-read is sure to find, for this reason.
     OnlyInSlot(&'static str),
+    /// Kafka may lack events, for this reason, and keeping the slot would save none of them.
+    NotInSlot(&'static str),
 }
 
 /// Whether events committed before `until` may still be waiting. See [`crate::catalog::flushed`].
 pub async fn backlog(session: &Session, pipeline: &Pipeline, until: Lsn) -> Result<Backlog> {
     let row = Row::read(session, pipeline).await?.filter(|row| row.belongs_to(&pipeline.owner));
-    let slot = Slot::read(session, &pipeline.slot).await?.filter(|slot| slot.invalidated.is_none());
-    let Some((Row { progress, .. }, _)) = row.zip(slot) else { return Ok(Backlog::None) };
-    if !progress.started || (progress.delivered >= Some(until) && progress.gap.is_none()) {
+    let Some(row) = row else { return Ok(Backlog::None) };
+    let (progress, now) = (&row.progress, Sample::read(session, pipeline).await?.fingerprint);
+    if !progress.started {
+        let any = format!("EXISTS (SELECT FROM {})", pipeline.table);
+        let owed = now.table().is_some()
+            && row.existing_rows(pipeline) != Ok(Rows::None)
+            && session.value(&any, &[]).await.unwrap_or(true);
+        let why = "the pipeline never sent the rows that it found";
+        return Ok(if owed { Backlog::NotInSlot(why) } else { Backlog::None });
+    }
+    let slot = Slot::read(session, &pipeline.slot).await?;
+    let Some(slot) = slot.filter(|slot| slot.fits && slot.invalidated.is_none()) else {
+        return Ok(Backlog::NotInSlot("the slot was lost"));
+    };
+    let gap = has_gap(progress, &slot, &now);
+    if !gap && progress.delivered >= Some(until) {
         return Ok(Backlog::None);
     }
-    let now = Sample::read(session, pipeline).await?.fingerprint;
+    // With no relay, `delivered` stands still while the WAL goes on, whether or not there are events in it.
+    if slot.active_pid.is_none() {
+        let (from, table) = (progress.delivered.unwrap_or_default(), now.table().filter(|_| !gap));
+        if is_spent(session, pipeline, from, until, table).await.unwrap_or(false) {
+            return Ok(if gap { Backlog::NotInSlot("a gap is open") } else { Backlog::None });
+        }
+    }
     Ok(progress.doubt(pipeline, &now).map_or(Backlog::Rereadable, Backlog::OnlyInSlot))
+}
+
+/// Counts a gap that no relay has been there to record.
+fn has_gap(progress: &Progress, slot: &Slot, now: &Fingerprint) -> bool {
+    progress.gap.is_some()
+        || progress.recovery.is_some()
+        || slot.confirmed > progress.delivered
+        || progress.fingerprint.as_ref().is_some_and(|then| now.change_since(then).is_some())
+}
+
+/// Whether the slot is sure to hold no insert, into `table` or else any, committed from `from` to `until`.
+async fn is_spent(
+    session: &Session,
+    pipeline: &Pipeline,
+    from: Lsn,
+    until: Lsn,
+    table: Option<u32>,
+) -> Result<bool> {
+    // An Insert message begins with `I` and the table's OID.
+    let insert = table.map_or("49".into(), |oid| format!("49{oid:08x}"));
+    let expression = format!(
+        "SELECT coalesce(sum(messages) < {PEEK} AND NOT bool_or(inserts AND ends > '{from}'), true)
+         FROM (SELECT count(*) AS messages, max(lsn) AS ends,
+                   bool_or(starts_with(encode(substr(data, 1, 5), 'hex'), '{insert}')) AS inserts
+               FROM pg_logical_slot_peek_binary_changes($1, '{until}', {PEEK},
+                   'proto_version', '1', 'publication_names', $2::text)
+               GROUP BY xid::text) transactions"
+    );
+    session.value(&expression, &[&pipeline.slot.as_str(), &pipeline.publication.to_string()]).await
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,11 +93,23 @@ pub enum Outcome {
     Retained {
         slot_left: bool,
     },
+    /// A slot of the pipeline's name stays, and no pipeline is known to own it.
+    SlotUnowned,
 }
 
 /// Releases the row, ends the relay's connections, and drops what the deletion policy says.
 /// It can be repeated after any failure.
 pub async fn release(session: &Session, pipeline: &Pipeline) -> Result<Outcome> {
+    let outcome = release_ours(session, pipeline).await?;
+    if outcome == (Outcome::Retained { slot_left: true }) {
+        return Ok(outcome);
+    }
+    let owned = Row::read(session, pipeline).await?.is_some_and(|row| !row.released);
+    let stays = Slot::read(session, &pipeline.slot).await?.is_some();
+    Ok(if stays && !owned { Outcome::SlotUnowned } else { outcome })
+}
+
+async fn release_ours(session: &Session, pipeline: &Pipeline) -> Result<Outcome> {
     let is_ours = |row: &Row| row.was_claimed_by(&pipeline.owner);
     if !Row::read(session, pipeline).await?.is_some_and(|row| is_ours(&row)) {
         return Ok(Outcome::NotOurs);

@@ -989,6 +989,48 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              database:
+                description: The database that postgres.uri last led to.
+                nullable: true
+                properties:
+                  name:
+                    description: The name of the database.
+                    type: string
+                  servers:
+                    description: The URI's hosts and ports.
+                    type: string
+                  systemIdentifier:
+                    description: >-
+                      What a primary and its standbys share. Absent if the role may not call
+                      pg_control_system().
+                    nullable: true
+                    type: string
+                required:
+                - name
+                - servers
+                type: object
+              formerDatabase:
+                description: >-
+                  The database that it led to before. If that still exists, the slot was left
+                  there.
+                nullable: true
+                properties:
+                  name:
+                    description: The name of the database.
+                    type: string
+                  servers:
+                    description: The URI's hosts and ports.
+                    type: string
+                  systemIdentifier:
+                    description: >-
+                      What a primary and its standbys share. Absent if the role may not call
+                      pg_control_system().
+                    nullable: true
+                    type: string
+                required:
+                - name
+                - servers
+                type: object
               gap:
                 description: Present while the slot may have missed events.
                 nullable: true

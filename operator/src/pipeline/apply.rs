@@ -17,9 +17,11 @@ use serde_json::Value;
 
 use super::children::{self, Children, PIPELINE_LABEL};
 
-/// For each kind, a hash of what was applied and the resource version that came of it.
+/// For each kind, a hash of what was applied and the resource version or the refusal that came of it.
 #[derive(Default)]
-pub struct Applied(HashMap<String, (String, Option<String>)>);
+pub struct Applied(HashMap<String, (String, Answer)>);
+
+type Answer = Result<Option<String>, Problem>;
 
 enum Failure {
     Refused(Problem),
@@ -64,8 +66,8 @@ impl Applied {
         let hash = revision(&desired.to_string());
         let last = self.0.remove(&kind).filter(|(applied, _)| *applied == hash);
         let api = Api::<K>::namespaced(client.clone(), &owner.namespace);
-        let version = match last.map(|(_, version)| version) {
-            Some(version) if trust => version,
+        let answer = match last.map(|(_, answer)| answer) {
+            Some(answer) if trust => answer,
             last => match api.get_metadata_opt(&name).await.map_err(Failure::Passing)? {
                 Some(found) if !is_child(&found, owner) => {
                     let cause = format!("the {kind} {name} exists, and is not this pipeline's");
@@ -73,27 +75,32 @@ impl Applied {
                     let problem = Problem::new(Reason::RelayRejected, cause).with_remedy(remedy);
                     return Err(Failure::Refused(problem));
                 }
-                Some(found) if last == Some(found.resource_version()) => found.resource_version(),
+                Some(found) if last == Some(Ok(found.resource_version())) => {
+                    Ok(found.resource_version())
+                }
                 _ => {
                     let parameters = PatchParams::apply(crate::NAME).force();
                     let stored = api.patch(&name, &parameters, &Patch::Apply(desired)).await;
-                    stored.map_err(|error| classify(error, &kind, &name))?.resource_version()
+                    match stored {
+                        Ok(stored) => Ok(stored.resource_version()),
+                        Err(error) => Err(refusal(error, &kind, &name).map_err(Failure::Passing)?),
+                    }
                 }
             },
         };
-        self.0.insert(kind, (hash, version));
-        Ok(())
+        self.0.insert(kind, (hash, answer.clone()));
+        answer.map(drop).map_err(Failure::Refused)
     }
 }
 
-fn classify(error: kube::Error, kind: &str, name: &str) -> Failure {
+fn refusal(error: kube::Error, kind: &str, name: &str) -> kube::Result<Problem> {
     match error {
         // Server-side apply answers an unknown field with 500.
         kube::Error::Api(status) if [400, 403, 422, 500].contains(&status.code) => {
             let cause = format!("Kubernetes refused the {kind} {name}: {}", status.message);
-            Failure::Refused(Problem::new(Reason::RelayRejected, cause))
+            Ok(Problem::new(Reason::RelayRejected, cause))
         }
-        error => Failure::Passing(error),
+        error => Err(error),
     }
 }
 

@@ -14,6 +14,7 @@ pub const PIPELINE_LABEL: &str = "outbox-operator.io/pipeline";
 pub const PORT: u16 = 8080;
 
 const SUFFIX: &str = "-relay";
+const MANIFEST_ANNOTATION: &str = "outbox-operator.io/manifest";
 const MANIFEST_DIRECTORY: &str = "/etc/outbox/manifest";
 const MANIFEST_FILE: &str = "pipeline.yaml";
 const SECRETS_DIRECTORY: &str = "/etc/outbox/secrets";
@@ -93,6 +94,7 @@ impl Children {
                 "metadata": metadata,
                 "spec": {
                     "replicas": if spec.suspend { 0 } else { spec.relay.replicas },
+                    "paused": false,
                     "revisionHistoryLimit": 1,
                     // The relays that work stay until others have reached the database.
                     "strategy": {
@@ -137,13 +139,16 @@ fn pod(pipeline: &Pipeline, image: &Image) -> Value {
     all_labels.extend(labels(owner));
     let mut annotations = relay.pod_annotations.clone().unwrap_or_default();
     annotations.insert("outbox-operator.io/revision".into(), revision(&manifest(pipeline)));
+    // Each Pod carries its own, or a container that restarts would run a spec meant for other Pods.
+    annotations.insert(MANIFEST_ANNOTATION.into(), manifest(pipeline));
+    let from = json!({"apiVersion": "v1", "fieldPath": format!("metadata.annotations['{MANIFEST_ANNOTATION}']")});
     let mut spec = json!({
         "automountServiceAccountToken": false,
         "enableServiceLinks": false,
         "securityContext": {"runAsNonRoot": true, "seccompProfile": {"type": "RuntimeDefault"}},
         "containers": [container(pipeline, image)],
         "volumes": [
-            {"name": "manifest", "configMap": {"name": name(&owner.name)}},
+            {"name": "manifest", "downwardAPI": {"items": [{"path": MANIFEST_FILE, "fieldRef": from}]}},
             {"name": "secrets", "projected": {"sources": projections(pipeline)}},
         ],
         "topologySpreadConstraints": [{

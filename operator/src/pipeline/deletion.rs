@@ -33,7 +33,7 @@ impl Pass<'_> {
         let (client, owner) = (&self.operator.client, &pipeline.owner);
         let waiting = |problem| Findings::blind(Some(pipeline), problem);
         let sources = self.memory.last_complete.clone();
-        let database = match self.operator.databases.connect(pipeline, &sources).await {
+        let database = match self.connect(pipeline, &sources).await {
             Ok(database) => database,
             Err(problem) => return self.blocked(Some(pipeline), problem).await,
         };
@@ -77,7 +77,11 @@ impl Pass<'_> {
             Some(name) => format!("the slot {name}"),
             None => "the pipeline's slot".into(),
         };
-        if self.is_forced() && problem.reason != Reason::DatabaseBusy {
+        // The database answers, so the slot can still be dropped.
+        if problem.reason == Reason::DatabaseBusy {
+            return Ok(Some(Findings::blind(pipeline, problem)));
+        }
+        if self.is_forced() {
             let cause = format!("{slot} was not dropped, and may keep WAL: {}", problem.cause);
             return self.finish(Problem::new(Reason::SlotAbandoned, cause)).await;
         }
@@ -107,7 +111,8 @@ impl Pass<'_> {
         let sources = self.memory.sources.clone();
         if collecting {
             self.memory.applied = apply::Applied::default();
-        } else if sources.require_for_relay(&pipeline.spec).is_ok() {
+        } else if pipeline.check().and_then(|()| sources.require_for_relay(&pipeline.spec)).is_ok()
+        {
             // A namespace that is being deleted refuses, and the wait that follows names the way out.
             self.deploy(pipeline, &sources).await?.ok();
         }
@@ -149,6 +154,10 @@ fn judge(
         _ if may_drain => {
             Drain::Wait(Problem::new(Reason::Deleting, "the relay is delivering the last events"))
         }
+        Backlog::NotInSlot(why) => Drain::Over(Some(undelivered(
+            format!("Kafka may lack events of {}, because {why}", pipeline.table),
+            "To send what the table holds, apply the pipeline again, and run a recover task if it halts.",
+        ))),
         _ if pipeline.spec.deletion_policy == DeletionPolicy::Retain => Drain::Over(None),
         Backlog::Rereadable => Drain::Over(Some(undelivered(
             format!(
@@ -188,6 +197,14 @@ fn farewell(pipeline: &Pipeline, outcome: Outcome) -> Problem {
         Outcome::Retained { slot_left: true } => {
             (Reason::SlotRetained, format!("the slot {slot} is left behind, and keeps WAL"))
         }
+        Outcome::SlotUnowned => {
+            let cause = format!(
+                "the slot {slot} stays and keeps WAL, since nothing shows it to be this pipeline's"
+            );
+            return Problem::new(Reason::SlotAbandoned, cause).with_remedy(
+                "Unless something else reads it, drop it with pg_drop_replication_slot.",
+            );
+        }
     };
     Problem::new(reason, cause)
 }
@@ -220,5 +237,9 @@ mod tests {
         assert_eq!(outcome(json!({}), only, late, false), Err(UndeliveredEvents));
         assert_eq!(outcome(json!({}), only, early, true), warned);
         assert_eq!(outcome(json!({"deletionPolicy": "Retain"}), only, late, false), Ok(None));
+        for policy in ["Delete", "Retain"] {
+            let lost = Backlog::NotInSlot("why");
+            assert_eq!(outcome(json!({"deletionPolicy": policy}), lost, late, false), warned);
+        }
     }
 }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use kube::{Client, api::ObjectMeta};
-use outbox_crds::Pipeline;
+use outbox_crds::{Pipeline, status::DatabaseStatus};
 use outbox_postgres::Lsn;
 
 use super::apply::Applied;
@@ -29,6 +29,9 @@ pub struct Memory {
     /// The last that sufficed to connect. A Secret is often deleted along with its pipeline.
     pub last_complete: Arc<Sources>,
     pub applied: Applied,
+    /// These two are ahead of status until that is written.
+    pub database: Option<DatabaseStatus>,
+    pub former_database: Option<DatabaseStatus>,
     /// In a deletion: the position up to which the relay is to deliver.
     pub drain_to: Option<Lsn>,
     /// In a deletion: when the relay was told to stop.

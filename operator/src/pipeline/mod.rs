@@ -9,6 +9,7 @@ mod deletion;
 #[cfg(test)]
 mod fixtures;
 mod memory;
+mod moves;
 mod relays;
 mod status;
 
@@ -66,6 +67,8 @@ impl Pass<'_> {
             return Ok(Action::requeue(pass::PERIOD));
         }
         let pipeline = match &self.resource.0 {
+            // A mistake in what only the relay uses must stop neither upkeep nor deletion.
+            Ok(resource) if self.has_finalizer() => Pipeline::locate(resource),
             Ok(resource) => Pipeline::new(resource),
             Err(object) => Err(Problem::new(Reason::InvalidSpec, &object.error)),
         };
@@ -95,9 +98,10 @@ impl Pass<'_> {
         let sources = self.memory.sources.clone();
         let mut findings = Findings::new(Some(pipeline), survey);
         findings.revision = manifest::revision(&children::manifest(pipeline));
-        findings.hindrance = sources.require_for_relay(&pipeline.spec).err();
+        findings.hindrance =
+            pipeline.check().and_then(|()| sources.require_for_relay(&pipeline.spec)).err();
         if self.has_finalizer() {
-            // Pods that lack a Secret could not start, so the ones that run are left alone.
+            // Pods that lack a Secret or a valid spec could not start, so the ones that run are left alone.
             if findings.hindrance.is_none() || pipeline.spec.suspend {
                 findings.hindrance = self.deploy(pipeline, &sources).await?.err();
             }
@@ -109,7 +113,8 @@ impl Pass<'_> {
     }
 
     async fn survey(&mut self, pipeline: &Pipeline) -> kube::Result<Result<Survey, Problem>> {
-        let database = match self.operator.databases.connect(pipeline, &self.memory.sources).await {
+        let sources = self.memory.sources.clone();
+        let database = match self.connect(pipeline, &sources).await {
             Ok(database) => database,
             Err(problem) => return Ok(Err(problem)),
         };
@@ -144,7 +149,11 @@ impl Pass<'_> {
                 return Ok(Action::await_change());
             }
         };
-        let (status, notices) = status::conclude(resource, findings, Timestamp::now());
+        let (mut status, notices) = status::conclude(resource, findings, Timestamp::now());
+        if self.has_finalizer() {
+            status.database = self.memory.database.clone().or(status.database);
+            status.former_database = self.memory.former_database.clone().or(status.former_database);
+        }
         if resource.status.as_ref() != Some(&status) {
             pass::write_status(&self.api, resource, &status).await?;
             self.memory.note_change();

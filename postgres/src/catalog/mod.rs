@@ -1,5 +1,6 @@
 //! What PostgreSQL says of itself. Nothing here changes anything.
 
+mod identity;
 mod publication;
 mod sample;
 mod server;
@@ -7,6 +8,7 @@ mod slot;
 mod standbys;
 mod table;
 
+pub use identity::identify;
 pub(crate) use publication::Publication;
 pub use sample::{Fingerprint, Sample, flushed};
 pub use server::{Server, Writer};

@@ -88,10 +88,15 @@ impl Namespace {
 
     /// Ends a Pod's first container with SIGKILL, which no request to Kubernetes does.
     pub async fn kill(&self, pod: &str) -> Result<()> {
+        self.signal(pod, "SIGKILL").await
+    }
+
+    /// Sends a signal to a Pod's first container.
+    pub async fn signal(&self, pod: &str, signal: &str) -> Result<()> {
         let pod = self.get(&format!("pod/{pod}")).await?;
         let id = pod["status"]["containerStatuses"][0]["containerID"].as_str();
         let id = id.and_then(|id| id.strip_prefix("containerd://")).context("it does not run")?;
-        let kill = ["--namespace=k8s.io", "tasks", "kill", "--signal=SIGKILL", id];
+        let kill = ["--namespace=k8s.io", "tasks", "kill", "--signal", signal, id];
         run(Command::new("ctr").args(kill)).await.map(drop)
     }
 

@@ -35,6 +35,8 @@ async fn roles_reach_only_as_far_as_asked_and_an_uninstall_keeps_pipelines() -> 
         ("create leases --namespace=kube-system", false),
         ("patch secrets --namespace=outbox-system", false),
         ("delete outboxpipelines --namespace=default", false),
+        ("patch outboxtasks --namespace=default", false),
+        ("update deployments --namespace=default", false),
         ("create pods --subresource=exec --namespace=default", false),
     ] {
         may(&cluster, OPERATOR, request, expected).await?;

@@ -7,7 +7,7 @@ use outbox_crds::{Reason, status::Kind};
 use outbox_tests::{Cluster, DEADLINE, Postgres, Process, Proxy, Scratch, eventually, tools};
 use serde_json::{Value, json};
 
-use crate::shop::{PIPELINE, Shop, assert_names};
+use crate::shop::{PIPELINE, Shop, assert_names, items};
 
 const CRD: &str = "crd/outboxpipelines.outbox-operator.io";
 const SPEC: &str = "/spec/versions/0/schema/openAPIV3Schema/properties/spec/properties";
@@ -88,6 +88,16 @@ async fn delivery_survives_an_upgrade_an_uninstall_and_a_cluster_rebuilt_from_gi
     let first = lease_holder(&shop.cluster, None).await?;
     shop.cluster.kubectl(&["delete", "pod", &first, "--namespace", Cluster::SYSTEM]).await?;
     lease_holder(&shop.cluster, Some(&first)).await?;
+
+    // The upgrade replaces the operator's Pods and brings the CRD its field back.
+    shop.cluster.install(json!({"replicas": 1, "podLabels": {"release": "next"}})).await?;
+    writers.commit_more(20).await?;
+    assert_eq!(shop.pods(1).await?, pods);
+    shop.stream(json!({"relay": {"podLabels": {"new": "field"}}})).await?;
+    let replaced =
+        |list: &Value| matches!(items(list), [pod] if pod["metadata"]["labels"]["new"] == "field");
+    shop.namespace.until("pods", "the new field is in force", replaced).await?;
+    let pods = shop.pods(1).await?;
     shop.cluster.uninstall().await?;
     writers.stop().await?;
     shop.flows().await?.exactly_once()?;
@@ -101,11 +111,7 @@ async fn delivery_survives_an_upgrade_an_uninstall_and_a_cluster_rebuilt_from_gi
     let earlier = shop.cluster.requests()?.len();
     let namespaces = [shop.namespace.name(), "default"];
     shop.cluster.install(json!({"replicas": 1, "watchNamespaces": namespaces})).await?;
-    shop.stream(json!({"relay": {"podLabels": {"new": "field"}}})).await?;
-    assert_names(
-        &shop.kubectl("get pods --selector=new=field --output=name").await?,
-        "orders-relay",
-    );
+    shop.stream(json!({})).await?;
     shop.flows().await?.exactly_once()?;
     for request in &shop.cluster.requests()?[earlier..] {
         let refused = request["responseStatus"]["code"] == 403;

@@ -95,7 +95,7 @@ async fn events_that_only_the_slot_holds_block_it_until_they_are_given_up() -> R
 #[tokio::test]
 async fn deleting_the_namespace_drops_the_slot() -> Result<()> {
     let mut shop = Shop::new().await?;
-    shop.stream(json!({})).await?;
+    shop.stream(json!({"delivery": {"onGap": "Halt"}})).await?;
     shop.kubectl(&format!("delete namespace/{} --wait=false", shop.namespace.name())).await?;
     shop.gone().await?;
     assert_eq!(shop.leftovers().await?, [0, 0]);

@@ -34,6 +34,14 @@ async fn the_smallest_pipeline_delivers_and_its_deletion_leaves_only_the_table()
     shop.write(8).await?;
     shop.stream(json!({"relay": {"replicas": 1}})).await?;
     shop.flows().await?.at_least_once()?;
+
+    // With the slot lost there is nothing to wait for, but something to say.
+    shop.apply(json!({"suspend": true})).await?;
+    shop.pods(0).await?;
+    shop.postgres.drop_slot(&shop.status("slot").await?).await?;
+    shop.write(8).await?;
+    shop.kubectl(&format!("delete {PIPELINE} --timeout=1m")).await?;
+    assert_names(&shop.namespace.events(Reason::UndeliveredEvents).await?.concat(), "was lost");
     shop.audit().await
 }
 

@@ -93,5 +93,18 @@ async fn an_open_transaction_and_a_frozen_database_hold_up_no_other_pipeline() -
     shop.postgres
         .until("SELECT count(*) = 1 FROM pg_stat_activity WHERE backend_type = 'walsender'")
         .await?;
-    shop.flows().await?.exactly_once()
+    shop.flows().await?.exactly_once()?;
+
+    // Led to the other server, it names what it leaves behind.
+    let (first, slot) = (shop.postgres.address(), shop.status("slot").await?);
+    shop.set_uri(&postgres.uri());
+    shop.apply(json!({})).await?;
+    let told = shop.namespace.events(Reason::SlotAbandoned).await?;
+    assert_names(&told[0], first);
+    assert_names(&told[0], slot);
+    let moved = |pipeline: &serde_json::Value| pipeline["status"]["formerDatabase"].is_object();
+    let status = shop.namespace.until(PIPELINE, "it remembers", moved).await?["status"].take();
+    assert_eq!(status["formerDatabase"]["servers"], first.to_string());
+    assert!(status["database"]["systemIdentifier"].is_string(), "{status}");
+    Ok(())
 }

@@ -13,3 +13,4 @@ mod failures;
 mod node;
 mod pods;
 mod shop;
+mod upkeep;

@@ -63,6 +63,7 @@ async fn an_idle_pipeline_and_a_second_apply_cause_no_writes_and_drift_is_mended
     shop.kubectl(&format!("patch configmap/orders-relay --patch={edit}")).await?;
     shop.kubectl("delete pdb/orders-relay").await?;
     shop.kubectl(&format!("scale {RELAY} --replicas=0")).await?;
+    shop.kubectl(&format!("rollout pause {RELAY}")).await?;
     let content = |all: &[Value]| Vec::from_iter(all.iter().map(|c| json!([c["data"], c["spec"]])));
     let mended = || async {
         let now = children(&shop).await?;
@@ -90,17 +91,37 @@ async fn suspending_stops_the_relay_and_says_that_wal_piles_up() -> Result<()> {
     assert_names(&ready.message, "WAL is piling up");
     shop.write(8).await?;
     shop.stream(json!({"suspend": false})).await?;
-    shop.flows().await?.exactly_once()
+    shop.flows().await?.exactly_once()?;
+
+    // The WAL goes on, but holds no event, so nothing is in the way of a deletion.
+    shop.apply(json!({"suspend": true})).await?;
+    shop.pods(0).await?;
+    shop.postgres.execute("CREATE TABLE unrelated AS SELECT 1").await?;
+    shop.kubectl(&format!("delete {PIPELINE} --timeout=1m")).await?;
+    assert_eq!(shop.leftovers().await?, [0, 0]);
+    shop.namespace.events(Reason::Deleted).await?;
+    assert!(!shop.kubectl("events").await?.contains("UndeliveredEvents"));
+    Ok(())
 }
 
 #[tokio::test]
 async fn a_rollout_that_cannot_work_leaves_events_flowing_and_the_next_spec_mends_it() -> Result<()>
 {
     let mut shop = Shop::new().await?;
+    shop.postgres.set("log_connections", "on").await?;
     shop.stream(json!({"delivery": {"onGap": "Halt"}})).await?;
+    let old = shop.pods(1).await?.remove(0);
 
     shop.apply(json!({"relay": {"affinity": {"nodeAfinity": {}}}})).await?;
     assert_names(&shop.reports(Reason::RelayRejected).await?, "nodeAfinity");
+    let attempts = |shop: &Shop| {
+        let mut requests = shop.requests()?;
+        requests.retain(|r| r["verb"] == "patch" && r["objectRef"]["resource"] == "deployments");
+        anyhow::Ok(requests.len())
+    };
+    let earlier = attempts(&shop)?;
+    passes(&shop, 5).await?;
+    assert!(attempts(&shop)? <= earlier + 2, "a refusal is not asked for at every pass");
 
     let nowhere = json!({"affinity": null, "nodeSelector": {"pool": "none"}});
     shop.apply(json!({"relay": nowhere, "record": {"headersColumn": ""}})).await?;
@@ -111,6 +132,19 @@ async fn a_rollout_that_cannot_work_leaves_events_flowing_and_the_next_spec_mend
         .await?;
     shop.reports(Reason::RollingOut).await?;
     shop.flows().await?.exactly_once()?;
+
+    // A container that restarts meanwhile comes back with its Pod's own spec.
+    let report = "SELECT report ->> 'revision' FROM outbox_operator.pipelines";
+    let revision: String = shop.postgres.value(report).await?;
+    let epoch: i64 = shop.postgres.value("SELECT epoch FROM outbox_operator.pipelines").await?;
+    shop.kubectl(&format!("annotate pod/{old} refresh=volumes")).await?;
+    shop.namespace.signal(&old, "SIGTERM").await?;
+    let back = format!(
+        "SELECT epoch > {epoch} AND holder IS NOT NULL AND report IS NOT NULL FROM outbox_operator.pipelines"
+    );
+    shop.postgres.until(&back).await?;
+    shop.flows().await?.exactly_once()?;
+    assert_eq!(shop.postgres.value::<String>(report).await?, revision);
 
     shop.apply(json!({"relay": {"nodeSelector": null, "serviceAccountName": "relay"}})).await?;
     shop.namespace.until(PIPELINE, "it names the account", says("no Pod can be made")).await?;
@@ -157,7 +191,12 @@ async fn the_longest_name_works_and_anothers_object_is_never_overwritten() -> Re
     shop.kubectl("create configmap orders-relay --from-literal=mine=yes").await?;
     shop.apply(json!({})).await?;
     assert_names(&shop.reports(Reason::RelayRejected).await?, "ConfigMap orders-relay");
+    let slot = shop.status("slot").await?;
+    let foreign = format!("SELECT pg_create_logical_replication_slot('{slot}', 'pgoutput')");
+    shop.postgres.execute(&foreign).await?;
     shop.kubectl(&format!("delete {PIPELINE} --timeout=1m")).await?;
+    assert_names(&shop.namespace.events(Reason::SlotAbandoned).await?[0], &slot);
+    assert_eq!(shop.leftovers().await?, [1, 0]);
     assert_eq!(shop.namespace.get("configmap/orders-relay").await?["data"], json!({"mine": "yes"}));
 
     let name = format!("{}.{}", "a".repeat(39), "b".repeat(213));

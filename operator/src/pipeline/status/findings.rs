@@ -67,10 +67,20 @@ impl Findings {
     fn obstacle(&self) -> Option<Problem> {
         let in_database = match &self.survey {
             Ok(survey) => survey.problems.first(),
+            // That the operator had to give way says nothing against a relay that streams.
+            Err(problem) if problem.reason == Reason::DatabaseBusy && self.pod_streams() => None,
             Err(problem) => Some(problem),
         };
         let known = in_database.or(self.hindrance.as_ref()).cloned();
         known.or_else(|| self.suspension()).or_else(|| self.rollout())
+    }
+
+    fn pod_streams(&self) -> bool {
+        self.relays.statuses.iter().any(|status| {
+            status.role == Role::Leader
+                && status.revision == self.revision
+                && status.activity.flowing
+        })
     }
 
     fn suspension(&self) -> Option<Problem> {

@@ -120,6 +120,15 @@ fn without_the_database_its_health_is_unknown() {
 }
 
 #[test]
+fn while_the_operator_waits_its_turn_the_relay_says_whether_it_is_ready() {
+    let busy = Findings::blind(None, problem(Reason::DatabaseBusy));
+    let mut found = Findings { revision: PRESENT.into(), ..busy };
+    assert_begins(&found, "Ready=False/DatabaseBusy");
+    found.relays.statuses.push(pod(Role::Leader, Activity::streaming()));
+    assert_begins(&found, "Ready=True/Streaming");
+}
+
+#[test]
 fn a_suspended_pipeline_says_that_wal_is_piling_up() {
     let found = findings(json!({"suspend": true}), None);
     let message = assert_begins(&found, "Ready=False/Suspended Streaming=False/Suspended Wal");
