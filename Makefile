@@ -1,7 +1,7 @@
 # docs/development.md describes these targets.
 
 # Tests at a time. Each runs servers of its own, and mostly waits for them.
-THREADS ?= 4
+THREADS ?= 6
 # Only the tests whose names hold this text.
 FILTER ?=
 

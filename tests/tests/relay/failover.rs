@@ -78,6 +78,7 @@ async fn a_switchover_and_back_behind_a_service_leaves_no_phantom() -> Result<()
         writers.stop().await?;
         let report = stage.flows(&relay).await?;
         assert_eq!(relay.status().await?.last_fork, None);
+        assert_names(&relay.log(), "the slot is a leftover");
         report.at_least_once()
     })
     .await

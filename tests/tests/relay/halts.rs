@@ -127,6 +127,7 @@ async fn a_restore_from_a_dump_halts_and_a_recover_task_delivers() -> Result<()>
         relay.terminate().await?;
         let relay = stage.start()?;
         let gap = relay.halted().await?;
+        assert_names(&relay.stopped_by(Reason::GapHalted).await?, "restored from a dump");
         assert_eq!(stage.report().await?.missing.len(), 110);
 
         stage.task("recover", &gap).await?;

@@ -85,22 +85,25 @@ async fn damage_while_no_relay_runs_is_found_even_if_it_was_undone() -> Result<(
     .await
 }
 
+/// A commit that waits for a synchronous standby is in force for decoding, and visible to no query.
 #[tokio::test]
-async fn no_checkpoint_passes_a_change_that_has_yet_to_commit() -> Result<()> {
+async fn no_checkpoint_passes_a_change_that_is_not_yet_visible() -> Result<()> {
     on_each_postgres(async |version| {
-        let mut stage = Stage::new(version, Table::Own).await?;
+        let settings = [("synchronous_commit", "local"), ("synchronous_standby_names", "absent")];
+        let mut stage = Stage::with_settings(version, Table::Created, &settings).await?;
         stage.recover_gaps();
         let relay = stage.stream().await?;
-        let migration = stage.postgres.client().await?;
 
-        migration.batch_execute(&format!("BEGIN; {REMOVE_TABLE}")).await?;
-        stage.outbox.insert(&migration, "migration").await?;
-        let writers = stage.load();
-        stage.heartbeats(3).await?;
-        migration.batch_execute("COMMIT").await?;
-        writers.commit_more(10).await?;
+        let damage = format!("SET synchronous_commit = on; {REMOVE_TABLE}");
+        let meanwhile = async {
+            let waits = "SELECT count(*) > 0 FROM pg_stat_activity WHERE wait_event = 'SyncRep'";
+            stage.postgres.until(waits).await?;
+            stage.write(10).await?;
+            stage.heartbeats(3).await?;
+            stage.postgres.set("synchronous_standby_names", "").await
+        };
+        tokio::try_join!(stage.migrate(&damage), meanwhile)?;
 
-        writers.stop().await?;
         stage.delivered().await?;
         stage.flows(&relay).await?.at_least_once()
     })
