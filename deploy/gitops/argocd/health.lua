@@ -11,9 +11,8 @@
 ---@field metadata {generation: integer}
 ---@field status {observedGeneration: integer?, conditions: Condition[]?}?
 
----@type Resource
 ---@diagnostic disable-next-line: undefined-global
-local resource = obj
+local resource = obj --[[@as Resource]]
 
 local status = resource.status or {}
 
