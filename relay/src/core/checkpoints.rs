@@ -101,7 +101,7 @@ pub mod tests {
 
     /// Its snapshot's `xmin` is `lsn`, and `version` is the publication's.
     pub fn sample(lsn: u64, version: u32) -> Sample {
-        let table = json!({"schema": "s", "name": "t", "oid": 7, "entries": [1], "partitions": []});
+        let table = json!({"schema": "s", "name": "t", "oid": 7, "entries": [1], "partitions": [], "unlogged": false});
         serde_json::from_value(json!({
             "snapshot": format!("{lsn}:{lsn}:"), "lsn": Lsn(lsn), "in_flux": false, "partitioned": false,
             "fingerprint": {"publication": [1, version], "tables": [table]},
