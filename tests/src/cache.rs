@@ -24,6 +24,8 @@ pub(crate) async fn lock(name: &str) -> Result<File> {
 
 /// A short digest for file names.
 pub(crate) fn digest(text: &str) -> String {
+    // A test's first use of OpenSSL, which would else be torn down at exit under librdkafka's threads.
+    openssl::init();
     hex::encode(&openssl::sha::sha256(text.as_bytes())[..4])
 }
 

@@ -92,6 +92,8 @@ impl Manifest {
 
 /// The whole of the program.
 pub fn main() -> ExitCode {
+    // Any other first use of OpenSSL has it torn down at exit, under librdkafka's running threads.
+    openssl::init();
     let cli = Cli::parse();
     let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "info".into());
     let log = tracing_subscriber::fmt()

@@ -1,16 +1,20 @@
 //! A broker with an authorizer, and a listener for each way of securing a connection.
 
+use std::net::TcpStream;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
+use openssl::ssl::{SslConnector, SslMethod, SslVerifyMode};
+use openssl::x509::X509;
 use rdkafka::admin::{AdminOptions, AlterConfig, ResourceSpecifier};
 use tokio::sync::OnceCell;
+use tokio::task::spawn_blocking;
 
 use super::lane::{Lanes, Route};
 use super::{Broker, Kafka, Lane};
 use crate::process::run;
-use crate::{Authority, Identity, Scratch, host, tools};
+use crate::{Authority, DEADLINE, Identity, Scratch, eventually, host, tools};
 
 /// What a listener asks of its clients.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -124,7 +128,15 @@ impl SecuredKafka {
         for outcome in self.admin()?.alter_configs([&request], &AdminOptions::new()).await? {
             outcome.map_err(|(_, code)| anyhow!("setting {name}: {code}"))?;
         }
-        Ok(())
+        // The broker answers before it has loaded the file.
+        let wanted = X509::from_pem(identity.certificate.as_bytes())?;
+        eventually("the listener shows the new certificate", DEADLINE, || async {
+            let address = lane.bootstrap();
+            let shown = spawn_blocking(move || certificate_at(&address)).await??;
+            ensure!(shown.as_ref() == Some(&wanted), "it shows another");
+            Ok(())
+        })
+        .await
     }
 
     async fn alter_user(&self, user: &str, change: String) -> Result<()> {
@@ -144,6 +156,13 @@ impl Deref for SecuredKafka {
     fn deref(&self) -> &Kafka {
         &self.kafka
     }
+}
+
+fn certificate_at(address: &str) -> Result<Option<X509>> {
+    let mut connector = SslConnector::builder(SslMethod::tls_client())?;
+    connector.set_verify(SslVerifyMode::NONE);
+    let stream = connector.build().connect("kafka", TcpStream::connect(address)?)?;
+    Ok(stream.ssl().peer_certificate())
 }
 
 fn keystore(identity: &Identity) -> String {

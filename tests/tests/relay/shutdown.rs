@@ -49,18 +49,22 @@ async fn postgres_shuts_down_while_kafka_is_down_and_events_are_in_flight() -> R
 async fn a_relay_that_cannot_drain_still_exits_and_loses_nothing() -> Result<()> {
     let mut stage = Stage::new(NEWEST_POSTGRES, Table::Created).await?;
     let lane = stage.kafka_lane().await?;
-    let relay = stage.stream().await?;
-    stage.flows(&relay).await?;
 
-    lane.block();
-    stage.write(100).await?;
-    let position = stage.postgres.wal_position().await?;
-    stage
-        .postgres
-        .until(&format!("SELECT sent_lsn >= '{position}' FROM pg_stat_replication"))
-        .await?;
-    relay.terminate().await?;
-    lane.heal();
+    // The producer's threads are still reconnecting as the process exits, and must not crash it.
+    for _ in 0..scale(1, 30) {
+        let relay = stage.stream().await?;
+        stage.flows(&relay).await?;
+
+        lane.block();
+        stage.write(100).await?;
+        let position = stage.postgres.wal_position().await?;
+        stage
+            .postgres
+            .until(&format!("SELECT sent_lsn >= '{position}' FROM pg_stat_replication"))
+            .await?;
+        relay.terminate().await?;
+        lane.heal();
+    }
 
     stage.flows(&stage.start()?).await?.at_least_once()
 }
