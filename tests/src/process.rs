@@ -179,11 +179,23 @@ impl Process {
     }
 
     /// Like [`eventually`], but gives up when the process exits, and adds its log to the error.
-    pub async fn until<T, F>(&self, what: &str, mut attempt: impl FnMut() -> F) -> Result<T>
+    pub async fn until<T, F>(&self, what: &str, attempt: impl FnMut() -> F) -> Result<T>
     where
         F: Future<Output = Result<T>>,
     {
-        let outcome = eventually(what, DEADLINE, || {
+        self.until_within(what, DEADLINE, attempt).await
+    }
+
+    pub(crate) async fn until_within<T, F>(
+        &self,
+        what: &str,
+        deadline: Duration,
+        mut attempt: impl FnMut() -> F,
+    ) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        let outcome = eventually(what, deadline, || {
             let attempt = attempt();
             async {
                 match self.exit_status()? {

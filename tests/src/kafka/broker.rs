@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 use super::lane::{Lanes, Route};
 use super::{Door, topics};
 use crate::process::run;
-use crate::{Port, Process, Scratch, cache, tools};
+use crate::{DEADLINE, Port, Process, Scratch, cache, tools};
 
 const CLUSTER_ID: &str = "b3V0Ym94LW9wZXJhdG9yIQ";
 
@@ -66,7 +66,8 @@ impl Broker {
         command.current_dir(self.scratch.path()).args(["kafka.Kafka", "broker.properties"]);
         let process = Process::spawn("Kafka", &mut command, &self.scratch.join("log"))?;
         let address = self.address();
-        process.until("it answers", || topics::answers(address)).await?;
+        // On a busy machine a JVM can take over a minute to start.
+        process.until_within("it answers", 3 * DEADLINE, || topics::answers(address)).await?;
         self.process = Some(process);
         Ok(())
     }

@@ -8,8 +8,6 @@ use serde_json::json;
 
 use crate::stage::*;
 
-const COPY_IS_READY: &str = "synced AND NOT temporary AND invalidation_reason IS NULL";
-
 #[tokio::test]
 async fn a_synchronized_slot_carries_the_stream_through_a_crash_under_load() -> Result<()> {
     on_each_postgres_with_slot_sync(async |version| {
@@ -18,7 +16,7 @@ async fn a_synchronized_slot_carries_the_stream_through_a_crash_under_load() -> 
         stage.postgres.set("synchronized_standby_slots", "b").await?;
         let relay = stage.stream().await?;
         let writers = stage.load();
-        standby.until(&slot_is(COPY_IS_READY)).await?;
+        stage.slot_is_copied_to(&standby).await?;
         stage.checkpointed().await?;
         writers.commit_more(30).await?;
 

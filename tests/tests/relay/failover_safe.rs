@@ -49,10 +49,9 @@ async fn copies_of_the_slot_count_only_once_they_have_been_seen() -> Result<()> 
         // A copy becomes usable only once the slot has moved on.
         let writers = stage.load();
         let relay = stage.stream().await?;
-        stage.postgres.execute("CHECKPOINT").await?;
+        stage.slot_is_copied_to(&standby).await?;
         let ready = relay.reports(Kind::FailoverSafe, Reason::SlotCopiesReady).await?;
         assert_eq!(ready.status, Truth::True);
-        assert!(standby.value::<bool>(&slot_is("synced AND NOT temporary")).await?);
 
         writers.stop().await?;
         stage.flows(&relay).await?.exactly_once()
