@@ -45,7 +45,8 @@ async fn partitions_pass_a_stray_give_way_to_a_select_and_outlast_a_frozen_relay
     let (from, to) = (day(-5), day(-4));
     let expired = format!(
         "CREATE TABLE outbox_events_{from} PARTITION OF outbox_events
-         FOR VALUES FROM ('{from} 00:00+00') TO ('{to} 00:00+00');"
+         FOR VALUES FROM ('{from} 00:00+00') TO ('{to} 00:00+00');
+         CREATE VIEW obstacle AS SELECT FROM outbox_events_{from};"
     );
     client.batch_execute(&(expired + &insert(-5))).await?;
     says(&shop, Reason::RetentionHeld).await?;
@@ -56,6 +57,13 @@ async fn partitions_pass_a_stray_give_way_to_a_select_and_outlast_a_frozen_relay
     shop.apply(json!({"record": {"headers": {"id": "x"}}})).await?;
     shop.namespace.signal(&pod, "SIGCONT").await?;
     assert_names(&shop.reports(Reason::InvalidSpec).await?, "reserved");
+    assert_names(
+        &says(&shop, Reason::RetentionFailed).await?,
+        format!("outbox_events_{from}").as_str(),
+    );
+    shop.apply(json!({"outbox": {"partitions": {"ahead": "13d"}}})).await?;
+    shop.postgres.until(&format!("SELECT {} AND {}", exists(13), exists(-5))).await?;
+    client.batch_execute("DROP VIEW obstacle").await?;
     shop.postgres.until(&format!("SELECT NOT {}", exists(-5))).await?;
     let mut report = shop.flows().await?;
     assert_eq!(std::mem::take(&mut report.phantom).len(), 1, "only Kafka has the expired event");
