@@ -14,5 +14,5 @@ pub use sample::{Fingerprint, Sample, flushed};
 pub use server::{Server, Writer};
 pub use slot::Slot;
 pub use standbys::{Standby, awaited_standbys};
-pub use table::{Column, Table};
+pub use table::{Column, Table, built_in_type};
 pub(crate) use table::{OID, partitions};

@@ -22,11 +22,19 @@ pub struct Column {
     pub name: String,
     /// The name of its type, or of the type beneath a domain.
     pub base_type: String,
-    pub(crate) nullable: bool,
+    /// The same as the catalog spells it, beneath any number of domains: `int4`, `_text`.
+    pub type_name: String,
+    pub modifier: i32,
+    pub nullable: bool,
     /// Computed from other columns, and so not in the stream.
     pub(crate) generated: bool,
     /// Its default rises with each insert: a sequence, or `clock_timestamp()`.
     pub(crate) rising: bool,
+}
+
+/// The `typname` of a type that the stream does not describe, because every server has it.
+pub fn built_in_type(oid: u32) -> String {
+    tokio_postgres::types::Type::from_oid(oid).map_or(String::new(), |kind| kind.name().into())
 }
 
 /// The OID that the name in `$1` and `$2` resolves to in the statement's snapshot.
@@ -65,6 +73,9 @@ impl Table {
                     AND NOT row_security_active(c.oid) AS readable,
                 (SELECT coalesce(json_agg(columns), '[]') FROM (
                     SELECT attname AS name, format_type(coalesce(nullif(typbasetype, 0), atttypid), NULL) AS base_type,
+                        (WITH RECURSIVE types AS (SELECT t.typname, t.typbasetype UNION ALL
+                            SELECT base.typname, base.typbasetype FROM pg_type base, types WHERE base.oid = types.typbasetype)
+                         SELECT typname FROM types WHERE typbasetype = 0) AS type_name, atttypmod AS modifier,
                         NOT attnotnull AS nullable, attgenerated <> '' AS generated,
                         attidentity <> '' OR coalesce(adbin::text ~ ':funcid (1574|2649) ', false) AS rising
                     FROM pg_attribute JOIN pg_type t ON t.oid = atttypid
@@ -94,6 +105,11 @@ impl Table {
         self.columns.iter().find(|column| column.name == name)
     }
 
+    /// The columns that the stream carries.
+    pub fn streamed(&self) -> impl Iterator<Item = &Column> {
+        self.columns.iter().filter(|column| !column.generated)
+    }
+
     /// The column that holds each row's top-level transaction.
     pub(crate) fn tx(&self) -> Option<&Column> {
         self.column("tx").filter(|column| column.base_type == "xid8")
@@ -101,8 +117,7 @@ impl Table {
 
     /// The pipeline's `record` on this table.
     pub fn layout(&self, pipeline: &Pipeline) -> std::result::Result<Layout, Problem> {
-        let streamed = self.columns.iter().filter(|column| !column.generated);
-        let names: Vec<&str> = streamed.map(|column| column.name.as_str()).collect();
+        let names: Vec<&str> = self.streamed().map(|column| column.name.as_str()).collect();
         let layout = Layout::resolve(&pipeline.spec.record, |name| names.contains(&name))?;
         let is_generated = |name: &str| self.column(name).is_some_and(|column| column.generated);
         if let Some((field, name)) =

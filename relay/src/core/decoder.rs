@@ -5,15 +5,16 @@ use std::{
     time::Instant,
 };
 
-use outbox_crds::{Layout, Problem, TableName, spec::RecordSpec};
-use outbox_postgres::{Error, Lsn};
-
-use super::{
-    Dispatcher, Mapper, Origin, Position, Quorum, Sink,
-    pgoutput::{self, Message},
+use outbox_crds::{Problem, TableName, spec::RecordSpec};
+use outbox_postgres::{
+    Error, Lsn,
+    catalog::{self, Table},
 };
 
-const BYTEA: u32 = 17;
+use super::{
+    Column, Dispatcher, Origin, Position, Quorum, Shape, Sink,
+    pgoutput::{self, Encoding, Message},
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fed {
@@ -22,6 +23,7 @@ pub enum Fed {
     Ping,
     /// Taken. The server describes a table anew after any change to its publication, so the fingerprint
     /// must be compared before more is fed. Otherwise later events would overtake those that were left out.
+    /// [`Decoder::describe`] must be called too.
     Described,
     /// To be fed again after a report or a lookup.
     AwaitsKafka,
@@ -41,8 +43,11 @@ pub struct Decoder {
     table: TableName,
     /// The OIDs of the table and its partitions. An adopted publication may carry other tables.
     relations: HashSet<u32>,
-    mappers: HashMap<u32, Result<Mapper, Problem>>,
-    bytea_types: HashSet<u32>,
+    shapes: HashMap<u32, Result<Shape, Problem>>,
+    /// The relation that was just described, and has no shape yet.
+    described: Option<(u32, Vec<Column>)>,
+    /// The names of the types that are not built in.
+    types: HashMap<u32, String>,
     transaction: Option<Transaction>,
     /// The stream has passed this position.
     pub received: Lsn,
@@ -62,8 +67,9 @@ impl Decoder {
             record,
             table,
             relations: relations.into_iter().collect(),
-            mappers: HashMap::new(),
-            bytea_types: [BYTEA].into(),
+            shapes: HashMap::new(),
+            described: None,
+            types: HashMap::new(),
             transaction: None,
             received: Lsn(0),
             odometer: (Lsn(0), 0),
@@ -74,6 +80,13 @@ impl Decoder {
     /// Whether to stop here would leave a transaction half sent.
     pub fn is_mid_transaction(&self) -> bool {
         self.transaction.as_ref().is_some_and(|open| open.position.index > 0)
+    }
+
+    /// Takes what the catalog says of the outbox, after [`Fed::Described`].
+    pub fn describe(&mut self, table: Option<&Table>) {
+        if let Some((oid, columns)) = self.described.take() {
+            self.shapes.insert(oid, Shape::new(&self.record, &columns, table));
+        }
     }
 
     /// Takes the body of a CopyData message, or only its start if it has an `oversize`.
@@ -100,26 +113,30 @@ impl Decoder {
                 self.transaction = None;
                 self.pass(end, dispatcher);
             }
-            Message::Type { oid, is_bytea: true } => drop(self.bytea_types.insert(oid)),
+            Message::Type { oid, name } => drop(self.types.insert(oid, name.into())),
             Message::Relation { oid, name, columns } => {
                 let is_named = name == (self.table.schema.as_str(), self.table.name.as_str());
                 if !is_named && !self.relations.contains(&oid) {
-                    self.mappers.remove(&oid);
+                    self.shapes.remove(&oid);
                     return Ok(Fed::Taken);
                 }
-                let is_bytea = |(name, kind)| (name, self.bytea_types.contains(&kind));
-                let columns: Vec<_> = columns.into_iter().map(is_bytea).collect();
-                let has_column = |name: &str| columns.iter().any(|(found, _)| *found == name);
-                let layout = Layout::resolve(&self.record, has_column)?;
-                self.mappers.insert(oid, Mapper::new(&layout, &columns));
+                let column = |(name, kind, modifier): (&str, u32, i32)| Column {
+                    name: name.into(),
+                    type_name: self
+                        .types
+                        .get(&kind)
+                        .cloned()
+                        .unwrap_or_else(|| catalog::built_in_type(kind)),
+                    modifier,
+                };
+                self.described = Some((oid, columns.into_iter().map(column).collect()));
                 return Ok(Fed::Described);
             }
             Message::Insert { relation, tuple }
-                if self.relations.contains(&relation) || self.mappers.contains_key(&relation) =>
+                if self.relations.contains(&relation) || self.shapes.contains_key(&relation) =>
             {
-                let (open, mapper) =
-                    (self.transaction.as_mut().zip(self.mappers.get_mut(&relation)))
-                        .ok_or_else(|| Error::protocol("an insert out of turn"))?;
+                let (open, shape) = (self.transaction.as_mut().zip(self.shapes.get_mut(&relation)))
+                    .ok_or_else(|| Error::protocol("an insert out of turn"))?;
                 let position @ Position { commit, index } =
                     Position { index: open.position.index + 1, ..open.position };
                 // After a reconnect, the start of a transaction comes again.
@@ -130,10 +147,10 @@ impl Decoder {
                     let origin = Origin::Stream { unix_millis: open.unix_millis };
                     let place =
                         format_args!("event {index} of the transaction committed at {commit}");
-                    let mapper = mapper.as_mut().map_err(|problem| problem.clone())?;
+                    let shape = shape.as_mut().map_err(|problem| problem.clone())?;
                     if !dispatcher.offer(
                         position,
-                        &mapper.map(tuple, oversize, origin, place)?,
+                        &shape.map(Encoding::Tuple, tuple, oversize, origin, place)?,
                         sink,
                         now,
                     )? {

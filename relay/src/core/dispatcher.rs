@@ -11,7 +11,7 @@ use outbox_postgres::Lsn;
 use super::{
     Record,
     ledger::{Ledger, Position},
-    mapper::name_event,
+    record::name_event,
     routes::Routes,
 };
 
@@ -66,6 +66,12 @@ impl Dispatcher {
         let Some(route) = self.routes.pick(record.topic, record.key, now) else {
             self.wanted.get_or_insert_with(|| record.topic.into());
             return Ok(false);
+        };
+        let route = match record.partition {
+            None => route,
+            Some(partition) => self.routes.place(route, partition).map_err(|why| {
+                Problem::new(Reason::BadEvent, format!("{} {why}", name_event(record.id)))
+            })?,
         };
         let singly = self.suspects.is_some_and(|(first, last)| (first..=last).contains(&position));
         let must_wait = (singly || self.alone.is_some()) && !self.ledger.is_empty();

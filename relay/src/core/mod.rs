@@ -9,12 +9,16 @@ mod ledger;
 mod mapper;
 pub mod pgoutput;
 mod quorum;
+mod record;
 mod routes;
+mod shape;
 
 pub use checkpoints::Checkpoints;
 pub use decoder::{Decoder, Fed};
 pub use dispatcher::{Dispatcher, Refusal, Sink};
 pub use history::History;
 pub use ledger::Position;
-pub use mapper::{Mapper, Origin, Record};
+pub use mapper::{Column, Origin};
 pub use quorum::Quorum;
+pub use record::Record;
+pub use shape::Shape;

@@ -25,14 +25,15 @@ pub enum Message<'a> {
     /// Precedes a table that has a column of a domain, or of a type that is not built in.
     Type {
         oid: u32,
-        is_bytea: bool,
+        /// For a domain, that of the type beneath it.
+        name: &'a str,
     },
-    /// Each column with the OID of its type.
+    /// Each column with the OID and the modifier of its type.
     Relation {
         oid: u32,
         /// Its schema and name at the time of the change.
         name: (&'a str, &'a str),
-        columns: Vec<(&'a str, u32)>,
+        columns: Vec<(&'a str, u32, i32)>,
     },
     Insert {
         relation: u32,
@@ -66,15 +67,14 @@ fn read(mut data: &[u8]) -> Option<Message<'_>> {
         b'C' => Message::Commit { end: skip(data, 9).and_then(|()| lsn(data))? },
         b'Y' => Message::Type {
             oid: data.try_get_u32().ok()?,
-            is_bytea: (text(data)?, text(data)?) == ("", "bytea"),
+            name: text(data).and_then(|_schema| text(data))?,
         },
         b'R' => {
             let oid = data.try_get_u32().ok()?;
             let (name, _identity) = ((text(data)?, text(data)?), skip(data, 1)?);
             let columns = (0..data.try_get_u16().ok()?).map(|_| {
                 skip(data, 1)?;
-                let column = (text(data)?, data.try_get_u32().ok()?);
-                skip(data, 4).map(|()| column)
+                Some((text(data)?, data.try_get_u32().ok()?, data.try_get_i32().ok()?))
             });
             Message::Relation { oid, name, columns: columns.collect::<Option<_>>()? }
         }
@@ -187,7 +187,7 @@ mod tests {
     #[test]
     fn a_message_cut_anywhere_is_refused_or_read_and_never_panics() {
         let relation = write::relation(7, &["id", "payload"]);
-        let columns = vec![("id", 25), ("payload", 25)];
+        let columns = vec![("id", 25, 0), ("payload", 25, 0)];
         assert_eq!(
             parse(&relation).unwrap(),
             Message::Relation { oid: 7, name: ("s", "t"), columns }

@@ -71,6 +71,18 @@ impl Routes {
         Some(Route { topic: index, partition: hash % topic.partitions.len() })
     }
 
+    /// Another partition of the route's topic. The error completes a sentence about the event.
+    pub fn place(&self, route: Route, partition: usize) -> Result<Route, String> {
+        let Topic { name, partitions, .. } = &self.topics[route.topic];
+        let count = partitions.len();
+        if partition >= count {
+            return Err(format!(
+                "would go to partition {partition} of {name:?}, which has {count}"
+            ));
+        }
+        Ok(Route { partition, ..route })
+    }
+
     pub fn topic(&self, route: Route) -> &str {
         &self.topics[route.topic].name
     }

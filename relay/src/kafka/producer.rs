@@ -197,8 +197,8 @@ impl Sink for Producer {
         partition: usize,
         record: &Record<'_>,
     ) -> Result<(), Refusal> {
-        let headers = record.headers().fold(OwnedHeaders::new(), |headers, (key, value)| {
-            headers.insert(Header { key, value: Some(value) })
+        let headers = record.headers.iter().fold(OwnedHeaders::new(), |headers, (key, value)| {
+            headers.insert(Header { key, value })
         });
         let message = BaseRecord {
             topic: record.topic,

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use outbox_crds::{Layout, Problem, Reason, SlotName, status::Activity};
+use outbox_crds::{Problem, Reason, SlotName, status::Activity};
 use outbox_postgres::{
     Error, Lsn, Reread, Snapshot, SqlState, Wire,
     catalog::{self, Sample, Server, Slot, Standby, Table, Writer},
@@ -17,8 +17,9 @@ use tokio::time::{MissedTickBehavior, interval, sleep};
 use super::{Term, Tools};
 use crate::{
     core::{
-        Mapper, Origin, Position, Quorum,
+        Column, Origin, Position, Quorum, Shape,
         course::{self, Facts},
+        pgoutput::Encoding,
     },
     walsender,
 };
@@ -62,7 +63,7 @@ impl Term<'_> {
     ) -> Result<(), Problem> {
         let (session, pipeline) = (self.session(), self.pipeline);
         let table = Table::require(session, &pipeline.table).await?;
-        let layout = table.layout(pipeline)?;
+        table.layout(pipeline)?;
         let reread = Reread::new(
             pipeline,
             &table,
@@ -92,14 +93,8 @@ impl Term<'_> {
         if rows != Rows::None {
             self.await_quorum(&mut tools.quorum, start).await?;
             let frontier = Frontier { timeline: facts.timeline.id, commit: before(start) };
-            let source = Source {
-                table: &table,
-                layout: &layout,
-                reread: &reread,
-                rows,
-                snapshot: &snapshot,
-                frontier,
-            };
+            let source =
+                Source { table: &table, reread: &reread, rows, snapshot: &snapshot, frontier };
             tools.reread = true;
             let count_before = tools.outlet.dispatcher.count;
             let sent = async {
@@ -216,11 +211,11 @@ impl Term<'_> {
         tools: &mut Tools,
     ) -> Result<(), Problem> {
         let (progress, outlet) = (self.progress(), &mut tools.outlet);
-        let columns = source.columns();
-        let names: Vec<&str> = columns.iter().map(|(name, _)| *name).collect();
+        let columns = Column::all(source.table);
+        let names: Vec<&str> = columns.iter().map(|column| column.name.as_str()).collect();
         let since = progress.snapshot.as_ref().filter(|_| source.rows == Rows::SinceCheckpoint);
-        let mut mapper = Mapper::new(source.layout, &columns)?;
-        let origin = Origin::Table { resend: progress.started };
+        let mut shape = Shape::new(&self.pipeline.spec.record, &columns, Some(source.table))?;
+        let origin = Origin::Table { resend: progress.started.then_some("recovery") };
         let what = progress.gap.map_or("its existing rows".into(), |gap| {
             format!("what was missed when {}", gap.cause)
         });
@@ -246,7 +241,13 @@ impl Term<'_> {
                     b'D' => {
                         let place =
                             format_args!("row {} of those read from the table", position.index);
-                        let record = mapper.map(frame.body(), frame.oversize(), origin, place)?;
+                        let record = shape.map(
+                            Encoding::DataRow,
+                            frame.body(),
+                            frame.oversize(),
+                            origin,
+                            place,
+                        )?;
                         let (dispatcher, producer) = outlet.parts();
                         if !dispatcher.offer(position, &record, producer, now)? {
                             held = Some(frame);
@@ -278,29 +279,11 @@ impl Term<'_> {
 
 struct Source<'a> {
     table: &'a Table,
-    layout: &'a Layout,
     reread: &'a Reread,
     rows: Rows,
     /// What the new slot leaves to the table.
     snapshot: &'a Snapshot,
     frontier: Frontier,
-}
-
-impl Source<'_> {
-    /// What to select, with whether each is `bytea`. The id comes first, to name a row that is too large.
-    fn columns(&self) -> Vec<(&str, bool)> {
-        let mut columns = Vec::new();
-        for name in
-            self.layout.id.columns().chain(self.layout.columns().into_iter().map(|(_, name)| name))
-        {
-            let column =
-                (name, self.table.column(name).is_some_and(|column| column.base_type == "bytea"));
-            if !columns.contains(&column) {
-                columns.push(column);
-            }
-        }
-        columns
-    }
 }
 
 fn before(end: Lsn) -> Lsn {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use outbox_crds::{Problem, Reason, status::Activity};
 use outbox_postgres::{
     Error, Frame, Lsn, SqlState, Wire,
-    catalog::{self, Sample, Standby},
+    catalog::{self, Sample, Standby, Table},
     state::{Frontier, Sender},
 };
 use tokio::time::{MissedTickBehavior, interval, sleep};
@@ -140,6 +140,8 @@ impl Stream<'_> {
             if described {
                 let sample = Sample::read(self.term.session(), self.term.pipeline).await?;
                 self.term.checkpoints.borrow_mut().compare(&sample.fingerprint);
+                let table = Table::read(self.term.session(), &self.term.pipeline.table).await?;
+                self.decoder.describe(table.as_ref());
             }
             if (stopping && !self.decoder.is_mid_transaction())
                 || self.term.checkpoints.borrow().change.is_some()

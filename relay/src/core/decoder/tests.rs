@@ -38,6 +38,7 @@ impl Rig {
         self.dispatcher.start_over();
         self.dispatcher.learn("events.order", 1, Instant::now());
         self.feed(relation(TABLE, &["id", "aggregate_type", "aggregate_id", "payload"]));
+        self.decoder.describe(None);
     }
 
     fn feed(&mut self, data: Vec<u8>) -> Fed {

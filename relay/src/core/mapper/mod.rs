@@ -1,0 +1,90 @@
+//! From a row to a Kafka record. Streamed, re-read and retried rows all come through here, so they give the
+//! same bytes.
+
+mod native;
+
+use std::ops::Range;
+
+use native::Native;
+use outbox_crds::{Layout, Problem, spec::RecordSpec};
+use outbox_postgres::catalog::{self, Table};
+
+use super::Record;
+
+/// A column as the stream and the catalog both describe it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Column {
+    pub name: String,
+    /// The `typname` of its type, or of the type beneath a domain: `int4`, `timestamptz`, `_text`.
+    pub type_name: String,
+    /// `atttypmod`, which holds a precision or a scale.
+    pub modifier: i32,
+}
+
+impl Column {
+    /// Those that the stream carries, in its order.
+    pub fn all(table: &Table) -> Vec<Self> {
+        let column = |column: &catalog::Column| Self {
+            name: column.name.clone(),
+            type_name: column.type_name.clone(),
+            modifier: column.modifier,
+        };
+        table.streamed().map(column).collect()
+    }
+}
+
+/// The values of one row in PostgreSQL's text form, in the order of the mapper's columns.
+#[derive(Clone, Copy)]
+pub struct Row<'a> {
+    pub bytes: &'a [u8],
+    pub cells: &'a [Option<Range<usize>>],
+}
+
+impl<'a> Row<'a> {
+    /// `None` for NULL.
+    pub fn text(self, column: usize) -> Option<&'a [u8]> {
+        self.bytes.get(self.cells.get(column)?.clone()?)
+    }
+}
+
+/// Where a row comes from.
+#[derive(Clone, Copy)]
+pub enum Origin {
+    Stream {
+        unix_millis: i64,
+    },
+    /// With the value of the header `outbox-resend`, if Kafka may have it already.
+    Table {
+        resend: Option<&'static str>,
+    },
+}
+
+/// Maps rows of one shape. It keeps its buffers, so an ordinary event allocates nothing.
+pub struct Mapper(Native);
+
+impl Mapper {
+    /// `table` is the catalog's present word on the outbox, which may have changed since the rows were written.
+    pub fn new(
+        spec: &RecordSpec,
+        columns: &[Column],
+        _table: Option<&Table>,
+    ) -> Result<Self, Problem> {
+        let layout = Layout::resolve(spec, |name| columns.iter().any(|found| found.name == name))?;
+        Native::new(&layout, columns).map(Self)
+    }
+
+    /// An error makes it a bad event, and completes a sentence about it: "has no topic".
+    pub fn map<'a>(&'a mut self, row: Row<'a>, origin: Origin) -> Result<Record<'a>, String> {
+        self.0.map(row, origin)
+    }
+
+    /// The id of an event that may not map.
+    pub fn id(&self, row: Row<'_>) -> Option<Vec<u8>> {
+        self.0.id(row)
+    }
+
+    /// The places of the columns that the id is made of.
+    pub fn id_columns(&self) -> Vec<usize> {
+        self.0.id_columns()
+    }
+}

@@ -1,0 +1,75 @@
+//! What goes to Kafka for one event.
+
+use std::ops::Range;
+
+/// Kafka's limit on the name of a topic.
+const MAX_TOPIC_BYTES: usize = 249;
+/// Each header takes this much memory beside its text, here and in the producer.
+const HEADER_BYTES: usize = 64;
+
+pub struct Record<'a> {
+    pub topic: &'a str,
+    /// Names the event in messages. The header is among `headers`.
+    pub id: &'a [u8],
+    pub key: Option<&'a [u8]>,
+    pub value: Option<&'a [u8]>,
+    /// Unix milliseconds, or `None` for the present.
+    pub timestamp: Option<i64>,
+    /// `None` leaves it to the key.
+    pub partition: Option<usize>,
+    pub headers: &'a Headers,
+}
+
+impl Record<'_> {
+    pub fn size(&self) -> usize {
+        let fields = [self.key, self.value].map(|field| field.map_or(0, <[u8]>::len));
+        let Headers { names, values, spans } = self.headers;
+        fields.iter().sum::<usize>() + names.len() + values.len() + spans.len() * HEADER_BYTES
+    }
+}
+
+/// How a message names an event.
+pub fn name_event(id: &[u8]) -> String {
+    format!("the event with id {:?}", String::from_utf8_lossy(&id[..id.len().min(200)]))
+}
+
+/// The error completes a sentence about the event.
+pub fn valid_topic(name: &[u8]) -> Result<&str, String> {
+    let legal = name.len() <= MAX_TOPIC_BYTES
+        && !matches!(name, b"" | b"." | b"..")
+        && name.iter().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(byte));
+    str::from_utf8(name).ok().filter(|_| legal).ok_or_else(|| {
+        let name = String::from_utf8_lossy(&name[..name.len().min(MAX_TOPIC_BYTES)]);
+        format!("would go to {name:?}, and a topic has 1 to {MAX_TOPIC_BYTES} of a-z, A-Z, 0-9, ., _ and -")
+    })
+}
+
+/// In order, in buffers that are kept from one record to the next.
+#[derive(Default)]
+pub struct Headers {
+    names: String,
+    values: Vec<u8>,
+    spans: Vec<(Range<usize>, Option<Range<usize>>)>,
+}
+
+impl Headers {
+    pub fn clear(&mut self) {
+        self.names.clear();
+        self.values.clear();
+        self.spans.clear();
+    }
+
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = (&str, Option<&[u8]>)> {
+        self.spans.iter().map(|(name, value)| {
+            (&self.names[name.clone()], value.clone().map(|value| &self.values[value]))
+        })
+    }
+
+    pub fn push(&mut self, name: &str, value: Option<&[u8]>) {
+        let (name_start, value_start) = (self.names.len(), self.values.len());
+        self.names.push_str(name);
+        self.values.extend_from_slice(value.unwrap_or_default());
+        let value = value.map(|_| value_start..self.values.len());
+        self.spans.push((name_start..self.names.len(), value));
+    }
+}
