@@ -804,6 +804,15 @@ spec:
                   How a row becomes a Kafka record. $(column) stands for a column's value, and $$ for $.
                   status.record shows the defaults in force.
                 properties:
+                  debezium:
+                    additionalProperties:
+                      type: string
+                    description: |-
+                      Instead of all other fields: the properties of a Debezium connector that decide its records, such
+                      as transforms.* and value.converter, under their own names. kubectl-outbox import writes them.
+                    maxProperties: 128
+                    nullable: true
+                    type: object
                   headers:
                     additionalProperties:
                       type: string
@@ -844,6 +853,9 @@ spec:
                     nullable: true
                     type: string
                 type: object
+                x-kubernetes-validations:
+                - message: debezium takes the place of all other fields of record
+                  rule: "!has(self.debezium) || !(has(self.topic) || has(self.id) || has(self.key) || has(self.valueColumn) || has(self.headers) || has(self.headersColumn))"
               relay:
                 default:
                   replicas: 2
@@ -1087,6 +1099,15 @@ spec:
                 description: spec.record with the defaults in force.
                 nullable: true
                 properties:
+                  debezium:
+                    additionalProperties:
+                      type: string
+                    description: |-
+                      Instead of all other fields: the properties of a Debezium connector that decide its records, such
+                      as transforms.* and value.converter, under their own names. kubectl-outbox import writes them.
+                    maxProperties: 128
+                    nullable: true
+                    type: object
                   headers:
                     additionalProperties:
                       type: string
@@ -1127,6 +1148,9 @@ spec:
                     nullable: true
                     type: string
                 type: object
+                x-kubernetes-validations:
+                - message: debezium takes the place of all other fields of record
+                  rule: "!has(self.debezium) || !(has(self.topic) || has(self.id) || has(self.key) || has(self.valueColumn) || has(self.headers) || has(self.headersColumn))"
               recoveryOrder:
                 description: >-
                   How rows are ordered when the table is read again, and whether that is sure to

@@ -102,6 +102,7 @@ impl Layout {
             value_column: Some(self.value_column.clone()),
             headers: Some(self.headers.iter().map(|(n, t)| (n.clone(), t.to_string())).collect()),
             headers_column: Some(self.headers_column.clone().unwrap_or_default()),
+            debezium: None,
         }
     }
 }

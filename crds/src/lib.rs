@@ -9,6 +9,7 @@
 // Clippy takes two printer columns of one type for a repeated attribute.
 #![allow(clippy::duplicated_attributes)]
 
+pub mod debezium;
 pub mod definition;
 mod duration;
 mod layout;

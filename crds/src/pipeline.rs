@@ -70,7 +70,10 @@ impl Pipeline {
     /// What [`locate`](Self::locate) leaves unchecked.
     pub fn check(&self) -> Result<(), Problem> {
         let spec = &self.spec;
-        Layout::resolve(&spec.record, |_| false)?;
+        match spec.record.mapping()? {
+            Some(mapping) => mapping.require_routed(&self.table)?,
+            None => drop(Layout::resolve(&spec.record, |_| false)?),
+        }
         Reference::all(spec)?;
         Reference::postgres(spec)?;
         spec.kafka.check()?;

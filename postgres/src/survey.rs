@@ -81,7 +81,7 @@ async fn conclude(
         pending,
         done: upkeep.done,
         row: seen.row,
-        record: plan.layout.map(|layout| layout.to_spec()),
+        record: plan.layout,
         recovery_order: plan.recovery_order,
         verdicts,
     })

@@ -1,9 +1,14 @@
 use std::collections::BTreeMap;
 
-use schemars::JsonSchema;
+use kube::KubeSchema;
 use serde::{Deserialize, Serialize};
 
-#[derive(JsonSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+use crate::{Problem, debezium::Mapping};
+
+const ALONE: &str = "debezium takes the place of all other fields of record";
+
+#[derive(KubeSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[x_kube(validation = Rule::new("!has(self.debezium) || !(has(self.topic) || has(self.id) || has(self.key) || has(self.valueColumn) || has(self.headers) || has(self.headersColumn))").message(ALONE))]
 #[serde(rename_all = "camelCase")]
 pub struct RecordSpec {
     /// The topic. Unset: events.$(aggregate_type).
@@ -32,4 +37,20 @@ pub struct RecordSpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 63))]
     pub headers_column: Option<String>,
+    /// Instead of all other fields: the properties of a Debezium connector that decide its records, such
+    /// as transforms.* and value.converter, under their own names. kubectl-outbox import writes them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(extend("maxProperties" = 128))]
+    pub debezium: Option<BTreeMap<String, String>>,
+}
+
+impl RecordSpec {
+    /// What `debezium` says, if it is set.
+    pub fn mapping(&self) -> Result<Option<Mapping>, Problem> {
+        let Some(properties) = &self.debezium else { return Ok(None) };
+        if (Self { debezium: None, ..self.clone() }) != Self::default() {
+            return Err(Problem::invalid("record", ALONE));
+        }
+        Mapping::parse(properties).map(Some)
+    }
 }

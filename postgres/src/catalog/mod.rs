@@ -1,5 +1,6 @@
 //! What PostgreSQL says of itself. Nothing here changes anything.
 
+mod defaults;
 mod identity;
 mod publication;
 mod sample;
@@ -8,6 +9,7 @@ mod slot;
 mod standbys;
 mod table;
 
+pub use defaults::Declared;
 pub use identity::identify;
 pub(crate) use publication::Publication;
 pub use sample::{Fingerprint, Sample, flushed};

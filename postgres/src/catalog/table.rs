@@ -1,12 +1,15 @@
 //! The outbox table.
 
-use outbox_crds::{Layout, Pipeline, Problem, Reason, TableName};
+use outbox_crds::{Layout, Pipeline, Problem, Reason, TableName, spec::RecordSpec};
 use serde::Deserialize;
 
+use super::defaults::{DECLARED, Declared};
 use crate::{Result, Session};
 
 #[derive(Clone, Debug, Default, Deserialize)]
 pub struct Table {
+    /// `schema.table`, with no quotes.
+    pub path: String,
     pub(crate) partitioned: bool,
     /// It is a table, and neither it nor a partition is unlogged.
     pub(crate) logged: bool,
@@ -30,6 +33,7 @@ pub struct Column {
     pub(crate) generated: bool,
     /// Its default rises with each insert: a sequence, or `clock_timestamp()`.
     pub(crate) rising: bool,
+    pub declared: Declared,
 }
 
 /// The `typname` of a type that the stream does not describe, because every server has it.
@@ -64,7 +68,8 @@ pub(super) fn unlogged() -> String {
 impl Table {
     pub async fn read(session: &Session, name: &TableName) -> Result<Option<Self>> {
         let statement = format!(
-            "SELECT relkind = 'p' AS partitioned,
+            "SELECT (SELECT nspname FROM pg_namespace WHERE oid = relnamespace) || '.' || relname AS path,
+                relkind = 'p' AS partitioned,
                 relkind IN ('r', 'p') AND NOT {unlogged} AS logged,
                 relreplident = 'f' OR EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid
                     AND (indisreplident OR indisprimary AND relreplident = 'd')) AS identified,
@@ -76,7 +81,7 @@ impl Table {
                         (WITH RECURSIVE types AS (SELECT t.typname, t.typbasetype UNION ALL
                             SELECT base.typname, base.typbasetype FROM pg_type base, types WHERE base.oid = types.typbasetype)
                          SELECT typname FROM types WHERE typbasetype = 0) AS type_name, atttypmod AS modifier,
-                        NOT attnotnull AS nullable, attgenerated <> '' AS generated,
+                        NOT attnotnull AS nullable, attgenerated <> '' AS generated, {DECLARED} AS declared,
                         attidentity <> '' OR coalesce(adbin::text ~ ':funcid (1574|2649) ', false) AS rising
                     FROM pg_attribute JOIN pg_type t ON t.oid = atttypid
                     LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
@@ -84,7 +89,7 @@ impl Table {
              FROM pg_class c WHERE c.oid = {OID}",
             unlogged = unlogged()
         );
-        // 1574 and 2649 are nextval and clock_timestamp. pg_get_expr would wait for the table's lock.
+        // 1574 and 2649 are nextval and clock_timestamp.
         session.optional(&statement, &[&name.schema.as_str(), &name.name.as_str()]).await
     }
 
@@ -115,8 +120,11 @@ impl Table {
         self.column("tx").filter(|column| column.base_type == "xid8")
     }
 
-    /// The pipeline's `record` on this table.
-    pub fn layout(&self, pipeline: &Pipeline) -> std::result::Result<Layout, Problem> {
+    /// The pipeline's `record` on this table, with the defaults in force.
+    pub fn layout(&self, pipeline: &Pipeline) -> std::result::Result<RecordSpec, Problem> {
+        if let Some(mapping) = pipeline.spec.record.mapping()? {
+            return self.suits(&mapping).map(|()| pipeline.spec.record.clone());
+        }
         let names: Vec<&str> = self.streamed().map(|column| column.name.as_str()).collect();
         let layout = Layout::resolve(&pipeline.spec.record, |name| names.contains(&name))?;
         let is_generated = |name: &str| self.column(name).is_some_and(|column| column.generated);
@@ -128,6 +136,6 @@ impl Table {
             return Err(Problem::new(Reason::ColumnMissing, cause));
         }
         layout.require(&names)?;
-        Ok(layout)
+        Ok(layout.to_spec())
     }
 }

@@ -1,6 +1,6 @@
 //! From what is there to what must be done, and what stands in the way. No I/O.
 
-use outbox_crds::{Identifier, Layout, Pipeline, Problem, Reason};
+use outbox_crds::{Identifier, Pipeline, Problem, Reason, spec::RecordSpec};
 
 use super::{
     Observation,
@@ -20,7 +20,7 @@ pub(crate) struct Plan {
     /// Safe to take whatever the problems are.
     pub steps: Vec<Step>,
     pub problems: Vec<Problem>,
-    pub layout: Option<Layout>,
+    pub layout: Option<RecordSpec>,
     pub recovery_order: Option<String>,
 }
 

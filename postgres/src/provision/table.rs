@@ -54,6 +54,7 @@ pub(super) fn foreseen() -> Table {
     };
     let columns = COLUMNS.map(column).into();
     Table {
+        path: String::new(),
         partitioned: true,
         logged: true,
         identified: true,

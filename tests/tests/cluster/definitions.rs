@@ -100,7 +100,9 @@ fn examples(kind: &str) -> Vec<Value> {
         })
     };
     let both = |source| [pipeline(source, scram(source)), pipeline(source, oauth(source))];
-    [both(&secret), both(&text)].concat()
+    let mut migrated = pipeline(&text, scram(&text));
+    migrated["record"] = json!({"debezium": {"transforms": "outbox"}});
+    [&both(&secret)[..], &both(&text), &[migrated]].concat()
 }
 
 fn smallest(kind: &str) -> Value {
@@ -277,6 +279,11 @@ fn bad_creations() -> Vec<(&'static str, Value, &'static str)> {
     let sasl = |sasl: Value| json!({"kafka": {"sasl": sasl}});
     let ca = |source: Value| json!({"postgres": {"tls": {"ca": [source]}}});
     vec![
+        (
+            PIPELINE,
+            json!({"record": {"key": "", "debezium": {}}}),
+            "debezium takes the place of all other fields of record",
+        ),
         (PIPELINE, json!({"postgres": {"uri": {"value": "postgresql://db"}}}), one_source),
         (PIPELINE, json!({"postgres": {"username": {}}}), one_source),
         (PIPELINE, json!({"kafka": {"bootstrapServers": {"value": null}}}), one_source),

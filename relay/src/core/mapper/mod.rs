@@ -69,6 +69,9 @@ impl Mapper {
         columns: &[Column],
         _table: Option<&Table>,
     ) -> Result<Self, Problem> {
+        if spec.debezium.is_some() {
+            return Err(Problem::invalid("record.debezium", "this relay cannot map rows by it"));
+        }
         let layout = Layout::resolve(spec, |name| columns.iter().any(|found| found.name == name))?;
         Native::new(&layout, columns).map(Self)
     }
