@@ -813,6 +813,14 @@ spec:
                     maxProperties: 128
                     nullable: true
                     type: object
+                  format:
+                    description: "Raw, or CloudEvents, which adds the headers of CloudEvents 1.0 in binary mode. Unset: Raw."
+                    enum:
+                    - Raw
+                    - CloudEvents
+                    - null
+                    nullable: true
+                    type: string
                   headers:
                     additionalProperties:
                       type: string
@@ -835,9 +843,21 @@ spec:
                     minLength: 1
                     nullable: true
                     type: string
+                  kafkaPartitionColumn:
+                    description: "An integer column that is the record's partition. Unset, or for a NULL: the key decides."
+                    maxLength: 63
+                    nullable: true
+                    type: string
                   key:
                     description: "The key, which decides the partition and so the order. Unset: $(aggregate_id). \"\" or a NULL sends no key."
                     maxLength: 1024
+                    nullable: true
+                    type: string
+                  timestampColumn:
+                    description: |-
+                      The column that is the record's timestamp: timestamptz, timestamp in UTC, or bigint milliseconds
+                      since 1970. Unset, or for a NULL: the commit time, and the present when the table is read again.
+                    maxLength: 63
                     nullable: true
                     type: string
                   topic:
@@ -855,7 +875,7 @@ spec:
                 type: object
                 x-kubernetes-validations:
                 - message: debezium takes the place of all other fields of record
-                  rule: "!has(self.debezium) || !(has(self.topic) || has(self.id) || has(self.key) || has(self.valueColumn) || has(self.headers) || has(self.headersColumn))"
+                  rule: "!has(self.debezium) || !(has(self.topic) || has(self.id) || has(self.key) || has(self.valueColumn) || has(self.headers) || has(self.headersColumn) || has(self.timestampColumn) || has(self.kafkaPartitionColumn) || has(self.format))"
               relay:
                 default:
                   replicas: 2
@@ -1108,6 +1128,14 @@ spec:
                     maxProperties: 128
                     nullable: true
                     type: object
+                  format:
+                    description: "Raw, or CloudEvents, which adds the headers of CloudEvents 1.0 in binary mode. Unset: Raw."
+                    enum:
+                    - Raw
+                    - CloudEvents
+                    - null
+                    nullable: true
+                    type: string
                   headers:
                     additionalProperties:
                       type: string
@@ -1130,9 +1158,21 @@ spec:
                     minLength: 1
                     nullable: true
                     type: string
+                  kafkaPartitionColumn:
+                    description: "An integer column that is the record's partition. Unset, or for a NULL: the key decides."
+                    maxLength: 63
+                    nullable: true
+                    type: string
                   key:
                     description: "The key, which decides the partition and so the order. Unset: $(aggregate_id). \"\" or a NULL sends no key."
                     maxLength: 1024
+                    nullable: true
+                    type: string
+                  timestampColumn:
+                    description: |-
+                      The column that is the record's timestamp: timestamptz, timestamp in UTC, or bigint milliseconds
+                      since 1970. Unset, or for a NULL: the commit time, and the present when the table is read again.
+                    maxLength: 63
                     nullable: true
                     type: string
                   topic:
@@ -1150,7 +1190,7 @@ spec:
                 type: object
                 x-kubernetes-validations:
                 - message: debezium takes the place of all other fields of record
-                  rule: "!has(self.debezium) || !(has(self.topic) || has(self.id) || has(self.key) || has(self.valueColumn) || has(self.headers) || has(self.headersColumn))"
+                  rule: "!has(self.debezium) || !(has(self.topic) || has(self.id) || has(self.key) || has(self.valueColumn) || has(self.headers) || has(self.headersColumn) || has(self.timestampColumn) || has(self.kafkaPartitionColumn) || has(self.format))"
               recoveryOrder:
                 description: >-
                   How rows are ordered when the table is read again, and whether that is sure to

@@ -847,6 +847,14 @@ spec:
                     maxProperties: 128
                     nullable: true
                     type: object
+                  format:
+                    description: "Raw, or CloudEvents, which adds the headers of CloudEvents 1.0 in binary mode. Unset: Raw."
+                    enum:
+                    - Raw
+                    - CloudEvents
+                    - null
+                    nullable: true
+                    type: string
                   headers:
                     additionalProperties:
                       type: string
@@ -869,9 +877,21 @@ spec:
                     minLength: 1
                     nullable: true
                     type: string
+                  kafkaPartitionColumn:
+                    description: "An integer column that is the record's partition. Unset, or for a NULL: the key decides."
+                    maxLength: 63
+                    nullable: true
+                    type: string
                   key:
                     description: "The key, which decides the partition and so the order. Unset: $(aggregate_id). \"\" or a NULL sends no key."
                     maxLength: 1024
+                    nullable: true
+                    type: string
+                  timestampColumn:
+                    description: |-
+                      The column that is the record's timestamp: timestamptz, timestamp in UTC, or bigint milliseconds
+                      since 1970. Unset, or for a NULL: the commit time, and the present when the table is read again.
+                    maxLength: 63
                     nullable: true
                     type: string
                   topic:
@@ -889,7 +909,7 @@ spec:
                 type: object
                 x-kubernetes-validations:
                 - message: debezium takes the place of all other fields of record
-                  rule: "!has(self.debezium) || !(has(self.topic) || has(self.id) || has(self.key) || has(self.valueColumn) || has(self.headers) || has(self.headersColumn))"
+                  rule: "!has(self.debezium) || !(has(self.topic) || has(self.id) || has(self.key) || has(self.valueColumn) || has(self.headers) || has(self.headersColumn) || has(self.timestampColumn) || has(self.kafkaPartitionColumn) || has(self.format))"
               relay:
                 default:
                   replicas: 2
@@ -1142,6 +1162,14 @@ spec:
                     maxProperties: 128
                     nullable: true
                     type: object
+                  format:
+                    description: "Raw, or CloudEvents, which adds the headers of CloudEvents 1.0 in binary mode. Unset: Raw."
+                    enum:
+                    - Raw
+                    - CloudEvents
+                    - null
+                    nullable: true
+                    type: string
                   headers:
                     additionalProperties:
                       type: string
@@ -1164,9 +1192,21 @@ spec:
                     minLength: 1
                     nullable: true
                     type: string
+                  kafkaPartitionColumn:
+                    description: "An integer column that is the record's partition. Unset, or for a NULL: the key decides."
+                    maxLength: 63
+                    nullable: true
+                    type: string
                   key:
                     description: "The key, which decides the partition and so the order. Unset: $(aggregate_id). \"\" or a NULL sends no key."
                     maxLength: 1024
+                    nullable: true
+                    type: string
+                  timestampColumn:
+                    description: |-
+                      The column that is the record's timestamp: timestamptz, timestamp in UTC, or bigint milliseconds
+                      since 1970. Unset, or for a NULL: the commit time, and the present when the table is read again.
+                    maxLength: 63
                     nullable: true
                     type: string
                   topic:
@@ -1184,7 +1224,7 @@ spec:
                 type: object
                 x-kubernetes-validations:
                 - message: debezium takes the place of all other fields of record
-                  rule: "!has(self.debezium) || !(has(self.topic) || has(self.id) || has(self.key) || has(self.valueColumn) || has(self.headers) || has(self.headersColumn))"
+                  rule: "!has(self.debezium) || !(has(self.topic) || has(self.id) || has(self.key) || has(self.valueColumn) || has(self.headers) || has(self.headersColumn) || has(self.timestampColumn) || has(self.kafkaPartitionColumn) || has(self.format))"
               recoveryOrder:
                 description: >-
                   How rows are ordered when the table is read again, and whether that is sure to

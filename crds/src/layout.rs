@@ -1,6 +1,9 @@
 //! `spec.record` with its defaults, some of which depend on the table's columns.
 
-use crate::{Problem, Reason, Template, spec::RecordSpec};
+use crate::{
+    Problem, Reason, Template,
+    spec::{Format, RecordSpec},
+};
 
 /// Carries the event's id. Nothing overrides it.
 pub const ID_HEADER: &str = "id";
@@ -9,6 +12,20 @@ pub const RESEND_HEADER: &str = "outbox-resend";
 
 const DEFAULT_HEADERS: [(&str, &str); 2] =
     [("eventType", "event_type"), ("traceparent", "traceparent")];
+
+/// The CloudEvents attributes that come from `id`, `timestampColumn` and the format itself.
+const DERIVED_ATTRIBUTES: [&str; 3] = ["id", "time", "specversion"];
+
+/// The fields that take only some types: their `typname`s, and the same in words.
+const TYPED_FIELDS: [(&str, &[&str], &str); 3] = [
+    (
+        "headersColumn",
+        &["json", "jsonb", "text", "varchar", "bpchar", "citext", "bytea"],
+        "json, jsonb or text",
+    ),
+    ("timestampColumn", &["timestamptz", "timestamp", "int8"], "timestamptz, timestamp or bigint"),
+    ("kafkaPartitionColumn", &["int2", "int4", "int8"], "smallint, integer or bigint"),
+];
 
 /// Which columns go where in a Kafka record.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -19,6 +36,9 @@ pub struct Layout {
     pub value_column: String,
     pub headers: Vec<(String, Template)>,
     pub headers_column: Option<String>,
+    pub timestamp_column: Option<String>,
+    pub partition_column: Option<String>,
+    pub format: Format,
 }
 
 impl Layout {
@@ -31,10 +51,14 @@ impl Layout {
             Some("") => Err(Problem::invalid(&format!("record.{field}"), "it may not be empty")),
             given => Ok(given.unwrap_or(default).to_owned()),
         };
-        let headers: Vec<(String, String)> = match &spec.headers {
+        let optional = |given: &Option<String>| given.clone().filter(|name| !name.is_empty());
+        let format = spec.format.unwrap_or_default();
+        let topic = required("topic", &spec.topic, "events.$(aggregate_type)")?;
+        let mut headers: Vec<(String, String)> = match &spec.headers {
             Some(given) => given.clone().into_iter().collect(),
             None => DEFAULT_HEADERS
                 .into_iter()
+                .filter(|(name, _)| format == Format::Raw || *name != "eventType")
                 .filter(|(_, column)| has_column(column))
                 .map(|(name, column)| (name.to_owned(), format!("$({column})")))
                 .collect(),
@@ -47,8 +71,11 @@ impl Layout {
                 format!("the name {name:?} is reserved"),
             ));
         }
+        if format == Format::CloudEvents {
+            complete_attributes(&mut headers, &topic)?;
+        }
         Ok(Self {
-            topic: template("topic", &required("topic", &spec.topic, "events.$(aggregate_type)")?)?,
+            topic: template("topic", &topic)?,
             id: template("id", &required("id", &spec.id, "$(id)")?)?,
             key: match spec.key.as_deref().unwrap_or("$(aggregate_id)") {
                 "" => None,
@@ -64,6 +91,9 @@ impl Layout {
                 Some("") => None,
                 Some(column) => Some(column.to_owned()),
             },
+            timestamp_column: optional(&spec.timestamp_column),
+            partition_column: optional(&spec.kafka_partition_column),
+            format,
         })
     }
 
@@ -77,6 +107,8 @@ impl Layout {
             .flat_map(|(field, template)| template.columns().map(move |column| (field, column)))
             .chain([("valueColumn", self.value_column.as_str())])
             .chain(self.headers_column.as_deref().map(|column| ("headersColumn", column)))
+            .chain(self.timestamp_column.as_deref().map(|column| ("timestampColumn", column)))
+            .chain(self.partition_column.as_deref().map(|column| ("kafkaPartitionColumn", column)))
             .collect()
     }
 
@@ -93,6 +125,23 @@ impl Layout {
         }
     }
 
+    /// Names the first column whose type, given by `type_of` as a `typname`, its field cannot use.
+    pub fn require_types<'a>(
+        &self,
+        type_of: impl Fn(&str) -> Option<&'a str>,
+    ) -> Result<(), Problem> {
+        for (field, column) in self.columns() {
+            if let Some((_, usable, words)) = TYPED_FIELDS.iter().find(|(name, ..)| *name == field)
+                && let Some(found) = type_of(column).filter(|found| !usable.contains(found))
+            {
+                let cause =
+                    format!("record.{field} takes {words}, and the column {column:?} is {found}");
+                return Err(Problem::new(Reason::ColumnUnsupported, cause));
+            }
+        }
+        Ok(())
+    }
+
     /// The same layout as a spec that leaves nothing to defaults, for status.
     pub fn to_spec(&self) -> RecordSpec {
         RecordSpec {
@@ -102,9 +151,36 @@ impl Layout {
             value_column: Some(self.value_column.clone()),
             headers: Some(self.headers.iter().map(|(n, t)| (n.clone(), t.to_string())).collect()),
             headers_column: Some(self.headers_column.clone().unwrap_or_default()),
+            timestamp_column: self.timestamp_column.clone(),
+            kafka_partition_column: self.partition_column.clone(),
+            format: (self.format != Format::Raw).then_some(self.format),
             debezium: None,
         }
     }
+}
+
+/// Checks the CloudEvents attributes among `headers`, and adds the required ones that are not there.
+fn complete_attributes(headers: &mut Vec<(String, String)>, topic: &str) -> Result<(), Problem> {
+    for (name, text) in headers.iter() {
+        let Some(attribute) = name.strip_prefix("ce_") else { continue };
+        let is_plain = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit();
+        let why = if DERIVED_ATTRIBUTES.contains(&attribute) {
+            "is reserved; ce_id comes from record.id, and ce_time from record.timestampColumn"
+        } else if attribute.is_empty() || attribute == "data" || !attribute.bytes().all(is_plain) {
+            "is no CloudEvents attribute, whose name is of a-z and 0-9, and is not data"
+        } else if text.is_empty() {
+            "may not be empty"
+        } else {
+            continue;
+        };
+        return Err(Problem::invalid("record.headers", format!("{name:?} {why}")));
+    }
+    for (name, text) in [("ce_source", format!("/{topic}")), ("ce_type", "$(event_type)".into())] {
+        if !headers.iter().any(|(given, _)| given == name) {
+            headers.push((name.into(), text));
+        }
+    }
+    Ok(())
 }
 
 #[cfg(test)]
@@ -133,6 +209,20 @@ mod tests {
         let problem = resolve(json!({}), &columns).unwrap().require(&columns).unwrap_err();
         assert!(problem.cause.starts_with(r#"record.key needs the column "aggregate_id""#));
         assert_eq!(resolve(json!({"key": ""}), &columns).unwrap().require(&columns), Ok(()));
+    }
+
+    #[test]
+    fn cloudevents_get_a_source_and_a_type_and_only_sound_attributes() {
+        let with = |headers| {
+            resolve(json!({"format": "CloudEvents", "headers": headers}), &["event_type"])
+        };
+        assert_eq!(
+            json!(with(json!(null)).unwrap().to_spec().headers),
+            json!({"ce_source": "/events.$(aggregate_type)", "ce_type": "$(event_type)"})
+        );
+        for (name, text) in [("ce_time", "x"), ("ce_Tenant", "x"), ("ce_type", "")] {
+            assert!(with(json!({name: text})).unwrap_err().cause.contains(name));
+        }
     }
 
     #[test]

@@ -104,6 +104,8 @@ reasons! {
         "Run the migration that makes it, or set outbox.create: true.";
     ColumnMissing: Waits, "The pipeline names a column that the table lacks.",
         "Add the column, or correct the field.";
+    ColumnUnsupported: Stalls, "The pipeline names a column of a type that the field cannot use.",
+        "Name another column, or set the field to \"\".";
     TableUnsupported: Stalls, "The outbox is not a table whose inserts reach the WAL.",
         "Use an ordinary or partitioned table that is not UNLOGGED.";
     ExistingRows: Stalls, "The table held rows before the pipeline, and nothing says what to do with them.",

@@ -7,6 +7,12 @@ use crate::{
     catalog::{Column, Table},
 };
 
+/// The built-in types that `ORDER BY` refuses.
+const UNORDERED: [&str; 12] = [
+    "json", "jsonpath", "xml", "xid", "cid", "point", "line", "lseg", "box", "path", "polygon",
+    "circle",
+];
+
 pub struct Reread {
     table: TableName,
     partitioned: bool,
@@ -38,6 +44,13 @@ impl Reread {
             Some(name) => named("orderColumn", name)?,
             None => table.column("seq").or(time),
         };
+        if let Some(Column { name, type_name, .. }) = order
+            && UNORDERED.contains(&type_name.trim_start_matches('_'))
+        {
+            let cause =
+                format!("outbox.orderColumn is {name:?}, and its type {type_name} has no order");
+            return Err(Problem::new(Reason::ColumnUnsupported, cause));
+        }
         Ok(Self {
             table: pipeline.table.clone(),
             partitioned: table.partitioned,

@@ -1,6 +1,7 @@
 use std::collections::BTreeMap;
 
 use kube::KubeSchema;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{Problem, debezium::Mapping};
@@ -8,7 +9,7 @@ use crate::{Problem, debezium::Mapping};
 const ALONE: &str = "debezium takes the place of all other fields of record";
 
 #[derive(KubeSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[x_kube(validation = Rule::new("!has(self.debezium) || !(has(self.topic) || has(self.id) || has(self.key) || has(self.valueColumn) || has(self.headers) || has(self.headersColumn))").message(ALONE))]
+#[x_kube(validation = Rule::new("!has(self.debezium) || !(has(self.topic) || has(self.id) || has(self.key) || has(self.valueColumn) || has(self.headers) || has(self.headersColumn) || has(self.timestampColumn) || has(self.kafkaPartitionColumn) || has(self.format))").message(ALONE))]
 #[serde(rename_all = "camelCase")]
 pub struct RecordSpec {
     /// The topic. Unset: events.$(aggregate_type).
@@ -37,6 +38,18 @@ pub struct RecordSpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 63))]
     pub headers_column: Option<String>,
+    /// The column that is the record's timestamp: timestamptz, timestamp in UTC, or bigint milliseconds
+    /// since 1970. Unset, or for a NULL: the commit time, and the present when the table is read again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 63))]
+    pub timestamp_column: Option<String>,
+    /// An integer column that is the record's partition. Unset, or for a NULL: the key decides.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 63))]
+    pub kafka_partition_column: Option<String>,
+    /// Raw, or CloudEvents, which adds the headers of CloudEvents 1.0 in binary mode. Unset: Raw.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub format: Option<Format>,
     /// Instead of all other fields: the properties of a Debezium connector that decide its records, such
     /// as transforms.* and value.converter, under their own names. kubectl-outbox import writes them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -53,4 +66,11 @@ impl RecordSpec {
         }
         Mapping::parse(properties).map(Some)
     }
+}
+
+#[derive(JsonSchema, Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Format {
+    #[default]
+    Raw,
+    CloudEvents,
 }

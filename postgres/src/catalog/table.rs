@@ -110,6 +110,11 @@ impl Table {
         self.columns.iter().find(|column| column.name == name)
     }
 
+    /// The `typname` of a column.
+    pub fn type_of(&self, name: &str) -> Option<&str> {
+        self.column(name).map(|column| column.type_name.as_str())
+    }
+
     /// The columns that the stream carries.
     pub fn streamed(&self) -> impl Iterator<Item = &Column> {
         self.columns.iter().filter(|column| !column.generated)
@@ -136,6 +141,7 @@ impl Table {
             return Err(Problem::new(Reason::ColumnMissing, cause));
         }
         layout.require(&names)?;
+        layout.require_types(|name| self.type_of(name))?;
         Ok(layout.to_spec())
     }
 }

@@ -49,6 +49,7 @@ pub(super) fn foreseen() -> Table {
     let column = |(name, kind, _): (&str, &str, &str)| Column {
         name: name.into(),
         base_type: kind.into(),
+        type_name: kind.replace("bigint", "int8"),
         rising: matches!(name, "seq" | "created_at"),
         ..Column::default()
     };

@@ -78,6 +78,9 @@ fn examples(kind: &str) -> Vec<Value> {
                 "valueColumn": "body",
                 "headers": {"kind": "$(kind)"},
                 "headersColumn": "",
+                "timestampColumn": "at",
+                "kafkaPartitionColumn": "shard",
+                "format": "CloudEvents",
             },
             "kafka": {
                 "bootstrapServers": source,

@@ -12,6 +12,7 @@ mod delivery;
 mod examples;
 mod failover;
 mod failover_safe;
+mod frameworks;
 mod halts;
 mod harness;
 mod kafka_security;

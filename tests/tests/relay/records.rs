@@ -3,14 +3,18 @@
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::Result;
-use outbox_crds::RESEND_HEADER;
+use cloudevents::{
+    AttributesReader, Data,
+    message::{self, BinaryDeserializer, BinarySerializer, MessageAttributeValue},
+};
+use outbox_crds::{RESEND_HEADER, Reason};
 use outbox_tests::*;
 use serde_json::json;
 
 use crate::stage::*;
 
 /// Every header as `name=value`, sorted.
-fn headers(record: &Record) -> Vec<String> {
+pub fn headers(record: &Record) -> Vec<String> {
     let text = |(name, value): &(String, Option<Vec<u8>>)| match value {
         Some(value) => format!("{name}={}", String::from_utf8_lossy(value)),
         None => name.clone(),
@@ -160,4 +164,121 @@ async fn updates_and_deletes_succeed_and_send_nothing() -> Result<()> {
     let mut report = stage.flows(&relay).await?;
     assert_eq!(std::mem::take(&mut report.phantom), [id]);
     report.exactly_once()
+}
+
+/// Hands a record to the CloudEvents SDK as its Kafka binding does, which needs another librdkafka.
+struct Binding<'a>(&'a Record);
+
+impl BinaryDeserializer for Binding<'_> {
+    fn deserialize_binary<R, V: BinarySerializer<R>>(self, event: V) -> message::Result<R> {
+        let text = |name| self.0.header(name).unwrap_or_default();
+        let mut event = event.set_spec_version(text("ce_specversion").try_into()?)?;
+        for (header, _) in &self.0.headers {
+            let value = MessageAttributeValue::String(text(header).into());
+            event = match header.strip_prefix("ce_") {
+                None if header == "content-type" => {
+                    event.set_attribute("datacontenttype", value)?
+                }
+                None | Some("specversion") => event,
+                Some(name @ ("id" | "source" | "type" | "time" | "subject")) => {
+                    event.set_attribute(name, value)?
+                }
+                Some(name) => event.set_extension(name, value)?,
+            };
+        }
+        event.end_with_data(self.0.value.clone().unwrap_or_default())
+    }
+}
+
+#[tokio::test]
+async fn an_sdk_reads_cloudevents_that_are_the_same_streamed_and_read_again() -> Result<()> {
+    let mut stage = Stage::new(NEWEST_POSTGRES, Table::Created).await?;
+    stage.recover_gaps();
+    stage.spec(json!({"record": {
+        "format": "CloudEvents",
+        "timestampColumn": "created_at",
+        "headers": {"ce_subject": "$(aggregate_id)"},
+    }}));
+    let (topic, id) = (stage.outbox.topic(), "0b9f6c1e-52a7-4d0c-8f43-6a1d2e7c9b55");
+    let insert = |kind: &str| {
+        format!(
+            r#"DELETE FROM outbox_events;
+               INSERT INTO outbox_events (id, created_at, aggregate_type, aggregate_id, event_type, payload, headers)
+               VALUES ('{id}', '2026-03-04 05:06:07.089123Z', '{}', '7', '{kind}', '{{"total": 12}}',
+                       '{{"ce_tenant": "eu", "ce_id": "forged"}}')"#,
+            stage.outbox.aggregate_type
+        )
+    };
+    let relay = stage.stream().await?;
+    stage.migrate(&insert("Placed")).await?;
+    stage.kafka.wait_for(&topic, 1).await?;
+    stage.stop(relay).await?;
+    stage.migrate(&insert("Placed")).await?;
+    stage.postgres.drop_slot(SLOT).await?;
+    let relay = stage.stream().await?;
+
+    let records = stage.kafka.wait_for(&topic, 2).await?;
+    assert_eq!(records[1].header(RESEND_HEADER), Some("recovery"));
+    let event = Binding(&records[0]).into_event()?;
+    assert_eq!(event, Binding(&records[1]).into_event()?);
+    assert_eq!((event.id(), event.ty(), event.subject()), (id, "Placed", Some("7")));
+    assert_eq!(event.source(), &format!("/{topic}"));
+    assert_eq!(event.time().map(|time| time.timestamp_micros()), Some(1_772_600_767_089_123));
+    assert_eq!(event.datacontenttype(), Some("application/json"));
+    assert_eq!(event.extension("tenant"), Some(&"eu".into()));
+    assert_eq!(event.data(), Some(&Data::Binary(br#"{"total": 12}"#.into())));
+
+    stage.migrate(&insert("")).await?;
+    assert_names(&relay.stopped_by(Reason::BadEvent).await?, "ce_type");
+    Ok(())
+}
+
+#[tokio::test]
+async fn columns_give_the_timestamp_and_the_partition_and_an_unusable_one_is_named() -> Result<()> {
+    let mut stage = Stage::new(NEWEST_POSTGRES, Table::Created).await?;
+    let topic = stage.outbox.topic();
+    stage.spec(json!({
+        "outbox": {"table": "user", "create": false},
+        "record": {"topic": topic, "key": "same", "timestampColumn": "when", "kafkaPartitionColumn": "group"},
+    }));
+    let table = r#"CREATE DOMAIN shard AS smallint;
+        CREATE TABLE "user" (id int, payload json, "when" timestamptz, "group" shard, note text, millis bigint)"#;
+    stage.migrate(table).await?;
+    for (patch, cause) in [
+        (json!({"record": {"timestampColumn": "id"}}), "ColumnUnsupported: record.timestampColumn"),
+        (
+            json!({"record": {"kafkaPartitionColumn": "note"}}),
+            "ColumnUnsupported: record.kafkaPartitionColumn",
+        ),
+        (json!({"record": {"headersColumn": "millis"}}), "ColumnUnsupported: record.headersColumn"),
+        (json!({"outbox": {"orderColumn": "payload"}}), "ColumnUnsupported: outbox.orderColumn"),
+        (
+            json!({"outbox": {"timeColumn": "millis", "retention": "1d"}}),
+            r#"no column "millis" of type"#,
+        ),
+    ] {
+        assert_names(&Relay::check(&stage.manifest.clone().spec(patch)).await?.stdout, cause);
+    }
+
+    let relay = stage.stream().await?;
+    let before = i64::try_from(SystemTime::now().duration_since(UNIX_EPOCH)?.as_millis())?;
+    let insert = r#"INSERT INTO "user" VALUES (0, ' [1,  1.0]', '2026-03-04 05:06:07.089999Z', 0),
+        (1, NULL, NULL, 1), (2, NULL, 'infinity', 2), (3, NULL, '-infinity', 0),
+        (4, NULL, '1969-12-31Z', 1), (5, NULL, 'epoch', 2), (6, NULL, NULL, NULL)"#;
+    stage.migrate(insert).await?;
+    let mut records = stage.kafka.wait_for(&topic, 7).await?;
+    records.sort_by_key(|record| record.header("id").map(str::to_owned));
+    assert_eq!(records[0].value_text(), Some(" [1,  1.0]"));
+    assert_eq!(records[0].timestamp_ms, Some(1_772_600_767_089));
+    let committed = records[1].timestamp_ms;
+    assert!(committed >= Some(before));
+    assert!(records[1..].iter().all(|record| record.timestamp_ms == committed), "{records:?}");
+    assert_eq!(
+        Vec::from_iter(records[..6].iter().map(|record| record.partition)),
+        [0, 1, 2, 0, 1, 2]
+    );
+
+    stage.migrate(r#"INSERT INTO "user" VALUES (7, NULL, NULL, 3)"#).await?;
+    assert_names(&relay.stopped_by(Reason::BadEvent).await?, "partition 3");
+    Ok(())
 }

@@ -1,7 +1,9 @@
 //! From a row to a Kafka record. Streamed, re-read and retried rows all come through here, so they give the
 //! same bytes.
 
+mod cloudevents;
 mod native;
+mod time;
 
 use std::ops::Range;
 
@@ -67,12 +69,14 @@ impl Mapper {
     pub fn new(
         spec: &RecordSpec,
         columns: &[Column],
-        _table: Option<&Table>,
+        table: Option<&Table>,
     ) -> Result<Self, Problem> {
         if spec.debezium.is_some() {
             return Err(Problem::invalid("record.debezium", "this relay cannot map rows by it"));
         }
         let layout = Layout::resolve(spec, |name| columns.iter().any(|found| found.name == name))?;
+        // Judged by the present, so that to change a column's type mends the backlog too.
+        layout.require_types(|name| table?.type_of(name))?;
         Native::new(&layout, columns).map(Self)
     }
 

@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use outbox_crds::{ID_HEADER, Layout, Part, Problem, RESEND_HEADER, Template};
+use outbox_crds::{
+    ID_HEADER, Layout, Part, Problem, RESEND_HEADER, Reason, Template, spec::Format,
+};
 use serde_json::value::RawValue;
 
-use super::{Column, Origin, Row};
+use super::{Column, Origin, Row, cloudevents::Envelope, time};
 use crate::core::record::{Headers, Record, valid_topic};
 
 /// A larger object of short members would take many times its size.
@@ -30,6 +32,9 @@ pub struct Native {
     value: Option<Source>,
     headers: Vec<(String, Vec<Piece>)>,
     headers_column: Option<Source>,
+    timestamp: Option<Source>,
+    partition: Option<Source>,
+    envelope: Option<Envelope>,
     out: Buffers,
 }
 
@@ -44,14 +49,19 @@ struct Buffers {
 
 impl Native {
     pub fn new(layout: &Layout, columns: &[Column]) -> Result<Self, Problem> {
-        // A row written before a header's column was added has none to send.
-        let essential = Layout { headers: Vec::new(), headers_column: None, ..layout.clone() };
-        essential
-            .require(&columns.iter().map(|column| column.name.as_str()).collect::<Vec<_>>())?;
         let source = |name: &str| {
             let index = columns.iter().position(|found| found.name == name)?;
             Some(Source { index, is_bytea: columns[index].type_name == "bytea" })
         };
+        // Any other column may have been added since the row was written, and reads as NULL.
+        let is_lacking = |(field, name): &(&str, &str)| {
+            matches!(*field, "topic" | "id" | "key" | "valueColumn") && source(name).is_none()
+        };
+        if let Some((field, name)) = layout.columns().into_iter().find(is_lacking) {
+            let cause = format!("record.{field} needs the column {name:?}, which the event lacks");
+            return Err(Problem::new(Reason::ColumnMissing, cause));
+        }
+        let value = source(&layout.value_column);
         let compile = |template: &Template| {
             let piece = |part: &Part| match part {
                 Part::Text(text) => Piece::Text(text.clone()),
@@ -63,13 +73,18 @@ impl Native {
             topic: compile(&layout.topic),
             id: compile(&layout.id),
             key: layout.key.as_ref().map(compile),
-            value: source(&layout.value_column),
+            value,
             headers: layout
                 .headers
                 .iter()
                 .map(|(name, text)| (name.clone(), compile(text)))
                 .collect(),
             headers_column: layout.headers_column.as_deref().and_then(source),
+            timestamp: layout.timestamp_column.as_deref().and_then(source),
+            partition: layout.partition_column.as_deref().and_then(source),
+            envelope: value
+                .filter(|_| layout.format == Format::CloudEvents)
+                .map(|value| Envelope::new(&columns[value.index])),
             out: Buffers::default(),
         })
     }
@@ -88,7 +103,7 @@ impl Native {
     }
 
     pub fn map<'a>(&'a mut self, row: Row<'a>, origin: Origin) -> Result<Record<'a>, String> {
-        let (timestamp, resend) = match origin {
+        let (committed, resend) = match origin {
             Origin::Stream { unix_millis } => (Some(unix_millis), None),
             Origin::Table { resend } => (None, resend),
         };
@@ -100,9 +115,18 @@ impl Native {
             return Err("has no topic, since a column of record.topic is NULL".into());
         }
         let topic = valid_topic(topic)?;
+        let text = |source: Option<Source>| row.text(source?.index);
+        let time = text(self.timestamp).map(time::parse).transpose()?.flatten();
+        // Kafka takes no negative timestamp, and librdkafka reads 0 as the present.
+        let timestamp =
+            time.map(|time| time.as_millisecond()).filter(|millis| *millis > 0).or(committed);
+        let partition = text(self.partition).map(partition).transpose()?;
 
         headers.clear();
         headers.push(ID_HEADER, Some(id));
+        if let Some(envelope) = &mut self.envelope {
+            envelope.open(headers, id, time);
+        }
         for (name, template) in &self.headers {
             if row.render(template, key) {
                 headers.push(name, Some(key));
@@ -115,13 +139,16 @@ impl Native {
             }
             add_members(headers, json).ok_or("has no JSON object in record.headersColumn")?;
         }
+        if let Some(envelope) = &self.envelope {
+            envelope.close(headers, text(self.value).is_some())?;
+        }
         if let Some(why) = resend {
             headers.push(RESEND_HEADER, Some(why.as_bytes()));
         }
         let has_key = self.key.as_ref().is_some_and(|template| row.render(template, key));
         let value = self.value.and_then(|source| row.value(source, decoded));
         let key = has_key.then_some(&key[..]);
-        Ok(Record { topic, id, key, value, timestamp, partition: None, headers })
+        Ok(Record { topic, id, key, value, timestamp, partition, headers })
     }
 }
 
@@ -162,6 +189,11 @@ impl<'a> Row<'a> {
             Piece::Column(source) => source.and_then(|source| self.append(source, out)).is_some(),
         })
     }
+}
+
+fn partition(text: &[u8]) -> Result<usize, &'static str> {
+    let number = str::from_utf8(text).ok().and_then(|text| text.parse().ok());
+    number.ok_or("has no whole number from 0 up in record.kafkaPartitionColumn")
 }
 
 /// Adds the members of a JSON object: a string as its text, anything else but null as its JSON.
