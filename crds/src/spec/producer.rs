@@ -26,7 +26,7 @@ macro_rules! producer {
         }
 
         impl ProducerSpec {
-            pub(super) fn check(&self) -> Result<(), Problem> {
+            pub fn check(&self) -> Result<(), Problem> {
                 $(within($key, self.$field, $min, $max)?;)*
                 Ok(())
             }
