@@ -1,9 +1,13 @@
 //! An `OutboxPipeline` and the Secrets that it refers to.
 
 use std::collections::BTreeMap;
+use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde_json::{Value, json};
+
+use crate::process::run_with_input;
+use crate::tools;
 
 /// A pipeline as plain JSON, so that a test can also say what the types would not allow.
 #[derive(Clone, Debug)]
@@ -28,6 +32,23 @@ impl Manifest {
             },
         });
         Self { pipeline, secrets: BTreeMap::new() }.secret("shop-app", "uri", uri)
+    }
+
+    /// What the built `kubectl-outbox import` prints for a connector's configuration.
+    pub async fn imported_text(connector: &Value, arguments: &[&str]) -> Result<String> {
+        let mut command = Command::new(tools::built("kubectl-outbox")?);
+        run_with_input(command.args(["import", "-"]).args(arguments), &connector.to_string()).await
+    }
+
+    /// Like [`imported_text`](Self::imported_text), taken apart. A refusal is an error that holds the report.
+    pub async fn import(connector: &Value, arguments: &[&str]) -> Result<Self> {
+        let text = Self::imported_text(connector, arguments).await?;
+        let mut documents = serde_saphyr::from_multiple::<Value>(&text)?.into_iter();
+        let pipeline = documents.next().context("import printed nothing")?;
+        let secret = |secret: Value| {
+            serde_json::from_value(json!([secret["metadata"]["name"], secret["stringData"]]))
+        };
+        Ok(Self { pipeline, secrets: documents.map(secret).collect::<Result<_, _>>()? })
     }
 
     /// Applies a JSON merge patch to the whole resource: objects merge, and `null` removes.

@@ -13,15 +13,20 @@ use crate::process::run;
 use crate::{NEWEST_POSTGRES, cache, postgres_versions};
 
 const KAFKA_VERSION: &str = "4.4.0";
+const DEBEZIUM_VERSION: &str = "3.7.1.Final";
 const JAVA: &[&str] = &["openjdk=17", "maven=3.9"];
 const KUBERNETES: &[&str] = &["kubernetes-server=1.34", "kubernetes-node=1.34", "etcd=3.4"];
+
+/// The JVMs of tests are short-lived and share few cores, so they are tuned to start cheaply.
+pub const QUICK_JVM: &[&str] =
+    &["-Xmx768m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-XX:-UsePerfData"];
 
 /// Installs ahead of use what the tests need, other than for a node.
 pub async fn install() -> Result<()> {
     let versions = postgres_versions()?.into_iter().chain([NEWEST_POSTGRES]);
     let servers = try_join_all(versions.map(postgres));
     let clients = try_join_all(["helm", "kubectl"].map(program));
-    tokio::try_join!(kafka(), servers, clients).map(drop)
+    tokio::try_join!(kafka(), debezium(), servers, clients).map(drop)
 }
 
 /// The directory of PostgreSQL's programs.
@@ -72,34 +77,55 @@ pub fn chart() -> PathBuf {
 
 /// A JVM with Kafka's broker and tools on its class path. Add a main class and its arguments.
 pub async fn kafka() -> Result<Command> {
-    let java = java().await?;
-    let pom = kafka_pom();
-    let libraries = cache::entry("kafka", &pom, |directory| {
-        let (java, pom) = (&java, &pom);
-        async move {
-            fs::write(directory.join("pom.xml"), pom)?;
-            let mut maven = Command::new(java.join("bin/mvn"));
-            maven
-                .current_dir(&directory)
-                .env("JAVA_HOME", java.join("lib/jvm"))
-                .args(["-q", "-B", "dependency:copy-dependencies"])
-                .args(["-DoutputDirectory=libs", "-DincludeScope=runtime"]);
-            // conda-forge's JDK has roots of its own, which lack those of a company's proxy.
-            let system_roots = "/etc/ssl/certs/java/cacerts";
-            if Path::new(system_roots).exists() {
-                maven.arg(format!("-Djavax.net.ssl.trustStore={system_roots}"));
-            }
-            run(&mut maven).await.map(drop)
-        }
-    })
-    .await?;
-    let mut command = Command::new(java.join("lib/jvm/bin/java"));
-    // These JVMs are short-lived and share few cores, so they are tuned to start cheaply.
-    command
-        .args(["-Xmx768m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-XX:-UsePerfData"])
-        .args(["-Dorg.slf4j.simpleLogger.defaultLogLevel=warn", "-cp"])
-        .arg(libraries.join("libs/*"));
+    kafka_with(QUICK_JVM).await
+}
+
+/// Like [`kafka`], with other options for the JVM. Kafka's tools bring Kafka Connect with them.
+pub async fn kafka_with(options: &[&str]) -> Result<Command> {
+    let artifacts = [
+        ("org.apache.kafka", "kafka_2.13", KAFKA_VERSION),
+        ("org.apache.kafka", "kafka-tools", KAFKA_VERSION),
+        ("org.slf4j", "slf4j-simple", "1.7.36"),
+    ];
+    let libraries = maven("kafka", &artifacts, &[]).await?;
+    let mut command = Command::new(java().await?.join("lib/jvm/bin/java"));
+    command.arg("-Dorg.slf4j.simpleLogger.defaultLogLevel=warn").args(options);
+    command.arg("-cp").arg(libraries.join("libs/*"));
     Ok(command)
+}
+
+/// A `plugin.path` for Kafka Connect that holds Debezium's PostgreSQL connector.
+pub async fn debezium() -> Result<PathBuf> {
+    let connector = ("io.debezium", "debezium-connector-postgres", DEBEZIUM_VERSION);
+    // The worker brings its own of these.
+    let options = ["-DexcludeArtifactIds=kafka-clients,connect-api,slf4j-api,jakarta.ws.rs-api"];
+    maven("debezium", &[connector], &options).await
+}
+
+/// A directory whose `libs` holds these artifacts, each a group, name and version, and what they need.
+async fn maven(name: &str, artifacts: &[(&str, &str, &str)], options: &[&str]) -> Result<PathBuf> {
+    let java = java().await?;
+    let pom = pom(name, artifacts);
+    let recipe = format!("{pom}{}", options.concat());
+    cache::entry(name, &recipe, |directory| async move {
+        fs::write(directory.join("pom.xml"), pom)?;
+        let mut maven = Command::new(java.join("bin/mvn"));
+        maven
+            .current_dir(&directory)
+            .env("JAVA_HOME", java.join("lib/jvm"))
+            .args(["-q", "-B", "dependency:copy-dependencies"])
+            .args(["-DoutputDirectory=libs", "-DincludeScope=runtime"])
+            .args(options);
+        // conda-forge's JDK has roots of its own, which lack those of a company's proxy.
+        let system_roots = "/etc/ssl/certs/java/cacerts";
+        if Path::new(system_roots).exists() {
+            maven.arg(format!("-Djavax.net.ssl.trustStore={system_roots}"));
+        }
+        // All runs share one local repository.
+        let _lock = cache::lock("maven").await?;
+        run(&mut maven).await.map(drop)
+    })
+    .await
 }
 
 /// The prefix of the JDK and Maven. The machine's own may be too old for Kafka, or a bare runtime.
@@ -107,23 +133,18 @@ async fn java() -> Result<PathBuf> {
     Ok(conda("java", JAVA).await?.with_file_name(""))
 }
 
-fn kafka_pom() -> String {
-    let dependencies = [
-        ("org.apache.kafka", "kafka_2.13", KAFKA_VERSION),
-        ("org.apache.kafka", "kafka-tools", KAFKA_VERSION),
-        ("org.slf4j", "slf4j-simple", "1.7.36"),
-    ]
-    .map(|(group, artifact, version)| {
+fn pom(name: &str, artifacts: &[(&str, &str, &str)]) -> String {
+    let dependency = |(group, artifact, version): &(&str, &str, &str)| {
         format!(
             "<dependency><groupId>{group}</groupId><artifactId>{artifact}</artifactId>\
              <version>{version}</version></dependency>"
         )
-    });
+    };
     format!(
         "<project><modelVersion>4.0.0</modelVersion><groupId>local</groupId>\
-         <artifactId>kafka</artifactId><version>1</version>\
+         <artifactId>{name}</artifactId><version>1</version>\
          <dependencies>{}</dependencies></project>",
-        dependencies.concat()
+        String::from_iter(artifacts.iter().map(dependency))
     )
 }
 

@@ -46,9 +46,11 @@ impl Credentials {
 
     pub fn command_for_the_missing(&self, namespace: Option<&str>) -> Option<String> {
         let namespace = namespace.map(|name| format!(" -n {name}")).unwrap_or_default();
-        let files = String::from_iter(self.missing.iter().map(|key| format!(" --from-file={key}=FILE")));
+        let files =
+            String::from_iter(self.missing.iter().map(|key| format!(" --from-file={key}=FILE")));
         let name = &self.missing_name;
-        (!files.is_empty()).then(|| format!("kubectl create secret generic {name}{namespace}{files}"))
+        (!files.is_empty())
+            .then(|| format!("kubectl create secret generic {name}{namespace}{files}"))
     }
 }
 
@@ -68,11 +70,15 @@ impl Draft {
             let (name, key) = (&parts[2], &parts[3]);
             match (parts.get(1).map(|found| found.as_str()), self.namespace.as_deref()) {
                 (Some(theirs), None) => {
-                    let text = format!("apply the pipeline in {theirs}, or copy the Secret {name} from there");
+                    let text = format!(
+                        "apply the pipeline in {theirs}, or copy the Secret {name} from there"
+                    );
                     self.report.check(setting, text);
                 }
                 (Some(theirs), Some(ours)) if theirs != ours => {
-                    let text = format!("copy the Secret {name} from {theirs} to {ours}: a pipeline uses only those of its own namespace");
+                    let text = format!(
+                        "copy the Secret {name} from {theirs} to {ours}: a pipeline uses only those of its own namespace"
+                    );
                     self.report.check(setting, text);
                 }
                 _ => self.translated(setting, format!("the key {key} of the Secret {name}")),

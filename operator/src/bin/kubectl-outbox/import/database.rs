@@ -20,8 +20,13 @@ pub fn translate(draft: &mut Draft) {
 fn connector(draft: &mut Draft) {
     let key = "connector.class";
     let class = draft.literal(key);
-    match class.as_deref().map(|class| class.trim_start_matches("io.debezium.connector.postgresql.")) {
-        None | Some("PostgresConnector" | "Postgres") => draft.needless(key, "the relay takes its place"),
+    match class
+        .as_deref()
+        .map(|class| class.trim_start_matches("io.debezium.connector.postgresql."))
+    {
+        None | Some("PostgresConnector" | "Postgres") => {
+            draft.needless(key, "the relay takes its place")
+        }
         Some(other) => {
             draft.report.refuse(key, format!("{other} is not Debezium's PostgreSQL connector"));
         }
@@ -94,17 +99,20 @@ fn login(draft: &mut Draft) {
 fn tls(draft: &mut Draft) -> Option<String> {
     let (key, roots, factory) = ("database.sslmode", "database.sslrootcert", "database.sslfactory");
     let mut mode = draft.word(key);
-    match draft.get(factory).as_deref().map(|class| class.trim_start_matches("org.postgresql.ssl.")) {
+    match draft.get(factory).as_deref().map(|class| class.trim_start_matches("org.postgresql.ssl."))
+    {
         None | Some("LibPQFactory" | "DefaultJavaSSLFactory") => {
             draft.needless(factory, "the relay has TLS of its own");
         }
         Some("NonValidatingFactory") => {
-            mode = mode.map(|mode| if mode.starts_with("verify-") { "require".into() } else { mode });
+            mode =
+                mode.map(|mode| if mode.starts_with("verify-") { "require".into() } else { mode });
             draft.translated(factory, "the server's certificate is not verified");
         }
         Some(_) => draft.report.refuse(factory, "the relay loads no Java class; use postgres.tls"),
     }
-    let has_identity = draft.get("database.sslcert").is_some() && mode.as_deref() != Some("disable");
+    let has_identity =
+        draft.get("database.sslcert").is_some() && mode.as_deref() != Some("disable");
     let verify = match mode.as_deref() {
         Some("verify-full") => "Full",
         Some("verify-ca") => "Ca",
@@ -184,7 +192,8 @@ fn slot(draft: &mut Draft) {
 
     for (key, manual) in [("flush.lsn.source", "false"), ("lsn.flush.mode", "manual")] {
         if draft.word(key).as_deref() == Some(manual) {
-            let text = "the relay starts where the slot was last confirmed, so it repeats all since then";
+            let text =
+                "the relay starts where the slot was last confirmed, so it repeats all since then";
             draft.report.check(key, text);
         }
         draft.needless(key, "the relay confirms what Kafka has acknowledged");

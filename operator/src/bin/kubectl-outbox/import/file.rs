@@ -83,7 +83,8 @@ impl Contents {
             (Value::Array(items), _) => items.iter().try_for_each(|item| self.collect(item))?,
             (_, Some("KafkaConnector")) => {
                 let mut settings = settings(&spec["config"])?;
-                settings.extend(text(&spec["class"]).map(|class| ("connector.class".into(), class)));
+                settings
+                    .extend(text(&spec["class"]).map(|class| ("connector.class".into(), class)));
                 self.connectors.push(Connector {
                     name: text(&metadata["name"]),
                     namespace: text(&metadata["namespace"]),
@@ -125,10 +126,13 @@ impl Contents {
             "the file has no connector; give the REST API's JSON, its config map, \
              a properties file or a KafkaConnector"
         );
-        let fits = |connector: &&Connector| match (wanted, connector.settings.get("connector.class")) {
-            (Some(_), _) => connector.name.as_deref() == wanted,
-            (None, class) => all.len() == 1 || class.is_none_or(|class| class.contains("Postgres")),
-        };
+        let fits =
+            |connector: &&Connector| match (wanted, connector.settings.get("connector.class")) {
+                (Some(_), _) => connector.name.as_deref() == wanted,
+                (None, class) => {
+                    all.len() == 1 || class.is_none_or(|class| class.contains("Postgres"))
+                }
+            };
         if let [only] = Vec::from_iter(all.iter().filter(fits))[..] {
             return Ok(only.clone());
         }

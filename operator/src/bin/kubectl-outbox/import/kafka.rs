@@ -29,7 +29,8 @@ fn brokers(draft: &mut Draft, flag: Option<&str>) {
     let keys = ["producer.override.bootstrap.servers", "bootstrap.servers"];
     let flag = flag.map(str::trim).filter(|list| !list.is_empty());
     let own = || keys.into_iter().find_map(|key| Some((key, draft.get(key)?)));
-    let Some((key, list)) = flag.map(|list| ("--bootstrap-servers", list.into())).or_else(own) else {
+    let Some((key, list)) = flag.map(|list| ("--bootstrap-servers", list.into())).or_else(own)
+    else {
         let why = "the connector names no brokers; give --bootstrap-servers LIST or --worker FILE";
         return draft.report.refuse("bootstrap.servers", why);
     };
@@ -58,7 +59,9 @@ fn tuning(draft: &mut Draft) {
                 draft.spec["kafka"]["producer"][name] = value;
                 draft.translated(&key, "kafka.producer");
             }
-            _ => draft.report.check(&key, "kafka.producer does not take this value, so its default applies"),
+            _ => draft
+                .report
+                .check(&key, "kafka.producer does not take this value, so its default applies"),
         }
     }
 }
@@ -66,7 +69,9 @@ fn tuning(draft: &mut Draft) {
 fn partitioner(draft: &mut Draft) {
     let why = "the relay places keys as Java's default partitioner does, so they would move";
     let key = "producer.override.partitioner.class";
-    if draft.get(key).is_some_and(|class| class != "org.apache.kafka.clients.producer.internals.DefaultPartitioner") {
+    if draft.get(key).is_some_and(|class| {
+        class != "org.apache.kafka.clients.producer.internals.DefaultPartitioner"
+    }) {
         draft.report.refuse(key, why);
     }
     draft.needless(key, "the relay places keys in the same way");
@@ -121,7 +126,10 @@ fn delivery(draft: &mut Draft) {
         match draft.word(key) {
             Some(word) if skips.contains(&word.as_str()) => {
                 draft.put("delivery.onBadEvent", "DeadLetter");
-                draft.translated(key, "delivery.onBadEvent: DeadLetter, which parks a bad event and goes on");
+                draft.translated(
+                    key,
+                    "delivery.onBadEvent: DeadLetter, which parks a bad event and goes on",
+                );
             }
             Some(word) if word != halts => {
                 draft.report.refuse(key, format!("it must be {halts} or {}", skips.join(" or ")));
@@ -129,9 +137,12 @@ fn delivery(draft: &mut Draft) {
             _ => draft.needless(key, "a bad event halts a pipeline by default"),
         }
     }
-    for (key, exact) in [("exactly.once.support", "required"), ("exactly.once.source.support", "enabled")] {
+    for (key, exact) in
+        [("exactly.once.support", "required"), ("exactly.once.source.support", "enabled")]
+    {
         if draft.word(key).as_deref() == Some(exact) {
-            let why = "the pipeline delivers at least once, so consumers would have to recognise repeats";
+            let why =
+                "the pipeline delivers at least once, so consumers would have to recognise repeats";
             draft.report.refuse(key, why);
         }
         draft.needless(key, "the pipeline delivers at least once");

@@ -29,14 +29,17 @@ pub fn translate(draft: &mut Draft) {
         Some("sasl_plaintext") => (false, true),
         Some("sasl_ssl") => (true, true),
         Some(_) => {
-            return draft.report.refuse(&protocol, "it must be PLAINTEXT, SSL, SASL_PLAINTEXT or SASL_SSL");
+            return draft
+                .report
+                .refuse(&protocol, "it must be PLAINTEXT, SSL, SASL_PLAINTEXT or SASL_SSL");
         }
         // A KafkaConnect has said which.
         None if draft.spec["kafka"].get("tls").or(draft.spec["kafka"].get("sasl")).is_some() => {
             (draft.spec["kafka"].get("tls").is_some(), draft.get(JAAS).is_some())
         }
         None if has(draft, "ssl.") || has(draft, "sasl.") => {
-            let why = format!("it is left to the worker; give --worker FILE or --set {protocol}=VALUE");
+            let why =
+                format!("it is left to the worker; give --worker FILE or --set {protocol}=VALUE");
             return draft.report.refuse(&protocol, why);
         }
         None => return,
@@ -68,7 +71,8 @@ fn tls(draft: &mut Draft) {
     let given = |draft: &Draft, names: [&str; 2]| {
         names.map(key).into_iter().find(|key| draft.get(key).is_some())
     };
-    if let Some(setting) = given(draft, ["ssl.truststore.location", "ssl.truststore.certificates"]) {
+    if let Some(setting) = given(draft, ["ssl.truststore.location", "ssl.truststore.certificates"])
+    {
         let name = draft.ask_for(&setting, "kafka-ca.crt", "these certificates, as PEM,");
         draft.put("kafka.tls.ca", json!([{"secretName": name, "key": "kafka-ca.crt"}]));
     }

@@ -34,10 +34,13 @@ fn spell(hir: &Hir) -> Option<Vec<String>> {
         HirKind::Literal(text) => vec![String::from_utf8(text.0.to_vec()).ok()?],
         _ if *hir == Hir::dot(Dot::AnyCharExceptLF) => vec![".".into()],
         HirKind::Capture(group) => spell(&group.sub)?,
-        HirKind::Alternation(choices) => choices.iter().map(spell).collect::<Option<Vec<_>>>()?.concat(),
+        HirKind::Alternation(choices) => {
+            choices.iter().map(spell).collect::<Option<Vec<_>>>()?.concat()
+        }
         HirKind::Concat(parts) => parts.iter().try_fold(vec![String::new()], |heads, part| {
             let tails = spell(part)?;
-            let joined = heads.iter().flat_map(|head| tails.iter().map(move |tail| format!("{head}{tail}")));
+            let joined =
+                heads.iter().flat_map(|head| tails.iter().map(move |tail| format!("{head}{tail}")));
             Some(Vec::from_iter(joined)).filter(|names| names.len() <= MAX_NAMES)
         })?,
         HirKind::Class(_) | HirKind::Repetition(_) => return None,

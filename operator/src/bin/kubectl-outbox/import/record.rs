@@ -52,7 +52,9 @@ fn parse(draft: &mut Draft, given: &mut Settings) -> Option<Mapping> {
             Err(problem) => refuse(draft, &problem),
         };
         // Without one of these, others would be refused that are not at fault.
-        let is_structural = key.starts_with("transforms") || key.starts_with("predicates") || key.contains(".converter");
+        let is_structural = key.starts_with("transforms")
+            || key.starts_with("predicates")
+            || key.contains(".converter");
         if is_structural || given.remove(&key).is_none() {
             return None;
         }
@@ -62,7 +64,8 @@ fn parse(draft: &mut Draft, given: &mut Settings) -> Option<Mapping> {
 /// Reports a problem of the mapping under the property that it names, and gives that property.
 fn refuse(draft: &mut Draft, problem: &Problem) -> String {
     let message = problem.message();
-    let named = message.strip_prefix("spec.record.debezium: ").and_then(|rest| rest.split_once(": "));
+    let named =
+        message.strip_prefix("spec.record.debezium: ").and_then(|rest| rest.split_once(": "));
     let (key, why) = named.unwrap_or(("record.debezium", &message));
     draft.report.refuse(key, why);
     key.into()
@@ -79,7 +82,9 @@ pub fn messages(draft: &mut Draft, mapping: Option<&Mapping>, flag: Option<&str>
     if !mapping.is_some_and(|mapping| mapping.decodes_messages) {
         let why = "with no DecodeLogicalDecodingMessageContent, Debezium sends logical messages \
                    as change events, and a pipeline does not";
-        for (subject, is_given) in [(PREFIXES, list.is_some()), ("--message-prefix", flag.is_some())] {
+        for (subject, is_given) in
+            [(PREFIXES, list.is_some()), ("--message-prefix", flag.is_some())]
+        {
             if is_given && mapping.is_some() {
                 draft.report.refuse(subject, why);
             }
@@ -90,7 +95,10 @@ pub fn messages(draft: &mut Draft, mapping: Option<&Mapping>, flag: Option<&str>
         return;
     }
     let named = list.as_deref().and_then(|list| {
-        let names = patterns::split(list).iter().map(|item| patterns::names(item)).collect::<Option<Vec<_>>>()?;
+        let names = patterns::split(list)
+            .iter()
+            .map(|item| patterns::names(item))
+            .collect::<Option<Vec<_>>>()?;
         <[String; 1]>::try_from(names.concat()).ok().map(|[only]| only)
     });
     let Some(prefix) = flag.map(String::from).or(named) else {
@@ -103,7 +111,9 @@ pub fn messages(draft: &mut Draft, mapping: Option<&Mapping>, flag: Option<&str>
     );
     draft.report.check("outbox.messagePrefix", text);
     if draft.get(excluded).is_some_and(|list| patterns::selects(&list, &prefix) == Some(true)) {
-        draft.report.refuse(excluded, format!("it keeps {prefix} out, which the pipeline would publish"));
+        draft
+            .report
+            .refuse(excluded, format!("it keeps {prefix} out, which the pipeline would publish"));
     }
     draft.needless(excluded, "only one prefix is published");
     draft.translate(PREFIXES, "outbox.messagePrefix", prefix);

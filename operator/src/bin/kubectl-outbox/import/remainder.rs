@@ -16,13 +16,19 @@ const REFUSED: Groups = &[
         "it may change what the server sends; set such things on the role with ALTER ROLE",
         "database.initial.statements database.options driver.options",
     ),
-    ("it changes what the slot sends, and the relay passes no such parameters", "slot.stream.params"),
+    (
+        "it changes what the slot sends, and the relay passes no such parameters",
+        "slot.stream.params",
+    ),
 ];
 
 /// The same, only when `true`.
 const REFUSED_IF_TRUE: Groups = &[
     ("a pipeline writes no transaction topic", "provide.transaction.metadata"),
-    ("it adds comments to the schemas of records, which a pipeline does not", "include.schema.comments"),
+    (
+        "it adds comments to the schemas of records, which a pipeline does not",
+        "include.schema.comments",
+    ),
 ];
 
 const NEEDLESS: Groups = &[
@@ -78,7 +84,10 @@ const NEEDLESS: Groups = &[
         "publication.autocreate.mode",
     ),
     ("a partitioned table is always published through its root", "publish.via.partition.root"),
-    ("the relay makes its own slots ready for a failover; see FailoverSafe in status", "slot.failover"),
+    (
+        "the relay makes its own slots ready for a failover; see FailoverSafe in status",
+        "slot.failover",
+    ),
     (
         "only inserts are events",
         "tombstones.on.delete skip.messages.without.change replica.identity.autoset.values \
@@ -126,14 +135,17 @@ const NEEDLESS_FOR_THE_PRODUCER: Groups = &[
 
 pub fn settle(draft: &mut Draft) {
     let key = "skipped.operations";
-    if draft.literal(key).is_some() && draft.list(key).iter().any(|kind| kind.eq_ignore_ascii_case("c")) {
+    if draft.literal(key).is_some()
+        && draft.list(key).iter().any(|kind| kind.eq_ignore_ascii_case("c"))
+    {
         draft.report.refuse(key, "it skips inserts, which are what a pipeline publishes");
     }
     draft.needless(key, "only inserts are events");
 
     for key in draft.open("") {
         let of_producer = key.strip_prefix("producer.override.");
-        let needless = reason(NEEDLESS, &key).or_else(|| reason(NEEDLESS_FOR_THE_PRODUCER, of_producer?));
+        let needless =
+            reason(NEEDLESS, &key).or_else(|| reason(NEEDLESS_FOR_THE_PRODUCER, of_producer?));
         if let Some(why) = needless {
             draft.needless(&key, why);
         } else if draft.get(&key).is_none() {
@@ -146,12 +158,15 @@ pub fn settle(draft: &mut Draft) {
             }
             draft.needless(&key, "it is off");
         } else {
-            draft.report.refuse(&key, "import does not know this setting, which might change records");
+            draft
+                .report
+                .refuse(&key, "import does not know this setting, which might change records");
         }
     }
 }
 
 fn reason(groups: Groups, key: &str) -> Option<&'static str> {
-    let is_it = |name: &str| name.strip_suffix('*').map_or(key == name, |start| key.starts_with(start));
+    let is_it =
+        |name: &str| name.strip_suffix('*').map_or(key == name, |start| key.starts_with(start));
     groups.iter().find(|(_, names)| names.split_whitespace().any(is_it)).map(|(why, _)| *why)
 }

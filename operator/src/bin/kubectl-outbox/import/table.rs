@@ -10,12 +10,15 @@ use super::{draft::Draft, patterns};
 const LIST: &str = "table.include.list";
 
 static WRITTEN_TABLE: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r#"(?i)\b(?:insert\s+into|update(?:\s+only)?|delete\s+from|merge\s+into)\s+([\w."$]+)"#)
-        .expect("it is a constant")
+    Regex::new(
+        r#"(?i)\b(?:insert\s+into|update(?:\s+only)?|delete\s+from|merge\s+into)\s+([\w."$]+)"#,
+    )
+    .expect("it is a constant")
 });
 
 static HELPER_NAME: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r"(?i)heart_?beat|keep_?alive|[._](pulse|ping|signal(s|ing)?)$").expect("it is a constant")
+    Regex::new(r"(?i)heart_?beat|keep_?alive|[._](pulse|ping|signal(s|ing)?)$")
+        .expect("it is a constant")
 });
 
 pub fn translate(draft: &mut Draft, chosen: Option<&str>, has_messages: bool) -> Option<TableName> {
@@ -24,7 +27,8 @@ pub fn translate(draft: &mut Draft, chosen: Option<&str>, has_messages: bool) ->
         (Some(chosen), _) => Some(chosen.to_owned()),
         (None, Some(list)) => pick(draft, list),
         (None, None) if has_messages => {
-            let text = "unset, so only logical messages are published; name a table too with --table";
+            let text =
+                "unset, so only logical messages are published; name a table too with --table";
             draft.report.check(LIST, text);
             None
         }
@@ -60,7 +64,9 @@ fn pick(draft: &mut Draft, list: &str) -> Option<String> {
             Some(names) => candidates.extend(names),
             None if HELPER_NAME.is_match(&pattern) && !pattern.contains('|') => {}
             None => {
-                let why = format!("{pattern} may match many tables; name the outbox with --table SCHEMA.TABLE");
+                let why = format!(
+                    "{pattern} may match many tables; name the outbox with --table SCHEMA.TABLE"
+                );
                 draft.report.refuse(LIST, why);
                 return None;
             }
@@ -73,7 +79,8 @@ fn pick(draft: &mut Draft, list: &str) -> Option<String> {
         candidates.retain(|name| role(draft, name).is_none());
     }
     if candidates.len() > 1 {
-        candidates.retain(|name| !HELPER_NAME.is_match(name) || name.to_lowercase().contains("outbox"));
+        candidates
+            .retain(|name| !HELPER_NAME.is_match(name) || name.to_lowercase().contains("outbox"));
     }
     let Ok([name]) = <[String; 1]>::try_from(candidates) else {
         let why = format!(
@@ -104,7 +111,11 @@ fn role(draft: &Draft, name: &str) -> Option<&'static str> {
     if WRITTEN_TABLE.captures_iter(&query).any(|found| is_it(&found[1])) {
         return Some("the heartbeat table");
     }
-    draft.list("signal.data.collection").iter().any(|table| is_it(table)).then_some("the signal table")
+    draft
+        .list("signal.data.collection")
+        .iter()
+        .any(|table| is_it(table))
+        .then_some("the signal table")
 }
 
 fn account_for_the_rest(draft: &mut Draft, list: &str, outbox: &str) {
@@ -114,7 +125,9 @@ fn account_for_the_rest(draft: &mut Draft, list: &str, outbox: &str) {
     draft.translated(LIST, format!("outbox.table: {outbox}"));
     for pattern in patterns::split(list) {
         let Some(names) = patterns::names(&pattern) else {
-            let text = format!("whatever {pattern} matches, besides {outbox} and its partitions, is left out");
+            let text = format!(
+                "whatever {pattern} matches, besides {outbox} and its partitions, is left out"
+            );
             draft.report.check(LIST, text);
             continue;
         };
@@ -141,7 +154,9 @@ fn filters(draft: &mut Draft, outbox: Option<&str>) {
         if let (Some(list), Some(name)) = (draft.get(key), name)
             && patterns::selects(&list, name) == Some(!includes)
         {
-            draft.report.refuse(key, format!("it keeps {name} out, which the pipeline would publish"));
+            draft
+                .report
+                .refuse(key, format!("it keeps {name} out, which the pipeline would publish"));
         }
         draft.needless(key, "a pipeline carries only its own table");
     }
@@ -157,14 +172,18 @@ fn snapshot(draft: &mut Draft, outbox: Option<&str>) {
             draft.report.check(key, text);
             true
         }
-        Some("configuration_based") if draft.is_true("snapshot.mode.configuration.based.start.stream") => {
+        Some("configuration_based")
+            if draft.is_true("snapshot.mode.configuration.based.start.stream") =>
+        {
             let data = "snapshot.mode.configuration.based.snapshot.data";
             let publish = draft.is_true(data);
             draft.translated(data, "outbox.existingRows");
             publish
         }
         Some(other) => {
-            let why = format!("a pipeline always streams, and has nothing like {other}; set initial or no_data");
+            let why = format!(
+                "a pipeline always streams, and has nothing like {other}; set initial or no_data"
+            );
             return draft.report.refuse(key, why);
         }
     };
@@ -177,12 +196,20 @@ fn snapshot(draft: &mut Draft, outbox: Option<&str>) {
         draft.translated(only, "outbox.existingRows");
     }
     let overrides = "snapshot.select.statement.overrides";
-    if publish && draft.list(overrides).iter().any(|name| name.replace('"', "").eq_ignore_ascii_case(outbox)) {
+    if publish
+        && draft
+            .list(overrides)
+            .iter()
+            .any(|name| name.replace('"', "").eq_ignore_ascii_case(outbox))
+    {
         let why = "existing rows are published all or not at all. An adopted slot publishes none, \
                    so --set snapshot.mode=no_data will do";
         draft.report.refuse(overrides, why);
     }
     let choice = if publish { "Publish" } else { "Skip" };
     draft.put("outbox.existingRows", choice);
-    draft.translated(key, format!("outbox.existingRows: {choice}, which counts only if the slot is not there"));
+    draft.translated(
+        key,
+        format!("outbox.existingRows: {choice}, which counts only if the slot is not there"),
+    );
 }

@@ -27,7 +27,8 @@ impl Outcome {
     #[track_caller]
     fn says(&self, verdict: Verdict, key: &str, text: &str) {
         let report = self.report.to_string();
-        let has_line = report.lines().any(|l| l.starts_with(&format!("  {key}: ")) && l.contains(text));
+        let has_line =
+            report.lines().any(|l| l.starts_with(&format!("  {key}: ")) && l.contains(text));
         assert!(has_line && self.report.verdicts(key).any(|v| v == verdict), "{key}\n{report}");
         assert!(verdict != Verdict::Refused || self.documents.is_empty());
     }
@@ -140,9 +141,14 @@ fn every_form_reads_alike_however_it_was_saved() {
     let forms = [
         format!("// ours\n{}", pretty(&map).replacen('{', "{ /* all of it */", 1)),
         format!("# ours\n{}", pretty(&map)),
-        pretty(&json!({"name": "orders-outbox", "config": config(json!({"name": null})), "tasks": []})),
+        pretty(
+            &json!({"name": "orders-outbox", "config": config(json!({"name": null})), "tasks": []}),
+        ),
         pretty(&json!({"orders-outbox": {"info": {"config": map}, "status": {"type": "source"}}})),
-        format!("# ours\n! too\n\n{}", String::from_iter(map.as_object().unwrap().iter().map(line))),
+        format!(
+            "# ours\n! too\n\n{}",
+            String::from_iter(map.as_object().unwrap().iter().map(line))
+        ),
         yaml(&map),
         format!("# ours\n---\nkind: Secret\n---\n{}--- # next\n{}---\n", yaml(&sink), yaml(&ours)),
         yaml(&json!({"kind": "List", "items": [sink, ours]})),
@@ -238,7 +244,11 @@ fn the_outbox_is_told_from_heartbeat_and_signal_tables() {
     }
     let chosen = with(json!({"table.include.list": "public.a,public.b"}), "--table a");
     chosen.says(Verdict::Check, "table.include.list", "public.b is left out");
-    with(json!({"table.include.list": null}), "").says(Verdict::Refused, "table.include.list", "--table");
+    with(json!({"table.include.list": null}), "").says(
+        Verdict::Refused,
+        "table.include.list",
+        "--table",
+    );
 }
 
 #[test]
@@ -263,7 +273,10 @@ fn settings_become_fields() {
         "",
     );
     let (spec, secret) = (outcome.spec(), "orders-outbox-credentials");
-    assert_eq!(spec["postgres"]["uri"]["value"], "postgresql://db.shop:6543/my%20shop?sslmode=require");
+    assert_eq!(
+        spec["postgres"]["uri"]["value"],
+        "postgresql://db.shop:6543/my%20shop?sslmode=require"
+    );
     assert_eq!([&spec["postgres"]["slot"], &spec["postgres"]["publication"]], ["orders", "Orders"]);
     assert_eq!(spec["outbox"]["existingRows"], "Skip");
     let kafka = json!({
@@ -303,7 +316,10 @@ fn references_become_secrets_and_are_never_followed() {
     let postgres = &outcome.spec()["postgres"];
     let provided = |key| json!({"secretKeyRef": {"name": "orders-outbox-provided", "key": key}});
     assert_eq!(outcome.documents.len(), 1);
-    assert_eq!([&postgres["uri"], &postgres["password"]], [&provided("uri"), &provided("password")]);
+    assert_eq!(
+        [&postgres["uri"], &postgres["password"]],
+        [&provided("uri"), &provided("password")]
+    );
     assert_eq!(postgres["username"], json!({"secretKeyRef": {"name": "db", "key": "user"}}));
     assert_eq!(postgres["tls"]["ca"][0]["key"], "postgres-ca.crt");
     outcome.says(Verdict::Check, "database.user", "copy the Secret db from shop to other");
@@ -341,7 +357,8 @@ fn a_kafka_connect_in_the_same_file_is_the_worker() {
             "passwordSecret": {"secretName": "me", "password": "password"},
         },
     }});
-    let file = format!("{}---\n{}", yaml(&cluster), yaml(&strimzi("a", json!({"key.converter": null}))));
+    let file =
+        format!("{}---\n{}", yaml(&cluster), yaml(&strimzi("a", json!({"key.converter": null}))));
     let outcome = read(file.as_bytes(), None, "").unwrap();
     let kafka = json!({
         "bootstrapServers": {"value": "events:9093"},

@@ -40,7 +40,10 @@ impl Worker {
                 continue;
             }
             for key in draft.open(&format!("{converter}.")) {
-                draft.needless(&key, format!("it had no effect, with {converter} left to the worker"));
+                draft.needless(
+                    &key,
+                    format!("it had no effect, with {converter} left to the worker"),
+                );
                 draft.settings.remove(&key);
             }
             let inherited = settings.iter().filter(|(key, _)| key.starts_with(converter));
@@ -56,9 +59,15 @@ impl Worker {
                 inherit(key.clone(), value);
             }
         }
-        if settings.get("topic.creation.enable").is_some_and(|v| v.trim().eq_ignore_ascii_case("false")) {
+        if settings
+            .get("topic.creation.enable")
+            .is_some_and(|v| v.trim().eq_ignore_ascii_case("false"))
+        {
             for key in draft.open("topic.creation.") {
-                draft.needless(&key, "it had no effect, with topic.creation.enable=false on the worker");
+                draft.needless(
+                    &key,
+                    "it had no effect, with topic.creation.enable=false on the worker",
+                );
                 draft.settings.remove(&key);
             }
         }
@@ -79,7 +88,10 @@ fn trust(draft: &mut Draft, tls: &Value) {
     let trusted = tls["trustedCertificates"].as_array().into_iter().flatten();
     draft.put("kafka.tls.verify", "Full");
     draft.put("kafka.tls.ca", Vec::from_iter(trusted.map(source)));
-    draft.report.check("KafkaConnect tls", "became kafka.tls; its Secrets must be in the pipeline's namespace");
+    draft.report.check(
+        "KafkaConnect tls",
+        "became kafka.tls; its Secrets must be in the pipeline's namespace",
+    );
 }
 
 fn log_in(draft: &mut Draft, login: &Value) {
@@ -109,5 +121,7 @@ fn log_in(draft: &mut Draft, login: &Value) {
         }
     };
     draft.put(path, value);
-    draft.report.check(subject, format!("became {path}; its Secret must be in the pipeline's namespace"));
+    draft
+        .report
+        .check(subject, format!("became {path}; its Secret must be in the pipeline's namespace"));
 }
