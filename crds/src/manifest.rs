@@ -1,16 +1,20 @@
 //! A pipeline in a YAML file, with no API server to check it.
 
 use kube::Resource;
+use openssl::base64;
 use serde_json::Value;
 
-use crate::{OutboxPipeline, Problem, Reason};
+use crate::{OutboxPipeline, Pipeline, Problem, Reason, Reference, Secrets, Store};
 
 /// No resource that Kubernetes stores is larger.
 pub const MAX_BYTES: usize = 1 << 20;
 
-/// Finds the one `OutboxPipeline` among the documents of `text`. Unknown fields are refused, as kubectl does.
-pub fn parse(text: &str) -> Result<OutboxPipeline, Problem> {
-    let invalid = |cause: String| Problem::new(Reason::InvalidSpec, cause);
+fn invalid(cause: String) -> Problem {
+    Problem::new(Reason::InvalidSpec, cause)
+}
+
+/// The resources in `text`, with those of a `List` in its place.
+fn documents(text: &str) -> Result<Vec<Value>, Problem> {
     if text.len() > MAX_BYTES {
         return Err(
             invalid("the manifest is larger than 1 MiB".into()).with_remedy("Split the file.")
@@ -18,10 +22,20 @@ pub fn parse(text: &str) -> Result<OutboxPipeline, Problem> {
     }
     // A snippet could show a Secret from the same file.
     let options = serde_saphyr::options! { with_snippet: false };
-    let mut documents: Vec<Value> = serde_saphyr::from_multiple_with_options(text, options)
-        .map_err(|e| {
+    let documents: Vec<Value> =
+        serde_saphyr::from_multiple_with_options(text, options).map_err(|e| {
             invalid(format!("the manifest is not YAML: {e}")).with_remedy("Correct the file.")
         })?;
+    let resources = |document: Value| match &document["items"] {
+        Value::Array(items) if document["kind"] == "List" => items.clone(),
+        _ => vec![document],
+    };
+    Ok(documents.into_iter().flat_map(resources).collect())
+}
+
+/// Finds the one `OutboxPipeline` among the documents of `text`. Unknown fields are refused, as kubectl does.
+pub fn parse(text: &str) -> Result<OutboxPipeline, Problem> {
+    let mut documents = documents(text)?;
     documents.retain(|document| document["kind"] == *OutboxPipeline::kind(&()));
     let [mut document] = <[Value; 1]>::try_from(documents).map_err(|found| {
         invalid(format!("the manifest has {} documents of kind OutboxPipeline", found.len()))
@@ -48,6 +62,38 @@ pub fn parse(text: &str) -> Result<OutboxPipeline, Problem> {
     parsed.map_err(|error| invalid(error.to_string()))
 }
 
+/// What the `Secret` documents of `text` hold for the references of `pipeline`.
+pub fn secrets(text: &str, pipeline: &Pipeline) -> Result<Secrets, Problem> {
+    let references =
+        [Reference::all(&pipeline.spec)?, Reference::postgres(&pipeline.spec)?].concat();
+    let mut secrets = Secrets::default();
+    for document in documents(text)?.iter().filter(|document| document["kind"] == "Secret") {
+        let metadata = &document["metadata"];
+        if metadata["namespace"].as_str().is_some_and(|other| other != pipeline.owner.namespace) {
+            continue;
+        }
+        let is_named = |r: &&Reference| r.store == Store::Secret && metadata["name"] == r.name;
+        for reference in references.iter().filter(is_named) {
+            // The later wins, as in Kubernetes.
+            for (field, form) in [("data", "base64"), ("stringData", "text in quotes")] {
+                let entries = document[field].as_object().into_iter().flatten();
+                for (key, value) in entries.filter(|(key, _)| reference.selects(key)) {
+                    let content = value.as_str().and_then(|text| match field {
+                        "data" => base64::decode_block(&text.replace(['\r', '\n'], "")).ok(),
+                        _ => Some(text.into()),
+                    });
+                    let content = content.ok_or_else(|| {
+                        let cause = format!("{reference} in the manifest is not {form}");
+                        Problem::new(Reason::InvalidSecret, cause).with_remedy("Correct the file.")
+                    })?;
+                    secrets.insert(reference, key, content);
+                }
+            }
+        }
+    }
+    Ok(secrets)
+}
+
 /// To Kubernetes, a field with no value is a field left out.
 fn drop_nulls(value: &mut Value) {
     if let Value::Object(members) = value {
@@ -64,7 +110,6 @@ pub fn revision(text: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Pipeline;
 
     const SMALLEST: &str = "\
 apiVersion: outbox-operator.io/v1
@@ -91,6 +136,30 @@ spec:
             "\u{feff}# ours\n---\nkind: Secret\nstringData: {{a: b}}\n---\n{SMALLEST}  record: # later\n---\n"
         );
         assert_eq!(parse(&text.replace('\n', "\r\n")), parse(SMALLEST));
+    }
+
+    #[test]
+    fn a_list_reads_like_its_items() {
+        let list = format!("kind: List\nitems:\n- {}", SMALLEST.replace('\n', "\n  "));
+        assert_eq!(parse(&list), parse(SMALLEST));
+    }
+
+    #[test]
+    fn a_secret_beside_the_pipeline_is_read_as_kubernetes_would() {
+        let pipeline = Pipeline::new(&parse(SMALLEST).unwrap()).unwrap();
+        let uri = |namespace: &str, data: &str| {
+            let secret = format!("kind: Secret\nmetadata: {{name: shop-app{namespace}}}\n{data}");
+            let found = secrets(&format!("{SMALLEST}---\n{secret}"), &pipeline);
+            let uri = found.and_then(|found| found.value(&pipeline.spec.postgres.uri));
+            uri.map(|uri| uri.expose().to_owned()).map_err(|problem| problem.reason)
+        };
+        assert_eq!(uri("", "data: {uri: YQ==}"), Ok("a".into()));
+        assert_eq!(
+            uri(", namespace: shop", "stringData: {uri: b}\ndata: {uri: YQ==}"),
+            Ok("b".into())
+        );
+        assert_eq!(uri(", namespace: other", "stringData: {uri: b}"), Err(Reason::SecretMissing));
+        assert_eq!(uri("", "data: {uri: '!'}"), Err(Reason::InvalidSecret));
     }
 
     #[test]

@@ -15,6 +15,8 @@ pub const PROGRAM: &str = "outbox-relay";
 pub struct Config {
     pub pipeline: Pipeline,
     pub revision: String,
+    /// From the manifest. A file of the same name and key takes precedence.
+    own_secrets: Secrets,
     secrets_dir: PathBuf,
     access: Access,
 }
@@ -39,6 +41,7 @@ impl Config {
             pipeline.owner.uid.clear();
         }
         Ok(Self {
+            own_secrets: manifest::secrets(&text, &pipeline)?,
             pipeline,
             revision: manifest::revision(&text),
             secrets_dir: secrets_dir.into(),
@@ -48,7 +51,7 @@ impl Config {
 
     /// Reads the files as they are now, since they change when credentials are rotated.
     pub fn secrets(&self) -> Result<Secrets, Problem> {
-        let mut secrets = Secrets::default();
+        let mut secrets = self.own_secrets.clone();
         let spec = &self.pipeline.spec;
         for reference in
             BTreeSet::from_iter([Reference::all(spec)?, Reference::postgres(spec)?].concat())

@@ -40,8 +40,22 @@ impl Relay {
         manifest: &Manifest,
         adjust: impl FnOnce(&mut Command) -> &mut Command,
     ) -> Result<Self> {
-        let (port, scratch) = (Port::reserve()?, Scratch::new("relay")?);
-        let mut command = command("run", manifest, &scratch)?;
+        let scratch = Scratch::new("relay")?;
+        Self::spawn(command("run", manifest, &scratch)?, scratch, adjust)
+    }
+
+    /// Like [`start`](Self::start), on exactly this text and with no files for Secrets.
+    pub fn start_from(text: &str) -> Result<Self> {
+        let scratch = Scratch::new("relay")?;
+        Self::spawn(command_on("run", text, &scratch)?, scratch, |command| command)
+    }
+
+    fn spawn(
+        mut command: Command,
+        scratch: Scratch,
+        adjust: impl FnOnce(&mut Command) -> &mut Command,
+    ) -> Result<Self> {
+        let port = Port::reserve()?;
         adjust(command.args(["--listen", &port.address().to_string()]));
         let name = format!("the relay at {}", port.address());
         let process = Process::spawn(&name, &mut command, &scratch.join("log"))?;
@@ -211,8 +225,12 @@ fn command(subcommand: &str, manifest: &Manifest, scratch: &Scratch) -> Result<C
             write_secret(scratch, name, key, value)?;
         }
     }
+    command_on(subcommand, &manifest.yaml()?, scratch)
+}
+
+fn command_on(subcommand: &str, text: &str, scratch: &Scratch) -> Result<Command> {
     let mut command = Command::new(tools::built("outbox-relay")?);
-    command.arg(subcommand).arg(scratch.write("pipeline.yaml", manifest.yaml()?)?);
+    command.arg(subcommand).arg(scratch.write("pipeline.yaml", text)?);
     command.arg("--secrets-dir").arg(scratch.join("secrets"));
     // A developer's own libpq settings must not steer a test.
     let is_libpq = |name: &OsString| name.as_encoded_bytes().starts_with(b"PG");

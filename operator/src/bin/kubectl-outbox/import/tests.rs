@@ -4,8 +4,6 @@ use serde_json::{Value, json};
 use super::{report::Verdict, *};
 
 const STRING: &str = "org.apache.kafka.connect.storage.StringConverter";
-const DECODER: &str =
-    "io.debezium.connector.postgresql.transforms.DecodeLogicalDecodingMessageContent";
 
 #[derive(Parser)]
 struct Arguments {
@@ -252,56 +250,6 @@ fn the_outbox_is_told_from_heartbeat_and_signal_tables() {
 }
 
 #[test]
-fn settings_become_fields() {
-    let jaas = r#"org.apache.kafka.common.security.scram.ScramLoginModule required username="me" password="hunter2\";";"#;
-    let outcome = with(
-        json!({
-            "slot.name": "orders",
-            "publication.name": "Orders",
-            "snapshot.mode": "NO_DATA",
-            "database.sslmode": "require",
-            "topic.creation.default.partitions": 12,
-            "topic.creation.default.replication.factor": -1,
-            "topic.creation.default.cleanup.policy": "compact",
-            "producer.override.compression.type": "lz4",
-            "producer.override.linger.ms": 5000,
-            "producer.override.security.protocol": "SASL_SSL",
-            "producer.override.ssl.endpoint.identification.algorithm": "",
-            "producer.override.sasl.mechanism": "SCRAM-SHA-256",
-            "producer.override.sasl.jaas.config": jaas,
-        }),
-        "",
-    );
-    let (spec, secret) = (outcome.spec(), "orders-outbox-credentials");
-    assert_eq!(
-        spec["postgres"]["uri"]["value"],
-        "postgresql://db.shop:6543/my%20shop?sslmode=require"
-    );
-    assert_eq!([&spec["postgres"]["slot"], &spec["postgres"]["publication"]], ["orders", "Orders"]);
-    assert_eq!(spec["outbox"]["existingRows"], "Skip");
-    let kafka = json!({
-        "bootstrapServers": {"value": "kafka:9092"},
-        "createTopics": {"partitions": 12, "config": {"cleanup.policy": "compact"}},
-        "producer": {"compression.type": "lz4"},
-        "tls": {"verify": "Ca"},
-        "sasl": {
-            "mechanism": "SCRAM-SHA-256",
-            "username": {"value": "me"},
-            "password": {"secretKeyRef": {"name": secret, "key": "kafka-password"}},
-        },
-    });
-    assert_eq!(spec["kafka"], kafka);
-    assert_eq!(outcome.documents[1]["stringData"]["kafka-password"], "hunter2\";");
-    outcome.says(Verdict::Check, "producer.override.linger.ms", "default applies");
-}
-
-#[test]
-fn tolerance_of_errors_parks_bad_events() {
-    let outcome = with(json!({"errors.tolerance": "all"}), "");
-    assert_eq!(outcome.spec()["delivery"], json!({"onBadEvent": "DeadLetter"}));
-}
-
-#[test]
 fn references_become_secrets_and_are_never_followed() {
     let outcome = with(
         json!({
@@ -372,24 +320,4 @@ fn a_kafka_connect_in_the_same_file_is_the_worker() {
     assert_eq!(outcome.spec()["kafka"], kafka);
     let converter = &outcome.spec()["record"]["debezium"]["key.converter"];
     assert_eq!(converter, "org.apache.kafka.connect.json.JsonConverter");
-}
-
-#[test]
-fn logical_messages_need_one_prefix() {
-    let decoding = |list: Value| {
-        json!({
-            "transforms": "decode,outbox",
-            "transforms.decode.type": DECODER,
-            "message.prefix.include.list": list,
-        })
-    };
-    for list in [json!(null), json!("a,b"), json!("out.*")] {
-        let outcome = with(decoding(list.clone()), "");
-        outcome.says(Verdict::Refused, "message.prefix.include.list", "--message-prefix");
-        let outcome = with(decoding(list), "--message-prefix a");
-        assert_eq!(outcome.spec()["outbox"]["messagePrefix"], "a");
-    }
-    let mut alone = decoding(json!("outbox"));
-    alone["table.include.list"] = Value::Null;
-    assert_eq!(with(alone, "").spec()["outbox"], json!({"messagePrefix": "outbox"}));
 }

@@ -2,7 +2,10 @@
 
 use serde_json::{Value, json};
 
-use super::draft::{Draft, Settings};
+use super::{
+    draft::{Draft, Settings},
+    report::Verdict,
+};
 
 #[derive(Clone)]
 pub struct Worker {
@@ -40,10 +43,9 @@ impl Worker {
                 continue;
             }
             for key in draft.open(&format!("{converter}.")) {
-                draft.needless(
-                    &key,
-                    format!("it had no effect, with {converter} left to the worker"),
-                );
+                let why = format!("it had no effect, with {converter} left to the worker");
+                // Under another name, since the worker may have a setting of this one.
+                draft.report.add(Verdict::Needless, &format!("the connector's {key}"), why);
                 draft.settings.remove(&key);
             }
             let inherited = settings.iter().filter(|(key, _)| key.starts_with(converter));
