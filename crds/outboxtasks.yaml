@@ -63,14 +63,28 @@ spec:
                 required:
                 - gap
                 type: object
+              retryDeadLetters:
+                description: >-
+                  Sends dead letters again, under the present spec.record. One that Kafka takes
+                  is removed.
+                nullable: true
+                properties:
+                  ids:
+                    description: "The ids of the events. Unset: every dead letter that is there when the task is recorded."
+                    items:
+                      maxLength: 1024
+                      type: string
+                    maxItems: 1000
+                    type: array
+                type: object
             required:
             - pipeline
             type: object
             x-kubernetes-validations:
             - message: a task's spec is immutable; create another task
               rule: self == oldSelf
-            - message: give exactly one of recover and acceptGap
-              rule: "[has(self.recover), has(self.acceptGap)].exists_one(given, given)"
+            - message: give exactly one of recover, acceptGap and retryDeadLetters
+              rule: "[has(self.recover), has(self.acceptGap), has(self.retryDeadLetters)].exists_one(given, given)"
           status:
             default:
               observedGeneration: -1

@@ -94,9 +94,29 @@ spec:
                 - Retain
                 type: string
               delivery:
-                default: {}
+                default:
+                  guarantee: AtLeastOnce
+                  onBadEvent: Halt
                 description: What the relay does when delivery cannot simply go on.
                 properties:
+                  guarantee:
+                    default: AtLeastOnce
+                    description: |-
+                      AtLeastOnce may repeat an event after a crash. ExactlyOnce writes in Kafka transactions, so that a
+                      consumer with isolation.level=read_committed sees each event once.
+                    enum:
+                    - AtLeastOnce
+                    - ExactlyOnce
+                    type: string
+                  onBadEvent:
+                    default: Halt
+                    description: |-
+                      What to do with an event that has no valid topic, is too large, or that Kafka refuses for good. Halt
+                      stops before it. DeadLetter parks it in the table dead_letters of postgres.stateSchema, and goes on.
+                    enum:
+                    - Halt
+                    - DeadLetter
+                    type: string
                   onGap:
                     description: |-
                       What to do when the slot may have missed events. Recover reads them from the table; to set it is
@@ -143,6 +163,33 @@ spec:
                     x-kubernetes-validations:
                     - message: give either value or secretKeyRef
                       rule: has(self.value) != has(self.secretKeyRef)
+                  createTopics:
+                    description: |-
+                      Creates a topic that an event needs and Kafka lacks. Existing topics are never changed.
+                      Unset: the brokers' auto.create.topics.enable decides.
+                    nullable: true
+                    properties:
+                      config:
+                        additionalProperties:
+                          type: string
+                        description: "Settings of the topic as text, such as retention.ms: \"604800000\"."
+                        maxProperties: 64
+                        type: object
+                      partitions:
+                        description: "Unset: the brokers' num.partitions."
+                        format: int32
+                        maximum: 10000.0
+                        minimum: 1.0
+                        nullable: true
+                        type: integer
+                      replicationFactor:
+                        description: "Unset: the brokers' default.replication.factor."
+                        format: int32
+                        maximum: 100.0
+                        minimum: 1.0
+                        nullable: true
+                        type: integer
+                    type: object
                   producer:
                     description: >-
                       Tuning, under librdkafka's names. No key here can weaken a guarantee or raise
@@ -1069,6 +1116,11 @@ spec:
                 - name
                 - servers
                 type: object
+              deadLetters:
+                description: How many bad events are parked, counted up to 10,000.
+                format: int64
+                nullable: true
+                type: integer
               formerDatabase:
                 description: >-
                   The database that it led to before. If that still exists, the slot was left
@@ -1309,14 +1361,28 @@ spec:
                 required:
                 - gap
                 type: object
+              retryDeadLetters:
+                description: >-
+                  Sends dead letters again, under the present spec.record. One that Kafka takes
+                  is removed.
+                nullable: true
+                properties:
+                  ids:
+                    description: "The ids of the events. Unset: every dead letter that is there when the task is recorded."
+                    items:
+                      maxLength: 1024
+                      type: string
+                    maxItems: 1000
+                    type: array
+                type: object
             required:
             - pipeline
             type: object
             x-kubernetes-validations:
             - message: a task's spec is immutable; create another task
               rule: self == oldSelf
-            - message: give exactly one of recover and acceptGap
-              rule: "[has(self.recover), has(self.acceptGap)].exists_one(given, given)"
+            - message: give exactly one of recover, acceptGap and retryDeadLetters
+              rule: "[has(self.recover), has(self.acceptGap), has(self.retryDeadLetters)].exists_one(given, given)"
           status:
             default:
               observedGeneration: -1

@@ -134,11 +134,15 @@ reasons! {
         "Check kafka.tls, the brokers' certificates and that the listener uses TLS.";
     KafkaDenied: Stalls, "Kafka refused the login, or access to a topic.",
         "Correct the credentials, or grant Write and Describe on the topic.";
-    TopicMissing: Waits, "An event's topic does not exist.", "Create the topic.";
+    TopicMissing: Waits, "An event's topic does not exist.", "Create the topic, or set kafka.createTopics.";
     DeliveryFailed: Waits, "Kafka refused a batch of records.",
         "The relay sends them again singly, to find the one at fault.";
     BadEvent: Stalls, "An event cannot become a Kafka record, or Kafka refuses it for good.",
-        "Change spec.record or the topic's limits so that it can be sent; the relay tries again by itself.";
+        "Change spec.record or the topic's limits so that it can be sent, or set delivery.onBadEvent: DeadLetter. The relay tries again by itself.";
+    DeadLettered: Waits, "A bad event was parked in the table dead_letters, and delivery goes on.",
+        "Mend the cause, then run a retryDeadLetters task.";
+    TransactionFailed: Waits, "A Kafka transaction could not be begun or committed.",
+        "The relay starts again from the last one that was. If this persists, see that no other relay has the same transactional id.";
     StreamStalled: Waits, "The replication stream is connected but does not advance.",
         "See what the WAL sender waits for in pg_stat_activity.";
     WaitingForStandby: Waits, "Events are held until a standby has them.",

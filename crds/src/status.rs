@@ -48,6 +48,9 @@ pub struct PipelineStatus {
     /// Present while the slot may have missed events.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub gap: Option<GapStatus>,
+    /// How many bad events are parked, counted up to 10,000.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dead_letters: Option<i64>,
     /// The last failover or restore that undid transactions whose events had been sent.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_fork: Option<Fork>,
@@ -200,6 +203,8 @@ pub struct RelayStatus {
     pub recovery_order: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub gap: Option<GapStatus>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dead_letters: Option<i64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_fork: Option<Fork>,
 }

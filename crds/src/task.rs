@@ -5,7 +5,9 @@ use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::Problem;
+use crate::{Problem, Reason};
+
+const ONE_ACTION: &str = "give exactly one of recover, acceptGap and retryDeadLetters";
 
 /// The pipeline, and one thing to do to it. Immutable.
 #[derive(CustomResource, KubeSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -24,7 +26,7 @@ use crate::Problem;
 )]
 #[x_kube(
     validation = Rule::new("self == oldSelf").message("a task's spec is immutable; create another task"),
-    validation = Rule::new("[has(self.recover), has(self.acceptGap)].exists_one(given, given)").message("give exactly one of recover and acceptGap")
+    validation = Rule::new("[has(self.recover), has(self.acceptGap), has(self.retryDeadLetters)].exists_one(given, given)").message(ONE_ACTION)
 )]
 #[serde(rename_all = "camelCase")]
 pub struct TaskSpec {
@@ -37,6 +39,17 @@ pub struct TaskSpec {
     /// Goes on without the events that the slot no longer holds.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub accept_gap: Option<GapRef>,
+    /// Sends dead letters again, under the present spec.record. One that Kafka takes is removed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub retry_dead_letters: Option<LetterRefs>,
+}
+
+#[derive(JsonSchema, Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LetterRefs {
+    /// The ids of the events. Unset: every dead letter that is there when the task is recorded.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 1000), inner(length(max = 1024)))]
+    pub ids: Vec<String>,
 }
 
 #[derive(JsonSchema, Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -52,14 +65,29 @@ pub struct GapRef {
 pub enum Action {
     Recover(GapRef),
     AcceptGap(GapRef),
+    RetryDeadLetters(LetterRefs),
+}
+
+impl Action {
+    /// The gap that it is to close, if it is about one.
+    pub fn gap(&self) -> Option<&str> {
+        match self {
+            Self::Recover(named) | Self::AcceptGap(named) => Some(&named.gap),
+            Self::RetryDeadLetters(_) => None,
+        }
+    }
 }
 
 impl TaskSpec {
     pub fn action(&self) -> Result<Action, Problem> {
-        match (&self.recover, &self.accept_gap) {
-            (Some(gap), None) => Ok(Action::Recover(gap.clone())),
-            (None, Some(gap)) => Ok(Action::AcceptGap(gap.clone())),
-            _ => Err(Problem::invalid("recover", "give exactly one of recover and acceptGap")),
+        let given = [
+            self.recover.clone().map(Action::Recover),
+            self.accept_gap.clone().map(Action::AcceptGap),
+            self.retry_dead_letters.clone().map(Action::RetryDeadLetters),
+        ];
+        match <[Action; 1]>::try_from(Vec::from_iter(given.into_iter().flatten())) {
+            Ok([action]) => Ok(action),
+            Err(_) => Err(Problem::new(Reason::InvalidSpec, ONE_ACTION)),
         }
     }
 }

@@ -28,6 +28,7 @@ impl Board {
             conditions: Vec::new(),
             recovery_order: None,
             gap: None,
+            dead_letters: None,
             last_fork: None,
         };
         Self(Arc::new(Mutex::new(Posts {
@@ -80,6 +81,8 @@ impl Board {
 
     pub fn post_survey(&self, survey: Survey) {
         self.post_obstacle(survey.problems.into_iter().next());
+        self.posts().status.dead_letters =
+            survey.row.as_ref().map(|row| row.dead_letters).filter(|count| *count > 0);
         if let Some(row) = survey.row.filter(|row| row.fork.is_some()) {
             self.post_fork(row.fork.as_ref());
         }

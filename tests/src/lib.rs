@@ -55,7 +55,7 @@ pub use outbox::Outbox;
 pub use port::{Port, host};
 pub use postgres::{Backup, Dump, PgBouncer, Postgres, SlotSync, connect};
 pub use process::{Finished, Process, hide_logs};
-pub use proxy::Proxy;
+pub use proxy::{Proxy, Trap};
 pub use relay::Relay;
 pub use scenario::{
     DEADLINE, NEWEST_POSTGRES, eventually, on_each_postgres, on_each_postgres_with_slot_sync,

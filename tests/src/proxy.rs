@@ -13,6 +13,14 @@ use tokio::task::JoinSet;
 
 use crate::Port;
 
+/// Freezes a proxy at one write of a client.
+#[derive(Clone, Copy, Debug)]
+pub struct Trap {
+    pub springs_on: fn(&[u8]) -> bool,
+    /// The server gets that write, so that only the answer is held.
+    pub lets_it_pass: bool,
+}
+
 #[derive(Clone, Copy, Debug)]
 struct Rules {
     target: SocketAddr,
@@ -21,6 +29,7 @@ struct Rules {
     /// How many more writes of clients pass before it freezes.
     allowance: Option<u32>,
     bytes_per_second: Option<u32>,
+    trap: Option<Trap>,
     /// A connection ends when this differs from what it was at the start.
     cuts: u64,
 }
@@ -50,6 +59,7 @@ impl Proxy {
             frozen: false,
             allowance: None,
             bytes_per_second: None,
+            trap: None,
             cuts: 0,
         });
         let mut acceptor = JoinSet::new();
@@ -90,6 +100,10 @@ impl Proxy {
     /// Freezes once clients have made this many more writes, which stops one between two requests.
     pub fn freeze_after(&self, writes: u32) {
         self.rules.send_modify(|rules| rules.allowance = Some(writes));
+    }
+
+    pub fn freeze_at(&self, trap: Trap) {
+        self.rules.send_modify(|rules| rules.trap = Some(trap));
     }
 
     /// Waits until it is frozen.
@@ -147,25 +161,29 @@ async fn forward(
     let (from_client, to_client) = client.split();
     let (from_server, to_server) = server.split();
     tokio::try_join!(
-        pump(from_client, to_server, rules.subscribe(), || spend_allowance(&rules)),
-        pump(from_server, to_client, rules.subscribe(), || ())
+        pump(from_client, to_server, rules.subscribe(), |bytes| note_write(&rules, bytes)),
+        pump(from_server, to_client, rules.subscribe(), |_| false)
     )
     .map(drop)
 }
 
-fn spend_allowance(rules: &watch::Sender<Rules>) {
+/// Gives whether the write passes, though it may have frozen the proxy.
+fn note_write(rules: &watch::Sender<Rules>, bytes: &[u8]) -> bool {
+    let mut sprung = None;
     rules.send_if_modified(|rules| {
-        rules.frozen |= rules.allowance == Some(0);
+        sprung = rules.trap.take_if(|trap| (trap.springs_on)(bytes));
+        rules.frozen |= rules.allowance == Some(0) || sprung.is_some();
         rules.allowance = rules.allowance.map(|left| left.saturating_sub(1));
-        rules.allowance.is_some()
+        rules.allowance.is_some() || sprung.is_some()
     });
+    sprung.is_some_and(|trap| trap.lets_it_pass)
 }
 
 async fn pump(
     mut from: ReadHalf<'_>,
     mut to: WriteHalf<'_>,
     mut rules: watch::Receiver<Rules>,
-    on_read: impl Fn(),
+    passes: impl Fn(&[u8]) -> bool,
 ) -> io::Result<()> {
     let mut buffer = vec![0; 64 * 1024];
     loop {
@@ -173,8 +191,10 @@ async fn pump(
         let rate = rules.borrow().bytes_per_second;
         let limit = rate.map_or(buffer.len(), |rate| (rate as usize / 20).clamp(1, buffer.len()));
         let read = from.read(&mut buffer[..limit]).await;
-        on_read();
-        let rate = thawed(&mut rules).await?.bytes_per_second;
+        let rate = match passes(&buffer[..*read.as_ref().unwrap_or(&0)]) {
+            true => rate,
+            false => thawed(&mut rules).await?.bytes_per_second,
+        };
         let length = read?;
         if length == 0 {
             return to.shutdown().await;

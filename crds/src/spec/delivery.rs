@@ -4,6 +4,14 @@ use serde::{Deserialize, Serialize};
 #[derive(JsonSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct DeliverySpec {
+    /// AtLeastOnce may repeat an event after a crash. ExactlyOnce writes in Kafka transactions, so that a
+    /// consumer with isolation.level=read_committed sees each event once.
+    #[serde(default)]
+    pub guarantee: Guarantee,
+    /// What to do with an event that has no valid topic, is too large, or that Kafka refuses for good. Halt
+    /// stops before it. DeadLetter parks it in the table dead_letters of postgres.stateSchema, and goes on.
+    #[serde(default)]
+    pub on_bad_event: OnBadEvent,
     /// What to do when the slot may have missed events. Recover reads them from the table; to set it is
     /// to say that the application never deletes or changes rows. Halt waits for an OutboxTask.
     /// Unset: Recover with outbox.create, else Halt.
@@ -15,4 +23,18 @@ pub struct DeliverySpec {
 pub enum OnGap {
     Recover,
     Halt,
+}
+
+#[derive(JsonSchema, Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Guarantee {
+    #[default]
+    AtLeastOnce,
+    ExactlyOnce,
+}
+
+#[derive(JsonSchema, Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum OnBadEvent {
+    #[default]
+    Halt,
+    DeadLetter,
 }

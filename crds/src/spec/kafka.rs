@@ -1,3 +1,5 @@
+use std::collections::BTreeMap;
+
 use kube::KubeSchema;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -19,6 +21,10 @@ pub struct KafkaSpec {
     /// Logs in with SASL. Without tls, PLAIN and OAUTHBEARER send their credential in the clear.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sasl: Option<SaslSpec>,
+    /// Creates a topic that an event needs and Kafka lacks. Existing topics are never changed.
+    /// Unset: the brokers' auto.create.topics.enable decides.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub create_topics: Option<CreateTopics>,
     /// Tuning, under librdkafka's names. No key here can weaken a guarantee or raise the relay's queue limit.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub producer: Option<ProducerSpec>,
@@ -32,7 +38,44 @@ impl KafkaSpec {
         {
             oauth.check()?;
         }
+        self.create_topics.as_ref().map_or(Ok(()), CreateTopics::check)?;
         self.producer.as_ref().map_or(Ok(()), ProducerSpec::check)
+    }
+}
+
+#[derive(JsonSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct CreateTopics {
+    /// Unset: the brokers' num.partitions.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = 10_000))]
+    pub partitions: Option<i32>,
+    /// Unset: the brokers' default.replication.factor.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = 100))]
+    pub replication_factor: Option<i32>,
+    /// Settings of the topic as text, such as retention.ms: "604800000".
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[schemars(extend("maxProperties" = 64))]
+    pub config: BTreeMap<String, String>,
+}
+
+impl CreateTopics {
+    fn check(&self) -> Result<(), Problem> {
+        let numbers = [
+            ("partitions", self.partitions, 10_000),
+            ("replicationFactor", self.replication_factor, 100),
+        ];
+        match numbers
+            .iter()
+            .find(|(_, given, most)| given.is_some_and(|n| !(1..=*most).contains(&n)))
+        {
+            None => Ok(()),
+            Some((field, _, most)) => Err(Problem::invalid(
+                &format!("kafka.createTopics.{field}"),
+                format!("it must be from 1 to {most}"),
+            )),
+        }
     }
 }
 

@@ -6,6 +6,7 @@ mod local;
 mod login;
 mod owner;
 mod session;
+mod skim;
 mod target;
 mod tls;
 mod uri;

@@ -3,7 +3,7 @@
 
 use std::{io, time::Duration};
 
-use bytes::{Buf, BytesMut};
+use bytes::BytesMut;
 use fallible_iterator::FallibleIterator;
 use postgres_protocol::message::{
     backend::{ErrorFields, Message},
@@ -11,6 +11,7 @@ use postgres_protocol::message::{
 };
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
+use super::skim::Skim;
 use crate::{
     Error, Result, SqlState,
     error::{CALL_TIMEOUT, within},
@@ -18,8 +19,6 @@ use crate::{
 
 const HEADER_BYTES: usize = 5;
 const READ_BYTES: usize = 128 << 10;
-/// How much of an oversized frame is kept, to name its event by.
-const KEPT_BYTES: usize = 64 << 10;
 const MAX_RESULT_BYTES: usize = 4 << 20;
 
 pub(super) trait Stream: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
@@ -32,7 +31,7 @@ pub struct Frame {
 }
 
 impl Frame {
-    /// Of a larger frame only the start is read into memory.
+    /// Of a larger frame only the start is read into memory or, if it is a row, the short values.
     pub const MAX_BYTES: usize = 8 << 20;
 
     pub fn tag(&self) -> u8 {
@@ -43,9 +42,9 @@ impl Frame {
         &self.bytes[HEADER_BYTES..]
     }
 
-    /// The whole size, if `body` is only the start.
+    /// The whole size, if `body` is only a part.
     pub fn oversize(&self) -> Option<usize> {
-        (self.size > self.bytes.len()).then_some(self.size)
+        (self.size > Self::MAX_BYTES).then_some(self.size)
     }
 
     /// The code and text of an error or a notice.
@@ -82,20 +81,22 @@ fn complaint(mut fields: ErrorFields<'_>) -> Error {
 pub struct Wire {
     pub(super) stream: Box<dyn Stream>,
     input: BytesMut,
-    /// What is still to come of an oversized frame.
-    discard: usize,
+    /// An oversized frame that has not ended yet.
+    skim: Option<Skim>,
 }
 
 impl Wire {
     pub(super) fn new(stream: impl Stream + 'static) -> Self {
-        Self { stream: Box::new(stream), input: BytesMut::new(), discard: 0 }
+        Self { stream: Box::new(stream), input: BytesMut::new(), skim: None }
     }
 
     /// The next frame, if all of it has arrived.
     pub fn buffered(&mut self) -> Result<Option<Frame>> {
-        let dropped = self.discard.min(self.input.len());
-        self.input.advance(dropped);
-        self.discard -= dropped;
+        if let Some(skim) = &mut self.skim {
+            let has_ended = skim.read(&mut self.input);
+            let skim = self.skim.take_if(|_| has_ended);
+            return Ok(skim.map(|Skim { kept, size, .. }| Frame { bytes: kept, size }));
+        }
         let Some([_, length @ ..]) = self.input.first_chunk::<HEADER_BYTES>() else {
             return Ok(None);
         };
@@ -103,13 +104,16 @@ impl Wire {
         if size < HEADER_BYTES {
             return Err(Error::protocol("a message shorter than its header"));
         }
-        let kept = if size > Frame::MAX_BYTES { KEPT_BYTES } else { size };
-        if self.input.len() < kept {
-            self.input.reserve(kept - self.input.len());
+        let needed = if size > Frame::MAX_BYTES { Skim::START_BYTES } else { size };
+        if self.input.len() < needed {
+            self.input.reserve(needed - self.input.len());
             return Ok(None);
         }
-        self.discard = size - kept;
-        Ok(Some(Frame { bytes: self.input.split_to(kept), size }))
+        if size > Frame::MAX_BYTES {
+            self.skim = Some(Skim::new(&mut self.input, size));
+            return self.buffered();
+        }
+        Ok(Some(Frame { bytes: self.input.split_to(size), size }))
     }
 
     /// Waits for more bytes. Cancelling it loses none.
@@ -219,7 +223,7 @@ mod tests {
         let sent = [header, vec![7; size - HEADER_BYTES], b"d\0\0\0\x06ok".to_vec()].concat();
         let mut wire = Wire::new(io::Cursor::new(sent));
         let large = wire.answer().await.unwrap();
-        assert_eq!((large.oversize(), large.bytes.len()), (Some(size), KEPT_BYTES));
+        assert_eq!((large.oversize(), large.bytes.len()), (Some(size), Skim::START_BYTES));
         let small = wire.answer().await.unwrap();
         assert_eq!((small.oversize(), small.body()), (None, &b"ok"[..]));
         assert!(wire.input.capacity() <= 4 * READ_BYTES);

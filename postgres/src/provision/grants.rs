@@ -33,6 +33,7 @@ impl Lack {
             ["State", state, null, "USAGE"],
             ["State", state, "pipelines", "SELECT, UPDATE"],
             ["State", state, "tasks", "SELECT, INSERT, UPDATE"],
+            ["State", state, "dead_letters", "SELECT, INSERT, UPDATE, DELETE"],
             ["State", state, "removals", "SELECT"],
             ["Outbox", table.schema.as_str(), null, "USAGE"],
             ["Outbox", table.schema.as_str(), table.name.as_str(), "SELECT"],

@@ -87,7 +87,7 @@ impl Planner<'_> {
                 format!("use the state tables in {schema}"),
                 format!(
                     "Choose another postgres.stateSchema, or run GRANT USAGE ON SCHEMA {schema} TO {role}; \
-                     GRANT SELECT, INSERT, UPDATE ON ALL TABLES IN SCHEMA {schema} TO {role}."
+                     GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA {schema} TO {role}."
                 ),
             ));
         }

@@ -64,6 +64,7 @@ impl Lease {
         let statement = format!(
             "UPDATE {0}.pipelines old SET started = new.started, delivered = new.delivered,
                 snapshot = new.snapshot, gap = new.gap, recovery = new.recovery, timeline = new.timeline,
+                bookmark = new.bookmark,
                 fingerprint = CASE WHEN old.fingerprint = new.fingerprint THEN old.fingerprint ELSE new.fingerprint END,
                 report = $4, heartbeat_at = now(), writer = pg_current_xact_id()::xid
              FROM jsonb_populate_record(NULL::{0}.pipelines, $3) new

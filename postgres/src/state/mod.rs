@@ -4,6 +4,7 @@
 //! the row came from a dump, in which transaction ids and WAL positions mean nothing.
 
 mod lease;
+mod letters;
 mod notes;
 mod removals;
 mod row;
@@ -11,9 +12,11 @@ mod schema;
 mod tasks;
 
 pub use lease::{Lease, Sender};
+pub(crate) use letters::RowKey;
+pub use letters::{Body, Letter, Parked, Values};
 pub(crate) use notes::{Cursor, Notes};
 pub(crate) use removals::Removals;
-pub use row::{Frontier, Progress, Recovery, Report, Row, Rows, Timeline, record_fork};
+pub use row::{Bookmark, Frontier, Progress, Recovery, Report, Row, Rows, Timeline, record_fork};
 pub(crate) use row::{claim, note_publication, release};
 pub(crate) use schema::{FORMAT_VERSION, Presence, ddl};
 pub use tasks::Task;

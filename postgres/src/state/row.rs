@@ -27,6 +27,8 @@ pub struct Progress {
     /// Present from before a slot is dropped or made until what it lacks has been delivered.
     pub recovery: Option<Recovery>,
     pub timeline: Option<Timeline>,
+    /// A copy of the one in Kafka, which expires while no relay runs.
+    pub bookmark: Option<Bookmark>,
 }
 
 impl Progress {
@@ -77,6 +79,19 @@ pub struct Frontier {
     pub commit: Lsn,
 }
 
+/// The last event of a committed Kafka transaction. A failover or a restore may reuse `commit`, but not with
+/// the same `xid` and time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Bookmark {
+    pub commit: Lsn,
+    pub xid: u32,
+    pub unix_millis: i64,
+    /// The event's place in its transaction, from 1.
+    pub index: u64,
+    /// Where the last dead letter before it was written. If that is lost, nothing may be skipped.
+    pub letter: Option<Frontier>,
+}
+
 /// What the holder of the lease last said of itself.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Report {
@@ -88,6 +103,8 @@ pub struct Report {
 
 #[derive(Clone, Debug, Default, Deserialize)]
 pub struct Row {
+    /// Tells it from any other row that has had its slot's name, in any database.
+    pub id: String,
     pub(crate) owner_namespace: String,
     pub(crate) owner_name: String,
     pub(crate) owner_uid: String,
@@ -107,12 +124,14 @@ pub struct Row {
     pub(crate) held: bool,
     pub report: Option<Report>,
     pub fork: Option<Fork>,
+    /// Counted up to 10,000.
+    pub dead_letters: i64,
     #[serde(flatten)]
     pub progress: Progress,
 }
 
 /// The columns that a dump makes meaningless.
-const POSITIONS: [&str; 5] = ["delivered", "snapshot", "gap", "recovery", "timeline"];
+const POSITIONS: [&str; 6] = ["delivered", "snapshot", "gap", "recovery", "timeline", "bookmark"];
 
 /// What every update sets, beside its own columns.
 pub(super) fn stamp() -> String {
@@ -140,6 +159,7 @@ impl Row {
         let expression = format!(
             "SELECT to_jsonb(p) - CASE WHEN writer = p.xmin THEN '{{}}' ELSE $2::text[] END
                 || jsonb_build_object('held', EXISTS ({holders}),
+                    'dead_letters', (SELECT count(*) FROM (SELECT FROM {schema}.dead_letters WHERE slot = $1 LIMIT 10000) few),
                     'silent_seconds', extract(epoch FROM clock_timestamp() - heartbeat_at))
              FROM {schema}.pipelines p WHERE slot = $1",
             holders = Lease::holders(pipeline),

@@ -32,6 +32,7 @@ pub(crate) fn ddl(schema: &Identifier) -> String {
     recovery jsonb,
     timeline jsonb,
     fork jsonb,
+    bookmark jsonb,
     writer xid NOT NULL
 ) WITH (fillfactor = 50);
 CREATE TABLE {schema}.tasks (
@@ -42,9 +43,24 @@ CREATE TABLE {schema}.tasks (
     phase text NOT NULL DEFAULT 'Pending',
     events bigint NOT NULL DEFAULT 0,
     message text NOT NULL DEFAULT '',
-    created_at timestamptz NOT NULL DEFAULT now(),
-    UNIQUE (slot, name, action)
+    created_at timestamptz NOT NULL DEFAULT now()
 );
+CREATE UNIQUE INDEX ON {schema}.tasks (slot, name, jsonb_hash_extended(action, 0));
+CREATE TABLE {schema}.dead_letters (
+    seq bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    slot text NOT NULL,
+    table_schema text,
+    table_name text,
+    id text,
+    reason text NOT NULL,
+    parked_at timestamptz NOT NULL DEFAULT now(),
+    columns jsonb,
+    message bytea,
+    reference jsonb,
+    digest bytea NOT NULL,
+    UNIQUE (slot, digest)
+);
+CREATE INDEX ON {schema}.dead_letters (seq) WHERE reference IS NOT NULL;
 CREATE TABLE {schema}.removals (
     outbox bigint PRIMARY KEY,
     highest_removed bigint,

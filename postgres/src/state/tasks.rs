@@ -66,4 +66,19 @@ impl Task {
         let (phase, events) = (format!("{phase:?}"), i64::try_from(events).unwrap_or(i64::MAX));
         session.execute(&statement, &[&id, &phase, &events, &message]).await.map(drop)
     }
+
+    /// Like [`Task::advance`], for a task that counts its events as it sends them.
+    pub async fn tell(
+        session: &Session,
+        pipeline: &Pipeline,
+        id: i64,
+        phase: Phase,
+        message: &str,
+    ) -> Result<()> {
+        let statement = format!(
+            "UPDATE {}.tasks SET phase = $2, message = $3 WHERE id = $1 AND phase IN ('Pending', 'Running')",
+            pipeline.state_schema
+        );
+        session.execute(&statement, &[&id, &format!("{phase:?}"), &message]).await.map(drop)
+    }
 }

@@ -27,6 +27,8 @@ enum Finding {
     Delivered,
     /// This transaction's row may not be.
     Undelivered(u64),
+    /// A dead letter refers to one of its rows.
+    Referred,
     TooLarge,
 }
 
@@ -47,6 +49,15 @@ impl Pass<'_> {
                 Ok((Finding::Undelivered(transaction), readers)) => {
                     Some(readers.awaiting(transaction))
                 }
+                Ok((Finding::Referred, _)) => Some(
+                    Problem::new(
+                        Reason::RetentionHeld,
+                        format!("a dead letter refers to a row of {name}"),
+                    )
+                    .with_remedy(
+                        "Shrink the row and retry the dead letter, or delete the dead letter.",
+                    ),
+                ),
                 Ok((Finding::TooLarge, _)) => {
                     self.notes.cursor.get_or_insert(Cursor { relation: *oid, block: 0 });
                     None
@@ -75,6 +86,14 @@ impl Pass<'_> {
 
     async fn drop(&self, partition: &Relation) -> Result<(Finding, Readers)> {
         let readers = Readers::pin(self.session, self.pipeline).await?;
+        let referred = format!(
+            "EXISTS (SELECT FROM {} outbox WHERE {})",
+            partition.name,
+            readers.is_referred()
+        );
+        if !readers.referred.is_empty() && self.session.value(&referred, &[]).await? {
+            return Ok((Finding::Referred, readers));
+        }
         let drop = format!(
             r#"IF current_setting('{FINDING}') = '"Delivered"' THEN DROP TABLE {}; END IF;"#,
             partition.name

@@ -7,7 +7,7 @@ use crate::{
     Result, Session,
     catalog::{OID, partitions},
     provision,
-    state::FORMAT_VERSION,
+    state::{FORMAT_VERSION, RowKey},
 };
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -16,6 +16,8 @@ pub(super) struct Readers {
     pub pipelines: Vec<Reader>,
     /// The publications that have the table and belong to no live pipeline of our state schema.
     pub strangers: Vec<String>,
+    /// The rows that dead letters refer to.
+    pub referred: Vec<RowKey>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -52,7 +54,11 @@ impl Readers {
                     FROM live WHERE by_name OR oid IN (TABLE family)
                         OR (NOT settled AND publication IN (TABLE publications)))
              SELECT ARRAY(SELECT to_json(pipelines) FROM pipelines ORDER BY name) AS pipelines,
-                ARRAY(TABLE publications EXCEPT SELECT publication FROM live ORDER BY 1) AS strangers",
+                ARRAY(TABLE publications EXCEPT SELECT publication FROM live ORDER BY 1) AS strangers,
+                ARRAY(SELECT reference FROM {state_schema}.dead_letters
+                    JOIN pg_namespace n ON nspname = table_schema
+                    JOIN pg_class c ON relnamespace = n.oid AND relname = table_name
+                    WHERE reference IS NOT NULL AND c.oid IN (TABLE family)) AS referred",
             partitions = partitions(),
         );
         session
@@ -79,6 +85,12 @@ impl Readers {
         }
         let lowest = self.pipelines.iter().map(|reader| reader.horizon).min().flatten();
         lowest.ok_or_else(|| self.wait("to have a checkpoint and no gap", None))
+    }
+
+    /// Holds for a row called `outbox` if a dead letter refers to it.
+    pub fn is_referred(&self) -> String {
+        let any = self.referred.iter().map(|key| format!(" OR {}", key.condition()));
+        format!("(false{})", String::from_iter(any))
     }
 
     /// Names those that have yet to deliver `transaction`.

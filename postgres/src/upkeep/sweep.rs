@@ -85,10 +85,12 @@ impl Pass<'_> {
             transaction: u64,
         }
         let Self { session, pipeline, sight, .. } = self;
-        let horizon = Readers::pin(session, pipeline).await?.horizon()?;
+        let readers = Readers::pin(session, pipeline).await?;
+        let (horizon, referred) = (readers.horizon()?, readers.is_referred());
         let written_by = written_by(sight.has_tx);
-        let removable =
-            format!("{expired} AND {written_by} < {horizon} AND outbox.tableoid = {oid}");
+        let removable = format!(
+            "{expired} AND {written_by} < {horizon} AND outbox.tableoid = {oid} AND {referred} IS NOT TRUE"
+        );
         let delete = format!(
             "DELETE FROM ONLY {name} outbox WHERE {removable} AND outbox.ctid = ANY (ARRAY(
                 SELECT outbox.ctid FROM ONLY {name} outbox WHERE {removable} LIMIT {BATCH_ROWS}))

@@ -43,7 +43,10 @@ fn sight(pipeline: &Pipeline, partitions: &[(&str, &str, &str)]) -> Sight {
         has_tx: false,
         partitions: partitions.collect(),
         strays: false,
-        readers: Readers { pipelines: vec![reader("shop/orders", Some(100))], strangers: vec![] },
+        readers: Readers {
+            pipelines: vec![reader("shop/orders", Some(100))],
+            ..Readers::default()
+        },
         notes: Notes::default(),
     }
 }
@@ -98,7 +101,7 @@ fn only_wholly_expired_partitions_of_our_shape_are_dropped() {
 #[test]
 fn the_slowest_reader_sets_the_horizon_and_is_named() {
     let pipelines = vec![reader("a/fast", Some(100)), reader("a/slow", Some(50))];
-    let mut readers = Readers { pipelines, strangers: vec![] };
+    let mut readers = Readers { pipelines, ..Readers::default() };
     assert_eq!(readers.horizon(), Ok(50));
     assert_eq!(readers.awaiting(50).cause, "retention waits for a/slow to deliver expired rows");
     readers.pipelines.push(reader("a/new", None));

@@ -58,8 +58,9 @@ enum Command {
         #[command(flatten)]
         manifest: Manifest,
         /// A task is recorded by name and action. Give another name to try a failed one again.
-        #[arg(long, global = true, default_value = PROGRAM)]
-        name: String,
+        /// Unset: outbox-relay for a task on a gap, and a new name for any other.
+        #[arg(long, global = true)]
+        name: Option<String>,
         #[command(subcommand)]
         request: task::Request,
     },
@@ -127,7 +128,7 @@ fn execute(command: Command) -> anyhow::Result<ExitCode> {
                 check::run(manifest.load(false), &manifest.task_command()).await
             }
             Command::Task { manifest, name, request } => {
-                task::run(&manifest.load(false)?, &name, request).await
+                task::run(&manifest.load(false)?, name, request).await
             }
         }
     });

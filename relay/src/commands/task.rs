@@ -4,10 +4,10 @@ use std::{process::ExitCode, time::Duration};
 
 use anyhow::{Context, bail};
 use clap::{Args, Subcommand};
-use outbox_crds::task::{Action, GapRef, Phase};
+use outbox_crds::task::{Action, GapRef, LetterRefs, Phase};
 use outbox_postgres::state::{Row, Task};
 
-use crate::config::Config;
+use crate::config::{Config, PROGRAM};
 
 #[derive(Subcommand)]
 pub enum Request {
@@ -15,6 +15,12 @@ pub enum Request {
     Recover(Gap),
     /// Goes on without the events that the slot no longer holds.
     AcceptGap(Gap),
+    /// Sends dead letters again. One that Kafka takes is removed.
+    RetryDeadLetters {
+        /// The id of an event; may be repeated. With none, every dead letter is sent.
+        #[arg(long = "id", value_name = "ID")]
+        ids: Vec<String>,
+    },
 }
 
 #[derive(Args)]
@@ -24,11 +30,21 @@ pub struct Gap {
     gap: String,
 }
 
-pub async fn run(config: &Config, name: &str, request: Request) -> anyhow::Result<ExitCode> {
+pub async fn run(
+    config: &Config,
+    name: Option<String>,
+    request: Request,
+) -> anyhow::Result<ExitCode> {
     let action = match request {
         Request::Recover(Gap { gap }) => Action::Recover(GapRef { gap }),
         Request::AcceptGap(Gap { gap }) => Action::AcceptGap(GapRef { gap }),
+        Request::RetryDeadLetters { ids } => Action::RetryDeadLetters(LetterRefs { ids }),
     };
+    // A gap's id is never used twice, but the same letters may well be retried again.
+    let name = &name.unwrap_or_else(|| match action.gap() {
+        Some(_) => PROGRAM.into(),
+        None => format!("{PROGRAM}-{}", jiff::Timestamp::now()),
+    });
     let pipeline = &config.pipeline;
     let session = config.target(&config.secrets()?)?.connect().await?;
     let mut shown = String::new();
@@ -45,6 +61,9 @@ pub async fn run(config: &Config, name: &str, request: Request) -> anyhow::Resul
             }
             (_, None) => "The task is recorded, and waits for a relay to run.".into(),
             (Phase::Pending, _) => "The task is recorded.".into(),
+            (Phase::Running, _) if action.gap().is_none() => {
+                format!("{} events are sent. {}", task.events, task.message)
+            }
             (Phase::Running, Some(report)) => report.activity.detail.to_string(),
         };
         if news != shown {

@@ -43,6 +43,7 @@ impl Checkpoints {
             gap: None,
             recovery: None,
             timeline: Some(timeline),
+            bookmark: None,
         });
     }
 

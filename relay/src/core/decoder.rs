@@ -9,14 +9,15 @@ use outbox_crds::{Problem, TableName, spec::RecordSpec};
 use outbox_postgres::{
     Error, Lsn,
     catalog::{self, Table},
+    state::{Bookmark, Frontier, Letter},
 };
 
 use super::{
-    Column, Dispatcher, Origin, Position, Quorum, Shape, Sink,
+    Column, Dispatcher, Event, Offer, Origin, Position, Quorum, Shape, Sink,
     pgoutput::{self, Encoding, Message},
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Fed {
     Taken,
     /// Taken, and the server waits for a status.
@@ -29,12 +30,17 @@ pub enum Fed {
     AwaitsKafka,
     /// To be fed again when the standbys have moved on.
     AwaitsQuorum,
+    /// Taken, and to be parked before more is fed.
+    Bad(Box<Letter>),
+    /// The bookmark's transaction has not come, so what was skipped for it is to be streamed again.
+    Diverged,
 }
 
 struct Transaction {
     /// Of the last event taken.
-    position: Position,
-    unix_millis: i64,
+    last: Bookmark,
+    /// One of its events has been sent or passed.
+    begun: bool,
 }
 
 pub struct Decoder {
@@ -49,6 +55,10 @@ pub struct Decoder {
     /// The names of the types that are not built in.
     types: HashMap<u32, String>,
     transaction: Option<Transaction>,
+    /// Kafka has everything up to this, if its transaction proves to be in this stream.
+    pub skipping_to: Option<Bookmark>,
+    /// Where the last dead letter was written.
+    pub letter: Option<Frontier>,
     /// The stream has passed this position.
     pub received: Lsn,
     /// Changes whenever the server gets on, even through WAL that we have had before.
@@ -71,25 +81,32 @@ impl Decoder {
             described: None,
             types: HashMap::new(),
             transaction: None,
+            skipping_to: None,
+            letter: None,
             received: Lsn(0),
             odometer: (Lsn(0), 0),
             frontier: None,
         }
     }
 
+    /// Where the transaction in hand committed.
+    pub fn commit(&self) -> Option<Lsn> {
+        self.transaction.as_ref().map(|open| open.last.commit)
+    }
+
     /// Whether to stop here would leave a transaction half sent.
     pub fn is_mid_transaction(&self) -> bool {
-        self.transaction.as_ref().is_some_and(|open| open.position.index > 0)
+        self.transaction.as_ref().is_some_and(|open| open.begun)
     }
 
     /// Takes what the catalog says of the outbox, after [`Fed::Described`].
     pub fn describe(&mut self, table: Option<&Table>) {
         if let Some((oid, columns)) = self.described.take() {
-            self.shapes.insert(oid, Shape::new(&self.record, &columns, table));
+            self.shapes.insert(oid, Shape::new(&self.record, (&columns, Encoding::Tuple), table));
         }
     }
 
-    /// Takes the body of a CopyData message, or only its start if it has an `oversize`.
+    /// Takes the body of a CopyData message, or only a part if it has an `oversize`.
     pub fn feed(
         &mut self,
         (data, oversize): (&[u8], Option<usize>),
@@ -101,13 +118,23 @@ impl Decoder {
             Message::Keepalive { sent, wants_reply } => {
                 self.odometer.0 = sent;
                 if self.transaction.is_none() {
+                    if self.skipping_to.is_some_and(|bookmark| bookmark.commit < sent) {
+                        return Ok(Fed::Diverged);
+                    }
                     self.pass(sent, dispatcher);
                 }
                 return Ok(if wants_reply { Fed::Ping } else { Fed::Taken });
             }
-            Message::Begin { commit, unix_millis } => {
-                self.transaction =
-                    Some(Transaction { position: Position { commit, index: 0 }, unix_millis });
+            Message::Begin { commit, unix_millis, xid } => {
+                if let Some(known) = self.skipping_to.take_if(|known| known.commit <= commit) {
+                    if (known.commit, known.xid, known.unix_millis) != (commit, xid, unix_millis) {
+                        return Ok(Fed::Diverged);
+                    }
+                    dispatcher.skip_to(Position { commit, index: known.index });
+                    self.frontier = Some(commit);
+                }
+                let last = Bookmark { commit, xid, unix_millis, index: 0, letter: None };
+                self.transaction = Some(Transaction { last, begun: false });
             }
             Message::Commit { end } => {
                 self.transaction = None;
@@ -135,30 +162,12 @@ impl Decoder {
             Message::Insert { relation, tuple }
                 if self.relations.contains(&relation) || self.shapes.contains_key(&relation) =>
             {
-                let (open, shape) = (self.transaction.as_mut().zip(self.shapes.get_mut(&relation)))
-                    .ok_or_else(|| Error::protocol("an insert out of turn"))?;
-                let position @ Position { commit, index } =
-                    Position { index: open.position.index + 1, ..open.position };
-                // After a reconnect, the start of a transaction comes again.
-                if position > dispatcher.acknowledged() {
-                    if !quorum.admits(commit, now) {
-                        return Ok(Fed::AwaitsQuorum);
-                    }
-                    let origin = Origin::Stream { unix_millis: open.unix_millis };
-                    let place =
-                        format_args!("event {index} of the transaction committed at {commit}");
+                let offer = |decoder: &mut Self, event: Event<'_>, dispatcher: &mut Dispatcher| {
+                    let shape = decoder.shapes.get_mut(&relation).ok_or_else(out_of_turn)?;
                     let shape = shape.as_mut().map_err(|problem| problem.clone())?;
-                    if !dispatcher.offer(
-                        position,
-                        &shape.map(Encoding::Tuple, tuple, oversize, origin, place)?,
-                        sink,
-                        now,
-                    )? {
-                        return Ok(Fed::AwaitsKafka);
-                    }
-                    self.frontier = Some(commit);
-                }
-                open.position = position;
+                    shape.offer(event, (dispatcher, sink), now)
+                };
+                return self.take((tuple, oversize), quorum, dispatcher, now, offer);
             }
             _ => {}
         }
@@ -166,10 +175,56 @@ impl Decoder {
         Ok(Fed::Taken)
     }
 
+    /// Gives the next event of the transaction to `offer`, unless Kafka has it or the standbys lack it.
+    fn take(
+        &mut self,
+        (bytes, oversize): (&[u8], Option<usize>),
+        quorum: &mut Quorum,
+        dispatcher: &mut Dispatcher,
+        now: Instant,
+        offer: impl FnOnce(&mut Self, Event<'_>, &mut Dispatcher) -> Result<Offer<Box<Letter>>, Problem>,
+    ) -> Result<Fed, Problem> {
+        let last = self.transaction.as_ref().ok_or_else(out_of_turn)?.last;
+        let next = Bookmark { index: last.index + 1, letter: self.letter, ..last };
+        let position = Position { commit: next.commit, index: next.index };
+        // After a reconnect, the start of a transaction comes again.
+        let offered = if self.skipping_to.is_some() || position <= dispatcher.acknowledged() {
+            Offer::Taken
+        } else {
+            // A failover must not undo a dead letter that Kafka is past.
+            let needed = self.letter.map_or(next.commit, |letter| letter.commit.max(next.commit));
+            if !quorum.admits(needed, now) {
+                return Ok(Fed::AwaitsQuorum);
+            }
+            dispatcher.enter(next);
+            let origin = Origin::Stream { unix_millis: next.unix_millis };
+            let offered = offer(self, Event { bytes, oversize, origin, position }, dispatcher)?;
+            if matches!(offered, Offer::Taken | Offer::OnTrial) {
+                self.frontier = Some(next.commit);
+            }
+            offered
+        };
+        let (last, fed) = match offered {
+            Offer::Later => return Ok(Fed::AwaitsKafka),
+            Offer::OnTrial => (last, Fed::AwaitsKafka),
+            Offer::Taken => (next, Fed::Taken),
+            Offer::Bad(letter) => (next, Fed::Bad(letter)),
+        };
+        self.transaction = Some(Transaction { last, begun: self.skipping_to.is_none() });
+        self.odometer.1 += 1;
+        Ok(fed)
+    }
+
     fn pass(&mut self, lsn: Lsn, dispatcher: &mut Dispatcher) {
         self.received = self.received.max(lsn);
-        dispatcher.pass(lsn);
+        if self.skipping_to.is_none() {
+            dispatcher.pass(lsn);
+        }
     }
+}
+
+fn out_of_turn() -> Error {
+    Error::protocol("an event out of turn")
 }
 
 #[cfg(test)]

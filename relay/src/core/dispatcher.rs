@@ -1,24 +1,31 @@
 //! Hands records to a producer in order, and works out from its reports what is delivered.
 //!
-//! After a refusal nothing more is sent or confirmed. The caller starts again with a new producer, and what
-//! was outstanding then goes singly, to find the event at fault.
+//! A record that Kafka may well refuse goes alone, on trial, so that a refusal names it and harms no other.
+//! After any other refusal nothing more is sent or confirmed. The caller starts again with a new producer, and
+//! each record of the refused batch is then on trial.
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
+};
 
 use outbox_crds::{Problem, Reason};
-use outbox_postgres::Lsn;
+use outbox_postgres::{Lsn, state::Bookmark};
 
 use super::{
     Record,
-    ledger::{Ledger, Position},
-    record::name_event,
-    routes::Routes,
+    ledger::{Ledger, MAX_RECORDS, Marks, Position},
+    routes::{Miss, Routes},
+    transactions::{Commit, Transactions},
 };
 
 /// A producer. It reports on each ticket through [`Dispatcher::report`].
 pub trait Sink {
     fn send(&mut self, ticket: usize, partition: usize, record: &Record<'_>)
     -> Result<(), Refusal>;
+
+    /// Batches are no larger than this, unless one record is.
+    fn batch_bytes(&self) -> usize;
 }
 
 /// Why Kafka did not take a record.
@@ -29,19 +36,50 @@ pub struct Refusal {
     pub text: String,
 }
 
+#[derive(Debug, PartialEq, Eq)]
+pub enum Offer<Why> {
+    Taken,
+    /// To be offered again after a report or a lookup.
+    Later,
+    /// Sent, and to be offered again for the verdict.
+    OnTrial,
+    /// A bad event.
+    Bad(Why),
+}
+
+impl Offer<String> {
+    pub fn map<Why>(self, explain: impl FnOnce(String) -> Why) -> Offer<Why> {
+        match self {
+            Self::Taken => Offer::Taken,
+            Self::Later => Offer::Later,
+            Self::OnTrial => Offer::OnTrial,
+            Self::Bad(why) => Offer::Bad(explain(why)),
+        }
+    }
+}
+
+struct Trial {
+    position: Position,
+    refusal: Option<String>,
+}
+
 #[derive(Default)]
 pub struct Dispatcher {
     ledger: Ledger,
     routes: Routes,
+    transactions: Option<Transactions>,
+    /// The streamed event that is being offered.
+    source: Option<Bookmark>,
     /// The topic that the next record waits to have looked up.
     wanted: Option<String>,
     /// Since when an acknowledgement has been due.
     due_since: Option<Instant>,
     /// Since when the oldest outstanding record has been the oldest.
     oldest_since: Option<Instant>,
-    suspects: Option<(Position, Position)>,
-    /// Names the outstanding record, if it went singly.
-    alone: Option<String>,
+    suspects: BTreeSet<Position>,
+    trial: Option<Trial>,
+    /// The producer is of no more use, and nothing that matters went down with it.
+    spoiled: bool,
     failure: Option<Problem>,
     /// How many records Kafka has acknowledged.
     pub count: u64,
@@ -54,40 +92,71 @@ impl Dispatcher {
     /// The same for one record, however many of other partitions are acknowledged.
     const STALL_OF_ONE: Duration = Duration::from_secs(15);
 
-    /// Gives false if the record must be offered again after a report or a lookup.
+    pub fn transactional(bookmark: Option<Bookmark>) -> Self {
+        let mut dispatcher =
+            Self { transactions: Some(Transactions::default()), ..Self::default() };
+        dispatcher.set_bookmark(bookmark);
+        dispatcher
+    }
+
+    /// For a stream or a query that begins. Nothing may be outstanding.
+    pub fn begin(&mut self) {
+        (self.trial, self.source) = (None, None);
+    }
+
+    /// Names the streamed event that is offered next.
+    pub fn enter(&mut self, source: Bookmark) {
+        self.source = Some(source);
+    }
+
     pub fn offer(
         &mut self,
         position: Position,
         record: &Record<'_>,
         sink: &mut impl Sink,
         now: Instant,
-    ) -> Result<bool, Problem> {
+    ) -> Result<Offer<String>, Problem> {
         self.failure.clone().map_or(Ok(()), Err)?;
-        let Some(route) = self.routes.pick(record.topic, record.key, now) else {
-            self.wanted.get_or_insert_with(|| record.topic.into());
-            return Ok(false);
-        };
-        let route = match record.partition {
-            None => route,
-            Some(partition) => self.routes.place(route, partition).map_err(|why| {
-                Problem::new(Reason::BadEvent, format!("{} {why}", name_event(record.id)))
-            })?,
-        };
-        let singly = self.suspects.is_some_and(|(first, last)| (first..=last).contains(&position));
-        let must_wait = (singly || self.alone.is_some()) && !self.ledger.is_empty();
-        if must_wait || !self.routes.is_open(route) || !self.ledger.has_room(record.size()) {
-            return Ok(false);
+        if self.trial.is_some() && !self.ledger.is_empty() {
+            return Ok(Offer::Later);
         }
-        self.alone = singly.then(|| name_event(record.id));
+        if let Some(trial) = self.trial.take().filter(|trial| trial.position == position) {
+            return Ok(trial.refusal.map_or(Offer::Taken, Offer::Bad));
+        }
+        if self.spoiled || self.transactions.as_ref().is_some_and(Transactions::is_sealed) {
+            return Ok(Offer::Later);
+        }
+        let route = match self.routes.pick(record, now) {
+            Ok(route) => route,
+            Err(Miss::Never(why)) => return Ok(Offer::Bad(why)),
+            Err(Miss::Unknown) => {
+                self.wanted.get_or_insert_with(|| record.topic.into());
+                return Ok(Offer::Later);
+            }
+        };
+        let size = record.size();
+        let on_trial = self.routes.is_unproven(route, size, sink.batch_bytes())
+            || self.suspects.contains(&position);
+        if (on_trial && !self.is_idle())
+            || !self.routes.is_open(route)
+            || !self.ledger.has_room(size)
+        {
+            return Ok(Offer::Later);
+        }
+        self.trial = on_trial.then_some(Trial { position, refusal: None });
+        if let Some(transactions) = &mut self.transactions {
+            transactions.open(record.topic, self.ledger.marks, now);
+            transactions.add(self.source);
+        }
         let ticket = self.ledger.next_ticket();
-        self.ledger.push(position, route, record.size());
-        self.routes.sent(route, record.key.is_some(), now);
+        self.ledger.push(position, route, size);
+        self.routes.sent(route, now);
         self.due_since.get_or_insert(now);
         self.oldest_since.get_or_insert(now);
         if let Err(refusal) = sink.send(ticket, route.partition, record) {
             self.report(ticket, Err(refusal), now);
         }
-        self.failure.clone().map_or(Ok(true), Err)
+        self.failure.clone().map_or(Ok(if on_trial { Offer::OnTrial } else { Offer::Taken }), Err)
     }
 
     /// Notes that every event committed before `lsn` has been taken.
@@ -96,32 +165,52 @@ impl Dispatcher {
     }
 
     pub fn report(&mut self, ticket: usize, outcome: Result<(), Refusal>, now: Instant) {
-        let Some(route) = self.ledger.route(ticket) else { return };
+        let Some((position, route, size)) = self.ledger.sent(ticket) else { return };
         let Err(Refusal { reason, text }) = outcome else {
-            self.routes.acknowledged(route, now);
+            self.routes.acknowledged(route, size, now);
+            self.suspects.remove(&position);
             let was_oldest = ticket == self.ledger.first_ticket();
             self.ledger.acknowledge(ticket);
-            self.due_since = (!self.ledger.is_empty()).then_some(now);
+            self.due_since = (!self.is_idle()).then_some(now);
             if was_oldest {
                 self.oldest_since = self.due_since;
             }
-            self.count += 1;
+            self.count += u64::from(self.transactions.is_none());
             return;
         };
-        let topic = self.routes.topic(route);
-        let (reason, what) = match (reason, &self.alone) {
-            (Reason::BadEvent, None) => (Reason::DeliveryFailed, "a batch"),
-            (reason, alone) => (reason, alone.as_deref().unwrap_or("a batch")),
-        };
-        let cause = format!("Kafka refused {what} for the topic {topic:?}: {text}");
-        self.failure.get_or_insert(Problem::new(reason, cause));
+        let topic = self.routes.topic(route).to_owned();
+        if reason == Reason::BadEvent {
+            self.suspect(position);
+            if let Some(trial) = &mut self.trial {
+                trial.refusal =
+                    Some(format!("was refused by Kafka for the topic {topic:?}: {text}"));
+                self.spoiled = true;
+                return self.abandon();
+            }
+        }
+        let cause = format!("Kafka refused a batch for the topic {topic:?}: {text}");
+        let reason = if reason == Reason::BadEvent { Reason::DeliveryFailed } else { reason };
+        self.fail(Problem::new(reason, cause));
+    }
+
+    /// Has the record at `position` sent on trial.
+    pub fn suspect(&mut self, position: Position) {
+        if self.suspects.len() >= MAX_RECORDS {
+            self.suspects.clear();
+        }
+        self.suspects.insert(position);
+    }
+
+    pub fn fail(&mut self, problem: Problem) {
+        self.failure.get_or_insert(problem);
     }
 
     pub fn wanted_topic(&self) -> Option<&str> {
         self.wanted.as_deref()
     }
 
-    pub fn learn(&mut self, topic: &str, partitions: usize, now: Instant) {
+    /// Takes a topic's number of partitions, or why there can be no such topic.
+    pub fn learn(&mut self, topic: &str, partitions: Result<usize, String>, now: Instant) {
         if self.routes.is_full() && self.ledger.is_empty() {
             self.routes = Routes::default();
         }
@@ -133,41 +222,97 @@ impl Dispatcher {
         self.failure.as_ref()
     }
 
+    /// Whether the producer must be replaced, after which the source may simply go on.
+    pub fn is_spoiled(&self) -> bool {
+        self.spoiled
+    }
+
     /// When Kafka will count as stalled, if it acknowledges nothing until then.
     pub fn stalls_at(&self) -> Option<Instant> {
         Some((self.due_since? + Self::STALL).min(self.oldest_since? + Self::STALL_OF_ONE))
     }
 
-    /// Forgets all about the last producer, except which events to send singly.
+    /// Forgets all about the last producer, except which events are suspects.
     pub fn start_over(&mut self) {
-        let outstanding = self.ledger.abandon();
-        // One that went singly leaves those behind it still in doubt.
-        let last = self.suspects.filter(|_| self.alone.is_some()).map(|(_, last)| last);
-        *self = Self {
-            suspects: outstanding
-                .map(|(first, end)| (first, last.unwrap_or(end)))
-                .or(self.suspects),
-            ledger: std::mem::take(&mut self.ledger),
-            count: self.count,
-            ..Self::default()
-        };
+        self.abandon();
+        self.trial.take_if(|trial| trial.refusal.is_none());
+        (self.routes, self.wanted) = (Routes::default(), None);
+        (self.failure, self.spoiled) = (None, false);
     }
 
-    /// For a source whose positions are not those of the last. Nothing may be outstanding.
+    fn abandon(&mut self) {
+        self.ledger.abandon();
+        if let Some(marks) = self.transactions.as_mut().and_then(Transactions::abort) {
+            self.ledger.marks = marks;
+        }
+        (self.due_since, self.oldest_since) = (None, None);
+    }
+
+    /// For a source whose positions are not those of the last.
     pub fn rewind(&mut self) {
-        self.ledger.delivered = Lsn(0);
-        self.ledger.acknowledged = Position::default();
+        self.spoiled |= !self.is_idle();
+        self.abandon();
+        self.ledger.marks = Marks::default();
+        self.suspects.clear();
+        self.set_bookmark(None);
+    }
+
+    /// When [`Dispatcher::due_commit`] is to be asked next, unless a report comes first.
+    pub fn commits_at(&self) -> Option<Instant> {
+        self.transactions.as_ref()?.seals_at()
+    }
+
+    /// Once it gives something, nothing is sent until [`Dispatcher::committed`].
+    pub fn due_commit(&mut self, now: Instant) -> Option<Commit> {
+        if self.transactions.as_ref()?.has_expired(now) {
+            // librdkafka may wait for good to add records to it.
+            self.fail(Problem::new(Reason::KafkaUnreachable, "a transaction has timed out"));
+            return None;
+        }
+        self.transactions.as_mut()?.seal(now).filter(|_| self.ledger.is_empty())
+    }
+
+    /// Has the bookmark committed again, with no records if none come.
+    pub fn refresh_bookmark(&mut self, topic: &str, now: Instant) {
+        if let Some(transactions) = &mut self.transactions {
+            transactions.open(topic, self.ledger.marks, now);
+            self.due_since.get_or_insert(now);
+            self.oldest_since.get_or_insert(now);
+        }
+    }
+
+    pub fn committed(&mut self) {
+        self.count += self.transactions.as_mut().map_or(0, Transactions::commit);
+        (self.due_since, self.oldest_since) = (None, None);
+    }
+
+    /// The last event of a committed Kafka transaction.
+    pub fn bookmark(&self) -> Option<Bookmark> {
+        self.transactions.as_ref()?.bookmark
+    }
+
+    pub fn set_bookmark(&mut self, bookmark: Option<Bookmark>) {
+        if let Some(transactions) = &mut self.transactions {
+            transactions.set_bookmark(bookmark);
+        }
+    }
+
+    /// Notes that Kafka had every event up to `position` before this stream began.
+    pub fn skip_to(&mut self, position: Position) {
+        self.ledger.marks.acknowledged = self.ledger.marks.acknowledged.max(position);
     }
 
     pub fn is_idle(&self) -> bool {
-        self.ledger.is_empty()
+        self.ledger.is_empty() && self.transactions.as_ref().and_then(Transactions::marks).is_none()
     }
 
     pub fn delivered(&self) -> Lsn {
-        self.ledger.delivered
+        let committed = self.transactions.as_ref().and_then(Transactions::marks);
+        committed.unwrap_or(self.ledger.marks).delivered
     }
 
+    /// No event up to here is to be offered again, unless the producer fails.
     pub fn acknowledged(&self) -> Position {
-        self.ledger.acknowledged
+        self.ledger.marks.acknowledged
     }
 }

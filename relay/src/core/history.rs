@@ -3,7 +3,7 @@
 use outbox_crds::status::Fork;
 use outbox_postgres::{
     Lsn,
-    state::{Frontier, Timeline},
+    state::{Bookmark, Frontier, Timeline},
 };
 
 pub struct History {
@@ -26,6 +26,12 @@ impl History {
 
     pub fn timeline(&self) -> Timeline {
         Timeline { id: self.current, start: self.ends.last().map(|(_, end)| *end) }
+    }
+
+    /// Whether the WAL reaches the bookmark, and still has the dead letters before it.
+    pub fn may_hold(&self, bookmark: &Bookmark) -> bool {
+        let is_lost = |letter| self.fork(letter, jiff::Timestamp::UNIX_EPOCH).is_some();
+        bookmark.commit < self.head && !bookmark.letter.is_some_and(is_lost)
     }
 
     /// The stretch up to `sent` that is no part of this history.

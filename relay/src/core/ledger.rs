@@ -9,7 +9,7 @@ use super::routes::Route;
 
 /// With one event in hand and the producer's copy of it, these keep the relay under 64 MiB.
 const MAX_BYTES: usize = 8 << 20;
-const MAX_RECORDS: usize = 20_000;
+pub const MAX_RECORDS: usize = 20_000;
 
 /// Where an event stands in the stream: its transaction, and its place in that, from 1.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -33,6 +33,11 @@ pub struct Ledger {
     /// The ticket of the oldest entry. No ticket is used twice.
     first_ticket: usize,
     bytes: usize,
+    pub marks: Marks,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Marks {
     /// Kafka has every event committed before this.
     pub delivered: Lsn,
     /// Kafka has every event up to this, which may be in the middle of a transaction.
@@ -69,12 +74,15 @@ impl Ledger {
 
     /// Notes that every event committed before `lsn` has been pushed.
     pub fn pass(&mut self, lsn: Lsn) {
-        let mark = self.entries.back_mut().map_or(&mut self.delivered, |last| &mut last.completes);
+        let mark =
+            self.entries.back_mut().map_or(&mut self.marks.delivered, |last| &mut last.completes);
         *mark = lsn.max(*mark);
     }
 
-    pub fn route(&self, ticket: usize) -> Option<Route> {
-        Some(self.entries.get(ticket.wrapping_sub(self.first_ticket))?.route)
+    /// An outstanding record, with its size.
+    pub fn sent(&self, ticket: usize) -> Option<(Position, Route, usize)> {
+        let entry = self.entries.get(ticket.wrapping_sub(self.first_ticket))?;
+        Some((entry.position, entry.route, entry.bytes))
     }
 
     pub fn acknowledge(&mut self, ticket: usize) {
@@ -84,17 +92,15 @@ impl Ledger {
         while let Some(entry) = self.entries.pop_front_if(|entry| entry.acknowledged) {
             self.first_ticket = self.first_ticket.wrapping_add(1);
             self.bytes -= entry.bytes;
-            self.acknowledged = entry.position;
-            self.delivered = self.delivered.max(entry.completes);
+            self.marks.acknowledged = entry.position;
+            self.marks.delivered = self.marks.delivered.max(entry.completes);
         }
     }
 
-    /// Gives up on all that is outstanding, and says from where to where that was.
-    pub fn abandon(&mut self) -> Option<(Position, Position)> {
-        let span = (self.entries.front()?.position, self.entries.back()?.position);
+    /// Gives up on all that is outstanding.
+    pub fn abandon(&mut self) {
         self.first_ticket = self.next_ticket();
         self.entries.clear();
         self.bytes = 0;
-        Some(span)
     }
 }

@@ -12,13 +12,15 @@ mod quorum;
 mod record;
 mod routes;
 mod shape;
+mod transactions;
 
 pub use checkpoints::Checkpoints;
 pub use decoder::{Decoder, Fed};
-pub use dispatcher::{Dispatcher, Refusal, Sink};
+pub use dispatcher::{Dispatcher, Offer, Refusal, Sink};
 pub use history::History;
 pub use ledger::Position;
 pub use mapper::{Column, Origin};
 pub use quorum::Quorum;
 pub use record::Record;
-pub use shape::Shape;
+pub use shape::{Event, Shape};
+pub use transactions::{Commit, TRANSACTION_TIMEOUT};

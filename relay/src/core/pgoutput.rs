@@ -18,6 +18,7 @@ pub enum Message<'a> {
     Begin {
         commit: Lsn,
         unix_millis: i64,
+        xid: u32,
     },
     Commit {
         end: Lsn,
@@ -63,6 +64,7 @@ fn read(mut data: &[u8]) -> Option<Message<'_>> {
         b'B' => Message::Begin {
             commit: lsn(data)?,
             unix_millis: data.try_get_i64().ok()? / 1000 + EPOCH_MILLIS,
+            xid: data.try_get_u32().ok()?,
         },
         b'C' => Message::Commit { end: skip(data, 9).and_then(|()| lsn(data))? },
         b'Y' => Message::Type {

@@ -1,56 +1,115 @@
-//! Rows with one list of columns, from the bytes that PostgreSQL sends to records.
+//! Rows with one list of columns, from the bytes that PostgreSQL sends to a record or a dead letter.
 
-use std::{fmt, ops::Range};
+use std::{ops::Range, time::Instant};
 
-use outbox_crds::{Problem, Reason, spec::RecordSpec};
-use outbox_postgres::{Frame, catalog::Table};
+use outbox_crds::{Problem, spec::RecordSpec};
+use outbox_postgres::{
+    Frame,
+    catalog::Table,
+    state::{Body, Letter, Values},
+};
 
 use super::{
+    Dispatcher, Offer, Position, Sink,
     mapper::{Column, Mapper, Origin, Row},
     pgoutput::{self, Encoding},
-    record::{Record, name_event},
+    record::name_event,
 };
+
+/// A row or a message, as it came.
+#[derive(Clone, Copy)]
+pub struct Event<'a> {
+    pub bytes: &'a [u8],
+    /// The size of the whole, if `bytes` lacks its long values.
+    pub oversize: Option<usize>,
+    pub origin: Origin,
+    pub position: Position,
+}
+
+impl Event<'_> {
+    /// `why` completes a sentence about the event.
+    pub(super) fn letter(&self, id: Option<Vec<u8>>, why: &str, body: Body) -> Box<Letter> {
+        let Position { commit, index } = self.position;
+        let name = match (&id, self.origin) {
+            (Some(id), _) => name_event(id),
+            (None, Origin::Stream { .. }) => {
+                format!("event {index} of the transaction committed at {commit}")
+            }
+            (None, Origin::Table { .. }) => format!("row {index} of those read from the table"),
+        };
+        let id = id.map(|id| String::from_utf8_lossy(&id).replace('\0', "\u{FFFD}"));
+        Box::new(Letter { id, reason: format!("{name} {why}"), body })
+    }
+
+    /// Why it is a bad event, if it is past the size limit.
+    pub(super) fn too_large(&self) -> Option<String> {
+        let limit = Frame::MAX_BYTES >> 20;
+        self.oversize.map(|size| format!("has {size} bytes, and the limit is {limit} MiB"))
+    }
+}
 
 pub struct Shape {
     mapper: Mapper,
+    encoding: Encoding,
+    names: Vec<String>,
     cells: Vec<Option<Range<usize>>>,
 }
 
 impl Shape {
     pub fn new(
         spec: &RecordSpec,
-        columns: &[Column],
+        (columns, encoding): (&[Column], Encoding),
         table: Option<&Table>,
     ) -> Result<Self, Problem> {
-        Ok(Self { mapper: Mapper::new(spec, columns, table)?, cells: Vec::new() })
+        let names = columns.iter().map(|column| column.name.clone()).collect();
+        Ok(Self { mapper: Mapper::new(spec, columns, table)?, encoding, names, cells: Vec::new() })
     }
 
-    /// `oversize` is the row's size if `bytes` is only its start. `place` names an event that has no id.
-    pub fn map<'a>(
-        &'a mut self,
-        encoding: Encoding,
-        bytes: &'a [u8],
-        oversize: Option<usize>,
-        origin: Origin,
-        place: impl fmt::Display,
-    ) -> Result<Record<'a>, Problem> {
-        let whole = pgoutput::split(encoding, bytes, &mut self.cells);
-        let row = Row { bytes, cells: &self.cells };
-        let id = self.mapper.id(row).filter(|_| !self.mapper.id_columns().is_empty());
-        let bad = |why: &str| {
-            let event = id.as_deref().map_or_else(|| place.to_string(), name_event);
-            Problem::new(Reason::BadEvent, format!("{event} {why}"))
+    /// The shape and the bytes of a parked row, whose columns have the types that `table` now gives them.
+    pub fn of_values(
+        spec: &RecordSpec,
+        values: &Values,
+        table: Option<&Table>,
+    ) -> Result<(Self, Vec<u8>), Problem> {
+        let known = table.map(Column::all).unwrap_or_default();
+        let column = |name: &String| match known.iter().find(|column| column.name == *name) {
+            Some(column) => column.clone(),
+            None => Column { name: name.clone(), type_name: "text".into(), modifier: -1 },
         };
-        if let Some(size) = oversize {
-            let limit = Frame::MAX_BYTES >> 20;
-            return Err(bad(&format!("is a row of {size} bytes, and the limit is {limit} MiB"))
-                .with_remedy(
-                    "Delete or shrink the row, drop the slot, and run a recover task if asked.",
-                ));
+        let columns = Vec::from_iter(values.keys().map(column));
+        let mut bytes = (values.len() as u16).to_be_bytes().to_vec();
+        for value in values.values() {
+            bytes.extend(value.as_ref().map_or(-1, |text| text.len() as i32).to_be_bytes());
+            bytes.extend(value.as_deref().unwrap_or_default().as_bytes());
         }
-        if !whole {
-            return Err(bad("is a malformed row"));
+        Ok((Self::new(spec, (&columns, Encoding::DataRow), table)?, bytes))
+    }
+
+    pub fn offer(
+        &mut self,
+        event: Event<'_>,
+        (dispatcher, sink): (&mut Dispatcher, &mut impl Sink),
+        now: Instant,
+    ) -> Result<Offer<Box<Letter>>, Problem> {
+        if !pgoutput::split(self.encoding, event.bytes, &mut self.cells) {
+            return Err(outbox_postgres::Error::protocol("a malformed row").into());
         }
-        self.mapper.map(row, origin).map_err(|why| bad(&why))
+        let row = Row { bytes: event.bytes, cells: &self.cells };
+        let offer = match event.too_large().map_or_else(|| self.mapper.map(row, event.origin), Err)
+        {
+            Ok(record) => dispatcher.offer(event.position, &record, sink, now)?,
+            Err(why) => Offer::Bad(why),
+        };
+        Ok(offer.map(|why| event.letter(self.mapper.id(row), &why, self.body(row, event))))
+    }
+
+    fn body(&self, row: Row<'_>, event: Event<'_>) -> Body {
+        let text = |index| row.text(index).map(|text| String::from_utf8_lossy(text).into_owned());
+        let values = self.names.iter().cloned().zip((0..).map(text)).collect();
+        let id = self.mapper.id_columns().into_iter().filter_map(|index| self.names.get(index));
+        match event.oversize {
+            None => Body::Row(values),
+            Some(_) => Body::Oversize(values, id.cloned().collect()),
+        }
     }
 }

@@ -3,29 +3,28 @@
 use std::{
     fmt,
     sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc},
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use outbox_crds::{Problem, Reason};
 use rdkafka::{
     ClientConfig, ClientContext,
     config::RDKafkaLogLevel,
+    consumer::ConsumerContext,
     error::{KafkaError, RDKafkaErrorCode as Code},
     message::{Header, OwnedHeaders},
     producer::{BaseRecord, DeliveryResult, Producer as _, ProducerContext, ThreadedProducer},
 };
 use tokio::{sync::Notify, task::spawn_blocking};
 
-use super::{Lookup, security};
-use crate::core::{Dispatcher, Record, Refusal, Sink};
+use super::security;
+use crate::core::{Dispatcher, Record, Refusal, Sink, TRANSACTION_TIMEOUT};
 
-const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
-/// How long a topic that the broker is creating gets to appear.
-const TOPIC_PATIENCE: Duration = Duration::from_secs(3);
+pub(super) type Client = Arc<ThreadedProducer<Inbox>>;
 
 /// Filled by librdkafka's thread.
 #[derive(Default)]
-struct Inbox {
+pub(super) struct Inbox {
     mail: Mutex<Mail>,
     arrived: Notify,
 }
@@ -43,7 +42,11 @@ impl Inbox {
         self.mail.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn unreachable(&self, what: impl fmt::Display) -> Problem {
+    pub fn answered(&self) {
+        self.mail().trouble = None;
+    }
+
+    pub fn unreachable(&self, what: impl fmt::Display) -> Problem {
         match &self.mail().trouble {
             None => Problem::new(Reason::KafkaUnreachable, what.to_string()),
             Some((code, text)) => {
@@ -70,6 +73,8 @@ impl ClientContext for Inbox {
     }
 }
 
+impl ConsumerContext for Inbox {}
+
 impl ProducerContext for Inbox {
     type DeliveryOpaque = usize;
 
@@ -85,18 +90,24 @@ impl ProducerContext for Inbox {
     }
 }
 
-fn code(error: &KafkaError) -> Code {
-    error.rdkafka_error_code().unwrap_or(Code::Unknown)
+pub(super) fn code(error: &KafkaError) -> Code {
+    match error {
+        KafkaError::Transaction(error) => error.code(),
+        KafkaError::AdminOp(code) => *code,
+        error => error.rdkafka_error_code().unwrap_or(Code::Unknown),
+    }
 }
 
 /// An authorization error is never a bad event: the next event would meet it too.
-fn reason(code: Code) -> Reason {
+pub(super) fn reason(code: Code) -> Reason {
     use Code::*;
     match code {
         MessageSizeTooLarge | MessageBatchTooLarge | InvalidMessageSize | InvalidMessage
         | InvalidRecord | InvalidTimestamp | InvalidTopic => Reason::BadEvent,
         TopicAuthorizationFailed
         | ClusterAuthorizationFailed
+        | TransactionalIdAuthorizationFailed
+        | GroupAuthorizationFailed
         | Authentication
         | SaslAuthenticationFailed => Reason::KafkaDenied,
         UnknownTopic | UnknownTopicOrPartition | UnknownPartition => Reason::TopicMissing,
@@ -109,17 +120,28 @@ fn refusal(code: Code) -> Refusal {
 }
 
 pub struct Producer {
-    client: Arc<ThreadedProducer<Inbox>>,
+    client: Client,
     /// Dropped after `client`, which lets a thread of its own drop the last handle: that joins threads,
     /// and must not hold up a reconnect.
     _in_use: mpsc::Sender<()>,
     inbox: Arc<Inbox>,
     spare: Vec<(usize, Option<Code>)>,
+    batch_bytes: usize,
 }
 
 impl Producer {
-    pub(super) fn new(settings: &ClientConfig, batch_bytes: usize) -> Result<Self, Problem> {
-        let client: ThreadedProducer<Inbox> = (settings.clone())
+    pub(super) fn new(
+        settings: &ClientConfig,
+        batch_bytes: usize,
+        transactional_id: Option<&str>,
+    ) -> Result<Self, Problem> {
+        let mut settings = settings.clone();
+        if let Some(id) = transactional_id {
+            settings
+                .set("transactional.id", id)
+                .set("transaction.timeout.ms", TRANSACTION_TIMEOUT.as_millis().to_string());
+        }
+        let client: ThreadedProducer<Inbox> = settings
             .set("batch.size", batch_bytes.to_string())
             .create_with_context(Inbox::default())
             .map_err(|error| match error {
@@ -136,7 +158,13 @@ impl Producer {
         let client = Arc::new(client);
         let (last, (_in_use, done)) = (client.clone(), mpsc::channel());
         spawn_blocking(move || drop((done.recv(), last)));
-        Ok(Self { inbox: client.context().clone(), client, _in_use, spare: Vec::new() })
+        Ok(Self {
+            inbox: client.context().clone(),
+            client,
+            _in_use,
+            spare: Vec::new(),
+            batch_bytes,
+        })
     }
 
     pub(super) async fn reported(&self) {
@@ -161,36 +189,16 @@ impl Producer {
         self.inbox.unreachable(what)
     }
 
-    /// Asks how many partitions a topic has or, with none, only whether Kafka answers.
-    pub(super) fn look_up(&self, topic: Option<&str>) -> Lookup {
-        let (client, topic) = (self.client.clone(), topic.map(String::from));
-        spawn_blocking(move || {
-            let started = Instant::now();
-            loop {
-                let metadata = client.client().fetch_metadata(topic.as_deref(), LOOKUP_TIMEOUT);
-                let metadata = metadata
-                    .map_err(|_| client.context().unreachable("Kafka did not answer for 5 s"))?;
-                client.context().mail().trouble = None;
-                let (Some(name), [found]) = (&topic, metadata.topics()) else { return Ok(None) };
-                let code = match found.error().map(Code::from) {
-                    None if !found.partitions().is_empty() => {
-                        return Ok(Some((name.clone(), found.partitions().len())));
-                    }
-                    error => error.unwrap_or(Code::UnknownTopic),
-                };
-                if reason(code) == Reason::KafkaDenied || started.elapsed() >= TOPIC_PATIENCE {
-                    let reason =
-                        Some(reason(code)).filter(|reason| *reason != Reason::DeliveryFailed);
-                    let cause = format!("Kafka said of the topic {name:?}: {code}");
-                    return Err(Problem::new(reason.unwrap_or(Reason::KafkaUnreachable), cause));
-                }
-                std::thread::sleep(Duration::from_millis(100));
-            }
-        })
+    pub(super) fn client(&self) -> Client {
+        self.client.clone()
     }
 }
 
 impl Sink for Producer {
+    fn batch_bytes(&self) -> usize {
+        self.batch_bytes
+    }
+
     fn send(
         &mut self,
         ticket: usize,

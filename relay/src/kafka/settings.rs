@@ -12,7 +12,7 @@ use crate::config::PROGRAM;
 const BATCH_BYTES: usize = 256 << 10;
 
 /// `kafka.producer` can replace only the compression and the linger.
-const DEFAULTS: [(&str, &str); 10] = [
+const DEFAULTS: [(&str, &str); 9] = [
     ("acks", "all"),
     ("enable.idempotence", "true"),
     // A refused batch stops the producer, where otherwise those behind it would be written.
@@ -22,8 +22,6 @@ const DEFAULTS: [(&str, &str); 10] = [
     // Every consumer can read it.
     ("compression.type", "none"),
     ("linger.ms", "1"),
-    // The broker's own setting decides.
-    ("allow.auto.create.topics", "true"),
     ("topic.metadata.propagation.max.ms", "3000"),
     ("reconnect.backoff.max.ms", "1000"),
     ("socket.keepalive.enable", "true"),
@@ -40,6 +38,8 @@ pub(super) fn client(pipeline: &Pipeline, secrets: &Secrets) -> Result<ClientCon
             secrets.value(&pipeline.spec.kafka.bootstrap_servers)?.expose().trim(),
         )
         .set("client.id", format!("{PROGRAM}.{}", pipeline.slot.as_str()))
+        // A broker that made the topic first would give it its own defaults.
+        .set("allow.auto.create.topics", pipeline.spec.kafka.create_topics.is_none().to_string())
         // The topic's limit decides what is too large, and the ledger bounds the queue.
         .set("message.max.bytes", (2 * Frame::MAX_BYTES).to_string());
     for (key, value) in json!(pipeline.spec.kafka.producer).as_object().into_iter().flatten() {

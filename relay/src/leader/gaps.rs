@@ -38,7 +38,9 @@ impl Term<'_> {
         let Some(gap) = &progress.gap else { return Ok(()) };
         let spent = progress.recovery.as_ref().and_then(|recovery| recovery.task);
         let mut tasks = Task::open(self.session(), self.pipeline).await?.into_iter();
-        let Some(task) = tasks.find(|task| gap_of(task) == gap.id && Some(task.id) != spent) else {
+        let Some(task) =
+            tasks.find(|task| task.action.gap() == Some(&gap.id) && Some(task.id) != spent)
+        else {
             self.post(Activity::stopped(course::halted(gap, why, &self.replica.task_command)));
             tokio::time::sleep(Duration::from_secs(1)).await;
             return Ok(());
@@ -53,8 +55,8 @@ impl Term<'_> {
         let rows = match (task.action, facts.salvage(&progress)) {
             (Action::Recover(_), _) if has_checkpoint => Rows::SinceCheckpoint,
             (Action::Recover(_), _) => Rows::All,
-            (Action::AcceptGap(_), None) => Rows::None,
-            (Action::AcceptGap(_), Some(position)) => {
+            (_, None) => Rows::None,
+            (_, Some(position)) => {
                 return self
                     .record(|all| all.reset(position, None, &facts.sample, facts.timeline))
                     .await;
@@ -68,7 +70,10 @@ impl Term<'_> {
     /// is closed, so a crash at any point leaves nothing in doubt.
     pub(super) async fn settle_tasks(&self, stored: &Progress) -> Result<(), Problem> {
         for task in Task::open(self.session(), self.pipeline).await? {
-            let id = gap_of(&task);
+            let Some(id) = task.action.gap() else {
+                self.chores.notify_one();
+                continue;
+            };
             let is_open = stored.gap.as_ref().is_some_and(|gap| gap.id == id);
             let recovery =
                 stored.recovery.as_ref().filter(|recovery| recovery.task == Some(task.id));
@@ -93,9 +98,4 @@ impl Term<'_> {
         }
         Ok(())
     }
-}
-
-fn gap_of(task: &Task) -> &str {
-    let (Action::Recover(named) | Action::AcceptGap(named)) = &task.action;
-    &named.gap
 }

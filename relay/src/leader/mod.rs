@@ -3,6 +3,7 @@
 
 mod gaps;
 mod heartbeat;
+mod letters;
 mod recover;
 mod stream;
 
@@ -13,12 +14,13 @@ use std::{
 
 use outbox_crds::{
     Pipeline, Problem, Reason, Secrets,
+    spec::Guarantee,
     status::{Activity, Role},
 };
 use outbox_postgres::{
     Session, Target, Wire,
     catalog::{Sample, Server, Slot},
-    state::{Lease, Progress, Row, Rows, Timeline},
+    state::{Frontier, Lease, Progress, Row, Rows, Timeline},
 };
 use tokio::{
     sync::{Mutex, Notify},
@@ -29,7 +31,7 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     board,
     core::{
-        Checkpoints, Quorum,
+        Checkpoints, History, Quorum,
         course::{self, Course, Facts},
     },
     kafka::Outlet,
@@ -58,6 +60,8 @@ struct Term<'a> {
     writing: Mutex<()>,
     /// Asks for a heartbeat at once.
     news: Notify,
+    /// Says that a task waits to send events again.
+    chores: Notify,
     /// Events were delivered since the last heartbeat.
     busy: Cell<bool>,
     /// How many events the present or last recovery has sent.
@@ -70,12 +74,18 @@ struct Tools {
     quorum: Quorum,
     /// How long a new slot may wait for one transaction.
     patience: Duration,
+    /// Where the last dead letter was written.
+    letter: Option<Frontier>,
     /// The last try read the table, and so may repeat events.
     reread: bool,
 }
 
-pub async fn lead(replica: &Replica, office: Office, outlet: Outlet) -> Result<(), Problem> {
+pub async fn lead(replica: &Replica, office: Office, mut outlet: Outlet) -> Result<(), Problem> {
     let pipeline = &replica.config.pipeline;
+    if pipeline.spec.delivery.guarantee == Guarantee::ExactlyOnce {
+        let name = format!("outbox-operator.{}.{}", pipeline.slot.as_str(), office.row.id);
+        outlet.transact(name, office.row.progress.bookmark)?;
+    }
     let term = Term {
         replica,
         pipeline,
@@ -83,17 +93,20 @@ pub async fn lead(replica: &Replica, office: Office, outlet: Outlet) -> Result<(
         office,
         writing: Mutex::new(()),
         news: Notify::new(),
+        chores: Notify::new(),
         busy: Cell::new(true),
         recovered: Cell::new(0),
     };
     let timeout = pipeline.spec.postgres.standbys.timeout.map(|timeout| timeout.get());
     let quorum = Quorum::new(pipeline.quorum(), timeout);
-    let mut tools = Tools { outlet, quorum, patience: Duration::from_secs(5), reread: false };
+    let mut tools =
+        Tools { outlet, quorum, patience: Duration::from_secs(5), letter: None, reread: false };
     replica.board.post(board::starting());
     replica.board.post_role(Role::Leader);
     tokio::select! {
         outcome = term.work(&mut tools) => outcome?,
         Err(problem) = term.beat() => return Err(problem),
+        Err(problem) = term.retry_letters() => return Err(problem),
         error = term.session().closed() => return Err(error.during(term.session().server()).into()),
     }
     term.post(Activity::stopped(Problem::new(Reason::Starting, "the leader is handing over")));
@@ -153,22 +166,22 @@ impl Term<'_> {
     /// when told to stop.
     async fn act(&self, tools: &mut Tools) -> Result<(), Problem> {
         match self.office.stop.run_until_cancelled(self.approach(tools)).await.transpose()? {
-            Some(Some((wire, facts))) => self.stream(wire, &facts, tools).await,
+            Some(Some((wire, facts, history))) => self.stream(wire, &facts, &history, tools).await,
             _ => Ok(()),
         }
     }
 
     /// Takes any course but streaming, for which it gives the connection.
-    async fn approach(&self, tools: &mut Tools) -> Result<Option<(Wire, Facts)>, Problem> {
+    async fn approach(&self, tools: &mut Tools) -> Result<Option<(Wire, Facts, History)>, Problem> {
         let Office { target, session, lease, row, .. } = &self.office;
         // A connection of the last try may linger on the server, with the slot.
         Lease::evict(session, self.pipeline).await?;
         Server::read(session, self.pipeline).await?.refuse_synchronous()?;
         let mut wire = target.replicate(session).await?;
         lease.mark(&mut wire, self.pipeline).await?;
-        let timeline = walsender::history(&mut wire).await?.timeline();
+        let history = walsender::history(&mut wire).await?;
         loop {
-            let facts = self.facts(timeline).await?;
+            let facts = self.facts(history.timeline()).await?;
             match course::decide(self.pipeline, row, &self.progress(), &facts)? {
                 Course::Adopt(position) => self.adopt(position).await?,
                 Course::OpenGap(cause) => self.open_gap(cause).await?,
@@ -181,7 +194,7 @@ impl Term<'_> {
                     return tools.outlet.prepare().await.map(|()| None);
                 }
                 Course::Recover(rows) => self.recover(&mut wire, rows, &facts, tools).await?,
-                Course::Stream => return Ok(Some((wire, facts))),
+                Course::Stream => return Ok(Some((wire, facts, history))),
             }
         }
     }

@@ -17,7 +17,7 @@ use tokio::time::{MissedTickBehavior, interval, sleep};
 use super::{Term, Tools};
 use crate::{
     core::{
-        Column, Origin, Position, Quorum, Shape,
+        Column, Event, Offer, Origin, Position, Quorum, Shape,
         course::{self, Facts},
         pgoutput::Encoding,
     },
@@ -92,7 +92,7 @@ impl Term<'_> {
 
         if rows != Rows::None {
             self.await_quorum(&mut tools.quorum, start).await?;
-            let frontier = Frontier { timeline: facts.timeline.id, commit: before(start) };
+            let frontier = Frontier { timeline: facts.timeline.id, commit: start.before() };
             let source =
                 Source { table: &table, reread: &reread, rows, snapshot: &snapshot, frontier };
             tools.reread = true;
@@ -181,7 +181,7 @@ impl Term<'_> {
 
     /// Waits until the standbys have all that precedes `end`.
     async fn await_quorum(&self, quorum: &mut Quorum, end: Lsn) -> Result<(), Problem> {
-        while !quorum.admits(before(end), Instant::now()) {
+        while !quorum.admits(end.before(), Instant::now()) {
             sleep(quorum.pause(Instant::now()).unwrap_or_default()).await;
             quorum.observe(Standby::all(self.session()).await?);
             if let Some(trouble) = quorum.trouble(Instant::now()) {
@@ -214,7 +214,11 @@ impl Term<'_> {
         let columns = Column::all(source.table);
         let names: Vec<&str> = columns.iter().map(|column| column.name.as_str()).collect();
         let since = progress.snapshot.as_ref().filter(|_| source.rows == Rows::SinceCheckpoint);
-        let mut shape = Shape::new(&self.pipeline.spec.record, &columns, Some(source.table))?;
+        let mut shape = Shape::new(
+            &self.pipeline.spec.record,
+            (&columns, Encoding::DataRow),
+            Some(source.table),
+        )?;
         let origin = Origin::Table { resend: progress.started.then_some("recovery") };
         let what = progress.gap.map_or("its existing rows".into(), |gap| {
             format!("what was missed when {}", gap.cause)
@@ -227,6 +231,7 @@ impl Term<'_> {
             self.post(Activity::stopped(Problem::new(Reason::Recovering, cause)));
         };
         tell(count_before);
+        outlet.dispatcher.begin();
 
         wire.start(&source.reread.statement(&names, since, source.snapshot)).await?;
         let mut ticks = interval(Duration::from_secs(1));
@@ -239,19 +244,15 @@ impl Term<'_> {
             {
                 match frame.tag() {
                     b'D' => {
-                        let place =
-                            format_args!("row {} of those read from the table", position.index);
-                        let record = shape.map(
-                            Encoding::DataRow,
-                            frame.body(),
-                            frame.oversize(),
-                            origin,
-                            place,
-                        )?;
-                        let (dispatcher, producer) = outlet.parts();
-                        if !dispatcher.offer(position, &record, producer, now)? {
-                            held = Some(frame);
-                            break;
+                        let (bytes, oversize) = (frame.body(), frame.oversize());
+                        let event = Event { bytes, oversize, origin, position };
+                        match shape.offer(event, outlet.parts(), now)? {
+                            Offer::Taken => {}
+                            Offer::Bad(letter) => self.park(*letter, None).await?,
+                            Offer::Later | Offer::OnTrial => {
+                                held = Some(frame);
+                                break;
+                            }
                         }
                         position.index += 1;
                         self.replica.frontier.set(Some(source.frontier));
@@ -284,10 +285,6 @@ struct Source<'a> {
     /// What the new slot leaves to the table.
     snapshot: &'a Snapshot,
     frontier: Frontier,
-}
-
-fn before(end: Lsn) -> Lsn {
-    Lsn(end.0.saturating_sub(1))
 }
 
 /// A table that is rewritten after a snapshot was taken looks empty in it.

@@ -7,14 +7,14 @@ use outbox_crds::{Problem, Reason, status::Activity};
 use outbox_postgres::{
     Error, Frame, Lsn, SqlState, Wire,
     catalog::{self, Sample, Standby, Table},
-    state::{Frontier, Sender},
+    state::{Frontier, Letter, Sender},
 };
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
 use super::{Term, Tools};
 use crate::{
     core::{
-        Decoder, Fed,
+        Decoder, Dispatcher, Fed, History, Position,
         course::{self, Facts, UNREADABLE},
     },
     walsender,
@@ -46,8 +46,8 @@ struct Stream<'a> {
 struct Pumped {
     /// The server asked for a status.
     pinged: bool,
-    /// It stopped at [`Fed::Described`], and more may be buffered.
-    described: bool,
+    /// What it stopped at that takes more than the core to deal with. More may be buffered.
+    interrupted: Option<Fed>,
 }
 
 impl Term<'_> {
@@ -55,6 +55,7 @@ impl Term<'_> {
         &self,
         mut wire: Wire,
         facts: &Facts,
+        history: &History,
         tools: &mut Tools,
     ) -> Result<(), Problem> {
         let (session, fingerprint) = (self.session(), &facts.sample.fingerprint);
@@ -79,9 +80,17 @@ impl Term<'_> {
 
         let relations =
             fingerprint.table().into_iter().chain(fingerprint.partitions().iter().copied());
-        let decoder =
+        let mut decoder =
             Decoder::new(self.pipeline.spec.record.clone(), self.pipeline.table.clone(), relations);
-        let count = tools.outlet.dispatcher.count;
+        let dispatcher = &mut tools.outlet.dispatcher;
+        dispatcher.begin();
+        dispatcher.set_bookmark(dispatcher.bookmark().filter(|known| history.may_hold(known)));
+        decoder.letter = tools.letter.or(dispatcher.bookmark().and_then(|known| known.letter));
+        decoder.skipping_to = dispatcher.bookmark().filter(|known| {
+            let position = Position { commit: known.commit, index: known.index };
+            known.commit >= from && position > dispatcher.acknowledged()
+        });
+        let count = dispatcher.count;
         let mut stream = Stream {
             term: self,
             wire,
@@ -105,12 +114,18 @@ impl Term<'_> {
         {
             // What is acknowledged now need not be sent again. A failure shows at the next try.
             let _ = tools.outlet.drain().await;
-            self.checkpoints.borrow_mut().advance(tools.outlet.dispatcher.delivered());
+            self.account(&tools.outlet.dispatcher);
         }
         match outcome {
             Ok(()) => Ok(()),
             Err(error) => self.broken(error).await,
         }
+    }
+
+    fn account(&self, dispatcher: &Dispatcher) {
+        let mut checkpoints = self.checkpoints.borrow_mut();
+        checkpoints.advance(dispatcher.delivered());
+        checkpoints.progress.bookmark = dispatcher.bookmark();
     }
 
     /// Opens a gap for an error that would come again on every try, though the slot looks whole: its WAL
@@ -135,13 +150,20 @@ impl Stream<'_> {
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             let stopping = stop.is_cancelled();
-            let Pumped { pinged, described } = self.pump(stopping)?;
+            let Pumped { pinged, interrupted } = self.pump(stopping)?;
             self.account();
-            if described {
-                let sample = Sample::read(self.term.session(), self.term.pipeline).await?;
-                self.term.checkpoints.borrow_mut().compare(&sample.fingerprint);
-                let table = Table::read(self.term.session(), &self.term.pipeline.table).await?;
-                self.decoder.describe(table.as_ref());
+            let has_more = interrupted.is_some();
+            match interrupted {
+                Some(Fed::Described) => self.describe().await?,
+                Some(Fed::Bad(letter)) => self.park(*letter).await?,
+                Some(_) => {
+                    tracing::warn!(
+                        "the position in Kafka is of another history, so nothing is skipped"
+                    );
+                    self.tools.outlet.dispatcher.set_bookmark(None);
+                    return Ok(());
+                }
+                None => {}
             }
             if (stopping && !self.decoder.is_mid_transaction())
                 || self.term.checkpoints.borrow().change.is_some()
@@ -149,15 +171,13 @@ impl Stream<'_> {
                 return Ok(());
             }
             self.send_status(pinged, false).await?;
-            if described {
-                continue;
-            }
             // The heartbeat shares this thread.
             tokio::task::yield_now().await;
             let awaits_quorum = matches!(self.held, Some((_, Fed::AwaitsQuorum)));
             let pause = self.tools.quorum.pause(Instant::now()).unwrap_or_default();
             tokio::select! {
-                filled = self.wire.fill(), if self.held.is_none() => {
+                () = async {}, if has_more => self.heard_at = Instant::now(),
+                filled = self.wire.fill(), if self.held.is_none() && !has_more => {
                     filled?;
                     self.heard_at = Instant::now();
                 }
@@ -167,6 +187,22 @@ impl Stream<'_> {
                 () = stop.cancelled(), if !stopping => {}
             }
         }
+    }
+
+    async fn describe(&mut self) -> Result<(), Error> {
+        let (session, pipeline) = (self.term.session(), self.term.pipeline);
+        let sample = Sample::read(session, pipeline).await?;
+        self.term.checkpoints.borrow_mut().compare(&sample.fingerprint);
+        self.decoder.describe(Table::read(session, &pipeline.table).await?.as_ref());
+        Ok(())
+    }
+
+    async fn park(&mut self, letter: Letter) -> Result<(), Error> {
+        self.term.park(letter, self.decoder.commit()).await?;
+        let commit = catalog::flushed(self.term.session()).await?.before();
+        self.tools.letter = Some(Frontier { timeline: self.timeline, commit });
+        self.decoder.letter = self.tools.letter;
+        Ok(())
     }
 
     /// Feeds the decoder what has arrived.
@@ -194,8 +230,10 @@ impl Stream<'_> {
                     )? {
                         Fed::Taken => {}
                         Fed::Ping => pumped.pinged = true,
-                        Fed::Described => return Ok(Pumped { described: true, ..pumped }),
-                        wait => {
+                        fed @ (Fed::Described | Fed::Bad(_) | Fed::Diverged) => {
+                            return Ok(Pumped { interrupted: Some(fed), ..pumped });
+                        }
+                        wait @ (Fed::AwaitsKafka | Fed::AwaitsQuorum) => {
                             self.held = Some((frame, wait));
                             break;
                         }
@@ -221,7 +259,7 @@ impl Stream<'_> {
     /// Passes on what Kafka has acknowledged.
     fn account(&mut self) {
         let (term, dispatcher) = (self.term, &self.tools.outlet.dispatcher);
-        term.checkpoints.borrow_mut().advance(dispatcher.delivered());
+        term.account(dispatcher);
         if let Some(commit) = self.decoder.frontier {
             term.replica.frontier.set(Some(Frontier { timeline: self.timeline, commit }));
         }

@@ -16,7 +16,6 @@ const CLUSTER_ID: &str = "b3V0Ym94LW9wZXJhdG9yIQ";
 
 const DEFAULTS: &str = "\
 process.roles=broker,controller
-node.id=1
 controller.listener.names=CONTROLLER
 log.dirs=data
 log.retention.ms=-1
@@ -28,6 +27,14 @@ transaction.state.log.replication.factor=1
 transaction.state.log.min.isr=1
 transaction.state.log.num.partitions=1
 group.initial.rebalance.delay.ms=0
+";
+
+const REPLICATED: &str = "\
+default.replication.factor=3
+min.insync.replicas=2
+offsets.topic.replication.factor=3
+transaction.state.log.replication.factor=3
+transaction.state.log.min.isr=2
 ";
 
 #[derive(Debug)]
@@ -49,10 +56,33 @@ impl Broker {
 
     /// `settings` are lines of properties, and may name files in `scratch`.
     pub(super) async fn start_with(lanes: Lanes, scratch: Scratch, settings: &str) -> Result<Self> {
-        let (port, controller_port) = (Port::reserve()?, Port::reserve()?);
-        let properties = properties(port.address(), controller_port.address(), &lanes) + settings;
+        let controller = Port::reserve()?;
+        let voters = [controller.address()];
+        Self::start_node((0, &voters, controller), lanes, scratch, settings).await
+    }
+
+    /// Three brokers, any one of which may be down.
+    pub(super) async fn start_three() -> Result<[Self; 3]> {
+        let [a, b, c] = [Port::reserve()?, Port::reserve()?, Port::reserve()?];
+        let voters = [a.address(), b.address(), c.address()];
+        let start = async |index, controller| {
+            let scratch = Scratch::new("kafka")?;
+            Self::start_node((index, &voters, controller), Lanes::default(), scratch, REPLICATED)
+                .await
+        };
+        Ok(tokio::try_join!(start(0, a), start(1, b), start(2, c))?.into())
+    }
+
+    async fn start_node(
+        (index, voters, controller_port): (usize, &[SocketAddr], Port),
+        lanes: Lanes,
+        scratch: Scratch,
+        settings: &str,
+    ) -> Result<Self> {
+        let port = Port::reserve()?;
+        let properties = properties(port.address(), index, voters, &lanes) + settings;
         scratch.write("broker.properties", properties)?;
-        let storage = formatted_storage().await?;
+        let storage = formatted_storage(index).await?;
         run(Command::new("cp").arg("-R").arg(storage).arg(scratch.join("data"))).await?;
         let mut broker =
             Self { process: None, port, _controller_port: controller_port, lanes, scratch };
@@ -93,7 +123,10 @@ impl Broker {
     }
 }
 
-fn properties(direct: SocketAddr, controller: SocketAddr, lanes: &Lanes) -> String {
+fn properties(direct: SocketAddr, index: usize, voters: &[SocketAddr], lanes: &Lanes) -> String {
+    let controller = voters[index];
+    let voter = |(index, address)| format!("{index}@{address}");
+    let voters = Vec::from_iter(voters.iter().enumerate().map(voter)).join(",");
     let mut listeners = format!("PLAINTEXT://{direct},CONTROLLER://{controller}");
     let mut advertised = listeners.clone();
     let mut protocols = String::from("PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT");
@@ -104,7 +137,8 @@ fn properties(direct: SocketAddr, controller: SocketAddr, lanes: &Lanes) -> Stri
     }
     format!(
         "{DEFAULTS}\
-         controller.quorum.voters=1@{controller}\n\
+         node.id={index}\n\
+         controller.quorum.voters={voters}\n\
          listeners={listeners}\n\
          advertised.listeners={advertised}\n\
          listener.security.protocol.map={protocols}\n"
@@ -112,7 +146,7 @@ fn properties(direct: SocketAddr, controller: SocketAddr, lanes: &Lanes) -> Stri
 }
 
 /// With a static quorum, formatted storage names no address, so one run of the JVM serves all.
-async fn formatted_storage() -> Result<PathBuf> {
+async fn formatted_storage(index: usize) -> Result<PathBuf> {
     let mut command = tools::kafka().await?;
     command.args([
         "kafka.tools.StorageTool",
@@ -122,12 +156,12 @@ async fn formatted_storage() -> Result<PathBuf> {
         "-c",
         "broker.properties",
     ]);
-    let recipe = format!("{command:?}");
+    let recipe = format!("{command:?} {index}");
     let entry = cache::entry("kafka-storage", &recipe, |directory| async move {
         let unused = |port| SocketAddr::from(([127, 0, 0, 1], port));
         fs::write(
             directory.join("broker.properties"),
-            properties(unused(1), unused(2), &Lanes::default()),
+            properties(unused(1), index, &[2, 3, 4].map(unused), &Lanes::default()),
         )?;
         run(command.current_dir(directory)).await.map(drop)
     });

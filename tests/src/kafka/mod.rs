@@ -1,4 +1,4 @@
-//! A one-node Apache Kafka.
+//! Apache Kafka, as one broker or three.
 
 mod broker;
 mod lane;
@@ -21,6 +21,7 @@ pub use self::topics::Record;
 #[derive(Debug)]
 pub struct Kafka {
     broker: Arc<Broker>,
+    others: Vec<Broker>,
 }
 
 impl Kafka {
@@ -30,19 +31,26 @@ impl Kafka {
         static SHARED: OnceCell<Result<Arc<Broker>>> = OnceCell::const_new();
         let start = || async { Broker::start(&[]).await.map(Arc::new) };
         match SHARED.get_or_init(start).await {
-            Ok(broker) => Ok(Self { broker: broker.clone() }),
+            Ok(broker) => Ok(Self { broker: broker.clone(), others: Vec::new() }),
             Err(error) => Err(anyhow!("the shared broker did not start: {error:#}")),
         }
     }
 
     /// A broker of the caller's own, to kill or to configure. It costs seconds of processor time.
     pub async fn private(settings: &[(&str, &str)]) -> Result<Self> {
-        Ok(Self { broker: Arc::new(Broker::start(settings).await?) })
+        Ok(Self { broker: Arc::new(Broker::start(settings).await?), others: Vec::new() })
     }
 
-    /// The `host:port` of the direct listener.
+    /// Three private brokers, with three replicas of everything. Reading needs the first to be up.
+    pub async fn replicated() -> Result<Self> {
+        let [first, others @ ..] = Broker::start_three().await?;
+        Ok(Self { broker: Arc::new(first), others: others.into() })
+    }
+
+    /// The `host:port` of each direct listener.
     pub fn bootstrap(&self) -> String {
-        self.broker.address().to_string()
+        let all = [&*self.broker].into_iter().chain(&self.others);
+        Vec::from_iter(all.map(|broker| broker.address().to_string())).join(",")
     }
 
     /// Leases a path to the broker that no other test uses.
@@ -59,6 +67,16 @@ impl Kafka {
     /// Starts a killed broker with the same data and addresses.
     pub async fn start_again(&mut self) -> Result<()> {
         self.own_broker()?.launch().await
+    }
+
+    /// Kills one of the brokers, which are taken in turn, and starts it again.
+    pub async fn crash(&mut self, turn: usize) -> Result<()> {
+        let broker = match (turn % (self.others.len() + 1)).checked_sub(1) {
+            None => self.own_broker()?,
+            Some(index) => &mut self.others[index],
+        };
+        broker.kill();
+        broker.launch().await
     }
 
     fn own_broker(&mut self) -> Result<&mut Broker> {

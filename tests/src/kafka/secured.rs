@@ -84,7 +84,11 @@ impl SecuredKafka {
         scratch.write("misnamed.pem", keystore(&cluster_ca.server(&["other.test"])?))?;
         let settings: String = lanes.routes().iter().map(listener).collect();
         let broker = Broker::start_with(lanes, scratch, &(settings + SETTINGS)).await?;
-        let this = Self { kafka: Kafka { broker: Arc::new(broker) }, cluster_ca, clients_ca };
+        let this = Self {
+            kafka: Kafka { broker: Arc::new(broker), others: Vec::new() },
+            cluster_ca,
+            clients_ca,
+        };
         tokio::try_join!(
             this.allow(&["shop", "shop-1", "CN=shop"], "Write", "events."),
             this.add_user("shop", "SCRAM-SHA-256", Self::PASSWORD),
@@ -95,7 +99,7 @@ impl SecuredKafka {
 
     /// The same broker through its direct listener, where anything is allowed.
     pub fn direct(&self) -> Kafka {
-        Kafka { broker: self.broker.clone() }
+        Kafka { broker: self.broker.clone(), others: Vec::new() }
     }
 
     /// Leases a path to a listener of this kind.
@@ -105,8 +109,19 @@ impl SecuredKafka {
 
     /// Allows an operation on the topics whose names start with `prefix`.
     pub async fn allow(&self, users: &[&str], operation: &str, prefix: &str) -> Result<()> {
+        self.allow_on("--topic", users, operation, prefix).await
+    }
+
+    /// The same for another `kind` of resource, as Kafka's tool names it: `--group`.
+    pub async fn allow_on(
+        &self,
+        kind: &str,
+        users: &[&str],
+        operation: &str,
+        prefix: &str,
+    ) -> Result<()> {
         let principals = users.iter().map(|user| format!("--allow-principal=User:{user}"));
-        let rule = ["--add", "--operation", operation, "--topic", prefix];
+        let rule = ["--add", "--operation", operation, kind, prefix];
         let rule = rule.into_iter().chain(["--resource-pattern-type=prefixed"]);
         self.tool("AclCommand", rule.map(String::from).chain(principals)).await
     }
@@ -124,7 +139,7 @@ impl SecuredKafka {
     pub async fn present(&self, lane: &Lane, identity: &Identity) -> Result<()> {
         let file = self.broker.scratch().write("renewed.pem", keystore(identity))?;
         let (name, file) = (prefix(&lane.name) + "ssl.keystore.location", file.to_string_lossy());
-        let request = AlterConfig::new(ResourceSpecifier::Broker(1)).set(&name, &file);
+        let request = AlterConfig::new(ResourceSpecifier::Broker(0)).set(&name, &file);
         for outcome in self.admin()?.alter_configs([&request], &AdminOptions::new()).await? {
             outcome.map_err(|(_, code)| anyhow!("setting {name}: {code}"))?;
         }

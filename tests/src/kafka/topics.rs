@@ -77,7 +77,7 @@ impl Kafka {
         partitions: i32,
         config: &[(&str, &str)],
     ) -> Result<()> {
-        let mut request = NewTopic::new(topic, partitions, TopicReplication::Fixed(1));
+        let mut request = NewTopic::new(topic, partitions, TopicReplication::Fixed(-1));
         request.config = config.to_vec();
         for outcome in self.admin()?.create_topics([&request], &AdminOptions::new()).await? {
             outcome.map_err(|(topic, code)| anyhow!("creating {topic}: {code}"))?;
@@ -92,6 +92,13 @@ impl Kafka {
             outcome.map_err(|(_, code)| anyhow!("configuring {topic}: {code}"))?;
         }
         Ok(())
+    }
+
+    /// One setting of a topic.
+    pub async fn topic_setting(&self, topic: &str, name: &str) -> Result<Option<String>> {
+        let resource = ResourceSpecifier::Topic(topic);
+        let found = self.admin()?.describe_configs([&resource], &AdminOptions::new()).await?.pop();
+        Ok(found.context("no answer")??.get(name).and_then(|entry| entry.value.clone()))
     }
 
     /// Deletes a topic, and waits until it is gone.
@@ -128,6 +135,19 @@ impl Kafka {
             Ok(records)
         })
         .await
+    }
+
+    /// A group's committed offset in a topic's first partition.
+    pub async fn group_offset(&self, group: &str, topic: &str) -> Result<Option<i64>> {
+        let consumer: BaseConsumer =
+            client_config(self.broker.address()).set("group.id", group).create()?;
+        let mut asked = TopicPartitionList::new();
+        asked.add_partition(topic, 0);
+        spawn_blocking(move || {
+            let found = consumer.committed_offsets(asked, REQUEST_TIMEOUT)?;
+            Ok(found.elements()[0].offset().to_raw().filter(|offset| *offset >= 0))
+        })
+        .await?
     }
 
     /// Where Kafka's own Java producer puts each key, found by sending them to a new topic.

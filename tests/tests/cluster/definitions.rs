@@ -13,7 +13,11 @@ const TASK: &str = "OutboxTask";
 fn examples(kind: &str) -> Vec<Value> {
     if kind == TASK {
         let task = |action: &str| json!({"pipeline": "orders", action: {"gap": "0a1b"}});
-        return vec![task("recover"), task("acceptGap")];
+        return vec![
+            task("recover"),
+            task("acceptGap"),
+            json!({"pipeline": "orders", "retryDeadLetters": {"ids": ["7"]}}),
+        ];
     }
     let secret = json!({"secretKeyRef": {"name": "shop-app", "key": "some.key"}});
     let relay = json!({
@@ -86,6 +90,7 @@ fn examples(kind: &str) -> Vec<Value> {
                 "bootstrapServers": source,
                 "tls": tls,
                 "sasl": sasl,
+                "createTopics": {"partitions": 6, "replicationFactor": 3, "config": {"retention.ms": "-1"}},
                 "producer": {
                     "compression.type": "zstd",
                     "client.id": "shop",
@@ -98,7 +103,7 @@ fn examples(kind: &str) -> Vec<Value> {
                     "socket.send.buffer.bytes": 1048576,
                 },
             },
-            "delivery": {"onGap": "Halt"},
+            "delivery": {"guarantee": "ExactlyOnce", "onBadEvent": "DeadLetter", "onGap": "Halt"},
             "relay": relay,
         })
     };
@@ -274,7 +279,7 @@ fn uri(text: &str) -> Value {
 fn bad_creations() -> Vec<(&'static str, Value, &'static str)> {
     let one_source = "give either value or secretKeyRef";
     let one_ca = "give either secretName or configMapName";
-    let one_action = "give exactly one of recover and acceptGap";
+    let one_action = "give exactly one of recover, acceptGap";
     let no_password =
         "a URI given as text may hold no password; use postgres.password or uri.secretKeyRef";
     let one_login =

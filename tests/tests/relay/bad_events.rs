@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::stage::*;
 
-fn payload_of(bytes: usize) -> Value {
+pub fn payload_of(bytes: usize) -> Value {
     json!({"confidential": "x".repeat(bytes)})
 }
 
@@ -87,20 +87,6 @@ async fn an_event_with_no_valid_topic_halts_until_the_template_is_changed() -> R
     // The checker knows the events of one aggregate type only.
     assert_eq!(std::mem::take(&mut report.phantom), [bad]);
     report.exactly_once()
-}
-
-#[tokio::test]
-async fn a_missing_topic_is_named_and_waited_for() -> Result<()> {
-    let kafka = Kafka::private(&[("auto.create.topics.enable", "false")]).await?;
-    let postgres = Postgres::start(NEWEST_POSTGRES, &[]).await?;
-    let stage = Stage::on(postgres, kafka, Table::Created).await?;
-    let relay = stage.stream().await?;
-
-    stage.write(10).await?;
-    assert_names(&relay.stopped_by(Reason::TopicMissing).await?, stage.outbox.topic());
-
-    stage.kafka.create_topic(&stage.outbox.topic(), 2, &[]).await?;
-    stage.flows(&relay).await?.exactly_once()
 }
 
 /// The ids in the topic, in the order of their first delivery.

@@ -63,6 +63,7 @@ async fn the_owner_makes_mends_and_drops_while_the_relay_only_reads() -> Result<
         stage.flows(&relay).await?;
         let granted = [
             "shop.events SELECT",
+            "shop_state.dead_letters DELETE,INSERT,SELECT,UPDATE",
             "shop_state.pipelines SELECT,UPDATE",
             "shop_state.removals SELECT",
             "shop_state.tasks INSERT,SELECT,UPDATE",

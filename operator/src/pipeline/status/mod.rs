@@ -6,8 +6,8 @@ mod tests;
 
 use jiff::Timestamp;
 use outbox_crds::{
-    OutboxPipeline, Reason,
-    status::{Kind, PipelineStatus, Truth, Verdict},
+    OutboxPipeline, Problem, Reason,
+    status::{Fork, Kind, PipelineStatus, Truth, Verdict},
 };
 
 pub use self::findings::Findings;
@@ -37,6 +37,7 @@ pub fn conclude(
             status.record = survey.record.clone();
             status.recovery_order = survey.recovery_order.clone();
             status.gap = row.and_then(|row| row.progress.gap.clone());
+            status.dead_letters = row.map(|row| row.dead_letters).filter(|count| *count > 0);
             verdicts.extend(survey.verdicts.iter().cloned());
         }
         Err(problem) => {
@@ -69,5 +70,12 @@ fn notices(before: &PipelineStatus, after: &PipelineStatus, verdicts: &[Verdict]
     let place = |status: &PipelineStatus| status.last_fork.clone().map(|f| (f.timeline, f.from));
     let fork = after.last_fork.iter().filter(|_| place(before) != place(after));
     let changes = verdicts.iter().filter(is_news).map(Notice::from);
-    changes.chain(fork.map(|fork| fork.problem().into())).collect()
+    let parked = after.dead_letters.filter(|_| after.dead_letters > before.dead_letters);
+    let parked = parked.map(|count| {
+        Problem::new(
+            Reason::DeadLettered,
+            format!("the number of dead letters has risen to {count}"),
+        )
+    });
+    changes.chain(fork.map(Fork::problem).chain(parked).map(Notice::from)).collect()
 }

@@ -12,6 +12,10 @@ impl Sink for Vec<String> {
         self.push(String::from_utf8_lossy(record.id).into());
         Ok(())
     }
+
+    fn batch_bytes(&self) -> usize {
+        1000
+    }
 }
 
 fn decoder() -> Decoder {
@@ -36,7 +40,7 @@ impl Rig {
     fn reconnect(&mut self) {
         self.decoder = decoder();
         self.dispatcher.start_over();
-        self.dispatcher.learn("events.order", 1, Instant::now());
+        self.dispatcher.learn("events.order", Ok(1), Instant::now());
         self.feed(relation(TABLE, &["id", "aggregate_type", "aggregate_id", "payload"]));
         self.decoder.describe(None);
     }
@@ -53,7 +57,7 @@ impl Rig {
     fn transaction(&mut self, lsn: u64, id: &str) {
         assert_eq!(
             [self.feed(begin(lsn)), self.event(id), self.feed(commit(lsn + 1))],
-            [Fed::Taken; 3]
+            [Fed::Taken, Fed::Taken, Fed::Taken]
         );
     }
 
@@ -91,7 +95,7 @@ fn a_new_partition_gets_one_record_before_any_more() {
     rig.feed(begin(10));
     assert_eq!([rig.event("a"), rig.event("b")], [Fed::Taken, Fed::AwaitsKafka]);
     rig.report(0, true);
-    assert_eq!([rig.event("b"), rig.event("c")], [Fed::Taken; 2]);
+    assert_eq!([rig.event("b"), rig.event("c")], [Fed::Taken, Fed::Taken]);
 }
 
 #[test]
@@ -100,19 +104,61 @@ fn a_refused_batch_is_sent_singly_from_where_kafka_stopped_and_names_its_culprit
     rig.feed(begin(10));
     rig.event("a");
     rig.report(0, true);
-    assert_eq!([rig.event("b"), rig.event("c"), rig.event("d")], [Fed::Taken; 3]);
+    assert_eq!(
+        [rig.event("b"), rig.event("c"), rig.event("d")],
+        [Fed::Taken, Fed::Taken, Fed::Taken]
+    );
     rig.report(1, false);
+    rig.report(2, false);
     assert_eq!(rig.dispatcher.failure().unwrap().reason, Reason::DeliveryFailed);
 
     rig.reconnect();
     rig.feed(begin(10));
-    assert_eq!([rig.event("a"), rig.event("b")], [Fed::Taken; 2]);
+    assert_eq!([rig.event("a"), rig.event("b")], [Fed::Taken, Fed::AwaitsKafka]);
     rig.report(4, true);
-    assert_eq!([rig.event("c"), rig.event("d")], [Fed::Taken, Fed::AwaitsKafka]);
+    assert_eq!([rig.event("b"), rig.event("c")], [Fed::Taken, Fed::AwaitsKafka]);
     assert_eq!(rig.report(5, false), 0);
-    let problem = rig.dispatcher.failure().unwrap();
-    assert!(problem.reason == Reason::BadEvent && problem.cause.contains(r#"id "c""#), "{problem}");
+    let Fed::Bad(letter) = rig.event("c") else { panic!("it was not refused") };
+    assert!(letter.reason.starts_with(r#"the event with id "c" was refused"#), "{letter:?}");
+    assert_eq!(rig.event("d"), Fed::AwaitsKafka);
     assert_eq!(rig.sent, ["a", "b", "c", "d", "b", "c"]);
+}
+
+fn bookmarked(commit: u64, xid: u32) -> Rig {
+    let mut rig = Rig::new();
+    rig.dispatcher = Dispatcher::transactional(None);
+    rig.reconnect();
+    let (commit, unix_millis) = (Lsn(commit), 946_684_800_000);
+    rig.decoder.skipping_to = Some(Bookmark { commit, xid, unix_millis, index: 1, letter: None });
+    rig
+}
+
+#[test]
+fn what_is_skipped_is_delivered_only_once_the_bookmark_has_appeared_and_what_is_sent_once_committed()
+ {
+    let mut rig = bookmarked(20, 0);
+    rig.transaction(10, "a");
+    rig.feed(keepalive(20));
+    assert_eq!(rig.dispatcher.delivered(), Lsn(0));
+    rig.feed(begin(20));
+    assert_eq!(
+        [rig.event("b"), rig.event("c"), rig.feed(commit(21))].map(|fed| fed == Fed::Taken),
+        [true; 3]
+    );
+    assert_eq!((rig.report(0, true), &rig.sent[..]), (0, &["c".to_owned()][..]));
+    let due = rig.dispatcher.due_commit(Instant::now() + Duration::from_secs(1)).unwrap();
+    assert_eq!(due.bookmark.map(|last| (last.commit, last.index)), Some((Lsn(20), 2)));
+    rig.dispatcher.committed();
+    assert_eq!(rig.dispatcher.delivered(), Lsn(21));
+}
+
+#[test]
+fn a_bookmark_of_another_history_is_found_out() {
+    for (xid, next) in [(7, begin(20)), (0, begin(21)), (0, keepalive(21))] {
+        let mut rig = bookmarked(20, xid);
+        rig.transaction(10, "a");
+        assert_eq!((rig.feed(next), rig.dispatcher.delivered()), (Fed::Diverged, Lsn(0)));
+    }
 }
 
 #[test]

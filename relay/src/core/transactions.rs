@@ -1,0 +1,105 @@
+//! What `ExactlyOnce` adds: a record counts as acknowledged only once its Kafka transaction has committed.
+
+use std::time::{Duration, Instant};
+
+use outbox_postgres::state::Bookmark;
+
+use super::ledger::Marks;
+
+/// Nothing is sent during a commit, so a transaction stays open this long for each of its records. One that
+/// follows the source commits at once, and one that drains a backlog lasts for [`LONGEST`].
+const PER_RECORD: Duration = Duration::from_micros(100);
+const LONGEST: Duration = Duration::from_millis(500);
+
+/// Kafka aborts a transaction that is open for longer. So long can a dead relay hold up consumers, unless
+/// another takes over.
+pub const TRANSACTION_TIMEOUT: Duration = Duration::from_secs(30);
+
+struct Open {
+    since: Instant,
+    records: u32,
+    /// Of its first record.
+    topic: String,
+    /// It takes no more records.
+    sealed: bool,
+}
+
+/// What goes into a transaction beside its records.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Commit {
+    pub bookmark: Option<Bookmark>,
+    /// A topic that exists, should the bookmark need one to be filed under.
+    pub topic: String,
+}
+
+#[derive(Default)]
+pub struct Transactions {
+    open: Option<Open>,
+    /// The ledger's marks at the last commit, while a transaction is open.
+    committed: Marks,
+    /// The last event that is known to have been committed.
+    pub bookmark: Option<Bookmark>,
+    /// The last event that was sent.
+    sent: Option<Bookmark>,
+}
+
+impl Transactions {
+    /// Opens a transaction unless one is open. `marks` are the ledger's.
+    pub fn open(&mut self, topic: &str, marks: Marks, now: Instant) {
+        if self.open.is_none() {
+            (self.committed, self.sent) = (marks, self.bookmark);
+            self.open = Some(Open { since: now, records: 0, topic: topic.into(), sealed: false });
+        }
+    }
+
+    /// A row that is re-read has no `bookmark`.
+    pub fn add(&mut self, bookmark: Option<Bookmark>) {
+        if let Some(open) = &mut self.open {
+            open.records = open.records.saturating_add(1);
+            self.sent = bookmark.or(self.sent);
+        }
+    }
+
+    /// No record may be in the open transaction.
+    pub fn set_bookmark(&mut self, bookmark: Option<Bookmark>) {
+        (self.bookmark, self.sent) = (bookmark, bookmark);
+    }
+
+    /// The marks that count, if they are not the ledger's.
+    pub fn marks(&self) -> Option<Marks> {
+        self.open.as_ref().map(|_| self.committed)
+    }
+
+    pub fn has_expired(&self, now: Instant) -> bool {
+        self.open.as_ref().is_some_and(|open| now - open.since > TRANSACTION_TIMEOUT)
+    }
+
+    pub fn is_sealed(&self) -> bool {
+        self.open.as_ref().is_some_and(|open| open.sealed)
+    }
+
+    pub fn seals_at(&self) -> Option<Instant> {
+        let open = self.open.as_ref().filter(|open| !open.sealed)?;
+        Some(open.since + PER_RECORD.saturating_mul(open.records).min(LONGEST))
+    }
+
+    /// Seals the transaction if it is due, and gives what a sealed one is to commit.
+    pub fn seal(&mut self, now: Instant) -> Option<Commit> {
+        let is_due = self.seals_at().is_none_or(|at| at <= now);
+        let open = self.open.as_mut().filter(|_| is_due)?;
+        open.sealed = true;
+        Some(Commit { bookmark: self.sent, topic: open.topic.clone() })
+    }
+
+    /// Gives the number of records.
+    pub fn commit(&mut self) -> u64 {
+        let Some(open) = self.open.take() else { return 0 };
+        self.bookmark = self.sent;
+        open.records.into()
+    }
+
+    /// Gives the marks to go back to.
+    pub fn abort(&mut self) -> Option<Marks> {
+        self.open.take().map(|_| self.committed)
+    }
+}

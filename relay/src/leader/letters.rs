@@ -1,0 +1,142 @@
+//! Parks bad events, and sends them again when a task asks.
+
+use std::{
+    convert::Infallible,
+    time::{Duration, Instant},
+};
+
+use outbox_crds::{
+    Problem, Reason,
+    spec::OnBadEvent,
+    task::{Action, Phase},
+};
+use outbox_postgres::{
+    Lsn,
+    catalog::Table,
+    state::{Body, Letter, Parked, Task},
+};
+use tokio::time::sleep;
+
+use super::Term;
+use crate::{
+    core::{Event, Offer, Origin, Position, Shape},
+    kafka::Outlet,
+    replica::Backoff,
+};
+
+impl Term<'_> {
+    /// Fails unless the event is in the table of dead letters, so that the source may go past it.
+    /// `commit` is that of a streamed event.
+    pub(super) async fn park(&self, letter: Letter, commit: Option<Lsn>) -> Result<(), Problem> {
+        let problem = Problem::new(Reason::BadEvent, &letter.reason);
+        let is_oversize = matches!(letter.body, Body::Oversize(..));
+        if self.pipeline.spec.delivery.on_bad_event == OnBadEvent::Halt {
+            let remedy = "Set delivery.onBadEvent: DeadLetter to park it and go on.";
+            return Err(if is_oversize { problem.with_remedy(remedy) } else { problem });
+        }
+        let parked = letter.park(self.session(), self.pipeline).await;
+        if !parked
+            .map_err(|error| error.during(format!("{}, and cannot be parked", problem.cause)))?
+        {
+            let remedy = commit.map_or("Shrink or delete the row.".into(), |Lsn(commit)| {
+                format!(
+                    "To give up the rest of its transaction, which opens a gap, run SELECT pg_replication_slot_advance('{}', '{}').",
+                    self.pipeline.slot.as_str(),
+                    Lsn(commit + 1)
+                )
+            });
+            return Err(
+                problem.with_remedy(format!("It has no single row to be parked by. {remedy}"))
+            );
+        }
+        let news = Problem::new(Reason::DeadLettered, problem.cause);
+        tracing::warn!(reason = %news.reason, "{}", news.message());
+        self.replica.survey_wanted.notify_one();
+        Ok(())
+    }
+
+    /// Runs beside the stream, with a producer of its own.
+    pub(super) async fn retry_letters(&self) -> Result<Infallible, Problem> {
+        let (session, pipeline) = (self.session(), self.pipeline);
+        let mut backoff = Backoff::default();
+        loop {
+            self.chores.notified().await;
+            for task in Task::open(session, pipeline).await? {
+                let Action::RetryDeadLetters(letters) = &task.action else { continue };
+                let (phase, message) = match self.retry(&task, &letters.ids).await {
+                    Ok(ended) => ended,
+                    Err(problem) => (Phase::Running, problem.message()),
+                };
+                Task::tell(session, pipeline, task.id, phase, &message).await?;
+                self.replica.survey_wanted.notify_one();
+                match phase {
+                    Phase::Running => sleep(backoff.next(Duration::from_secs(30))).await,
+                    _ => backoff = Backoff::default(),
+                }
+            }
+        }
+    }
+
+    async fn retry(&self, task: &Task, ids: &[String]) -> Result<(Phase, String), Problem> {
+        let (session, pipeline) = (self.session(), self.pipeline);
+        if task.phase == Phase::Pending {
+            if let Some(id) = Parked::unknown(session, pipeline, ids).await? {
+                return Ok((Phase::Failed, format!("No dead letter has the id {id:?}.")));
+            }
+            Task::tell(session, pipeline, task.id, Phase::Running, "").await?;
+        }
+        let mut outlet = Outlet::new(pipeline, &self.office.secrets)?;
+        let table = Table::read(session, &pipeline.table).await?;
+        let (mut seq, mut left, mut last_reason) = (0, 0, String::new());
+        while let Some(parked) = Parked::next(session, pipeline, (task.id, ids), seq).await? {
+            seq = parked.seq;
+            let outbox = Some(&pipeline.table).zip(table.as_ref());
+            let refusal = match parked.open(session, outbox).await? {
+                Ok(body) => self.resend(&mut outlet, body, table.as_ref()).await?,
+                Err(why) => Some(why),
+            };
+            match refusal {
+                None => Parked::sent(session, pipeline, seq, task.id).await?,
+                Some(why) => {
+                    Parked::refused(session, pipeline, seq, &why).await?;
+                    (left, last_reason) = (left + 1, why);
+                }
+            }
+        }
+        Ok(match left {
+            0 => (Phase::Succeeded, "The dead letters are delivered.".into()),
+            _ => (
+                Phase::Failed,
+                format!("{left} of the dead letters stay parked. The last: {last_reason}."),
+            ),
+        })
+    }
+
+    /// Gives why the event is still bad, if it is.
+    async fn resend(
+        &self,
+        outlet: &mut Outlet,
+        body: Body,
+        table: Option<&Table>,
+    ) -> Result<Option<String>, Problem> {
+        let Body::Row(values) = body else { return Ok(Some("it is no row".into())) };
+        let (mut shape, bytes) = match Shape::of_values(&self.pipeline.spec.record, &values, table)
+        {
+            Ok(found) => found,
+            Err(problem) => return Ok(Some(problem.cause)),
+        };
+        drop(values);
+        let (origin, position) =
+            (Origin::Table { resend: Some("retry") }, Position { commit: Lsn(0), index: 1 });
+        let event = Event { bytes: &bytes, oversize: None, origin, position };
+        outlet.prepare().await?;
+        outlet.dispatcher.suspect(position);
+        loop {
+            match shape.offer(event, outlet.parts(), Instant::now())? {
+                Offer::Taken => return Ok(None),
+                Offer::Bad(letter) => return Ok(Some(letter.reason)),
+                Offer::Later | Offer::OnTrial => outlet.listen().await?,
+            }
+        }
+    }
+}

@@ -1,0 +1,243 @@
+//! With `ExactlyOnce`, a `read_committed` consumer sees each event once.
+
+use anyhow::{Result, ensure};
+use outbox_crds::{Reason, status::Role};
+use outbox_tests::*;
+use serde_json::json;
+
+use crate::stage::*;
+
+impl Stage {
+    fn guarantee(&mut self, guarantee: &str) {
+        self.spec(json!({"delivery": {"guarantee": guarantee}}));
+    }
+
+    /// Waits until Kafka has more, committed or not.
+    async fn sends(&self) -> Result<()> {
+        let topic = self.outbox.topic();
+        let before = self.kafka.count(&topic).await?;
+        eventually("Kafka has more", DEADLINE, || async {
+            ensure!(self.kafka.count(&topic).await? > before + 10, "it has not");
+            Ok(())
+        })
+        .await
+    }
+
+    async fn group(&self) -> Result<String> {
+        self.postgres.value(&row_has("'outbox-operator.' || slot || '.' || id")).await
+    }
+}
+
+async fn transactional(version: u32) -> Result<Stage> {
+    let mut stage = Stage::new(version, Table::Created).await?;
+    stage.guarantee("ExactlyOnce");
+    Ok(stage)
+}
+
+fn is_end_txn(request: &[u8]) -> bool {
+    request.get(4..6) == Some(&[0, 26])
+}
+
+#[tokio::test]
+async fn kills_under_load_and_within_a_huge_transaction_repeat_nothing() -> Result<()> {
+    let stage = transactional(NEWEST_POSTGRES).await?;
+    let mut relay = stage.stream().await?;
+    let writers = stage.load();
+    for _ in 0..scale(3, 20) {
+        stage.sends().await?;
+        relay.kill().await?;
+        relay = stage.stream().await?;
+    }
+    writers.stop().await?;
+    stage.delivered().await?.exactly_once()?;
+
+    let huge = scale(40_000, 400_000);
+    stage.write(huge).await?;
+    stage.postgres.until(&row_has("(bookmark ->> 'index')::int > 100")).await?;
+    relay.kill().await?;
+    let _relay = stage.start()?;
+    let client = stage.postgres.superuser().await?;
+    stage.outbox.delivered_within(&client, &stage.kafka, 3 * DEADLINE).await?.exactly_once()
+}
+
+#[tokio::test]
+async fn a_frozen_relay_that_thaws_repeats_nothing() -> Result<()> {
+    let mut stage = transactional(NEWEST_POSTGRES).await?;
+    let direct = stage.manifest.clone();
+    let lane = stage.kafka_lane().await?;
+    let (first, second) = (stage.stream().await?, Relay::start(&direct)?);
+    second.role(Role::Standby).await?;
+    let writers = stage.load();
+    stage.sends().await?;
+
+    // Its commit is on the way, and arrives after its successor has sent the same events.
+    lane.freeze_at(Trap { springs_on: is_end_txn, lets_it_pass: false });
+    lane.frozen().await?;
+    first.freeze()?;
+    second.role(Role::Leader).await?;
+    stage.sends().await?;
+    lane.heal();
+    first.thaw()?;
+    first.role(Role::Standby).await?;
+    stage.sends().await?;
+    writers.stop().await?;
+    stage.flows(&second).await?.exactly_once()
+}
+
+#[tokio::test]
+async fn a_commit_with_no_answer_repeats_and_loses_nothing_whichever_way_it_went() -> Result<()> {
+    let mut stage = transactional(NEWEST_POSTGRES).await?;
+    let lane = stage.kafka_lane().await?;
+    let mut relay = stage.stream().await?;
+    stage.flows(&relay).await?;
+    for (lets_it_pass, is_killed) in [(true, false), (true, true), (false, true)] {
+        lane.freeze_at(Trap { springs_on: is_end_txn, lets_it_pass });
+        stage.write(20).await?;
+        lane.frozen().await?;
+        if is_killed {
+            relay.kill().await?;
+            relay = stage.start()?;
+        } else {
+            relay.logged("did not commit a transaction").await?;
+        }
+        lane.cut();
+        lane.heal();
+        stage.flows(&relay).await?.exactly_once()?;
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn broker_restarts_repeat_nothing() -> Result<()> {
+    let kafka = async {
+        if scale(false, true) { Kafka::replicated().await } else { Kafka::private(&[]).await }
+    };
+    let (postgres, kafka) = tokio::try_join!(Postgres::start(NEWEST_POSTGRES, &[]), kafka)?;
+    let mut stage = Stage::on(postgres, kafka, Table::Created).await?;
+    stage.kafka.create_topic(&stage.outbox.topic(), 3, &[]).await?;
+    stage.guarantee("ExactlyOnce");
+    let mut relay = stage.stream().await?;
+    let writers = stage.load();
+    for turn in 0..scale(1, 6) {
+        stage.sends().await?;
+        if turn % 2 == 1 {
+            relay.kill().await?;
+            relay = stage.start()?;
+        }
+        stage.kafka.crash(turn).await?;
+    }
+    stage.sends().await?;
+    writers.stop().await?;
+    stage.flows(&relay).await?.exactly_once()
+}
+
+#[tokio::test]
+async fn a_failover_with_a_synchronized_slot_and_a_quorum_repeats_nothing() -> Result<()> {
+    on_each_postgres_with_slot_sync(async |version| {
+        let mut stage = transactional(version).await?;
+        stage.spec(json!({"postgres": {"standbys": {"quorum": 1, "timeout": "1s"}}}));
+        let mut standby = stage.standby("b", SlotSync::On).await?;
+        let relay = stage.stream().await?;
+        let writers = stage.load();
+        stage.slot_is_copied_to(&standby).await?;
+        stage.sends().await?;
+
+        stage.fail_over(&mut standby).await?;
+        writers.commit_more(30).await?;
+        writers.stop().await?;
+        stage.flows(&relay).await?.exactly_once()
+    })
+    .await
+}
+
+/// The new primary writes other events at the positions that Kafka's bookmark covers.
+#[tokio::test]
+async fn a_bookmark_from_a_lost_history_skips_nothing() -> Result<()> {
+    on_each_postgres_with_slot_sync(async |version| {
+        let mut stage = transactional(version).await?;
+        let mut standby = stage.standby("b", SlotSync::On).await?;
+        let relay = stage.stream().await?;
+        stage.slot_is_copied_to(&standby).await?;
+        standby.stop_within(DEADLINE).await?;
+        for _ in 0..5 {
+            stage.write(20).await?;
+        }
+        stage.delivered().await?;
+        relay.kill().await?;
+
+        stage.fail_over_to_stopped(&mut standby).await?;
+        for _ in 0..100 {
+            stage.write(10).await?;
+        }
+        let mut report = stage.flows(&stage.start()?).await?;
+        assert_eq!(std::mem::take(&mut report.phantom).len(), 100);
+        report.exactly_once()
+    })
+    .await
+}
+
+#[tokio::test]
+async fn switching_the_guarantee_either_way_under_load_loses_nothing() -> Result<()> {
+    let mut stage = Stage::new(NEWEST_POSTGRES, Table::Created).await?;
+    let mut relay = stage.stream().await?;
+    let writers = stage.load();
+    for guarantee in ["ExactlyOnce", "AtLeastOnce", "ExactlyOnce"] {
+        stage.sends().await?;
+        stage.stop(relay).await?;
+        stage.guarantee(guarantee);
+        relay = stage.stream().await?;
+    }
+    writers.stop().await?;
+    stage.flows(&relay).await?.exactly_once()
+}
+
+#[tokio::test]
+async fn the_bookmark_is_committed_again_while_idle_and_outlives_its_group() -> Result<()> {
+    let mut stage = transactional(NEWEST_POSTGRES).await?;
+    let lane = stage.kafka_lane().await?;
+    let relay = stage.stream().await?;
+    // The bookmark is filed under this topic, and goes with it as it would by expiring.
+    let first = Outbox::unique("first");
+    first.insert(&stage.postgres.client().await?, "key").await?;
+    stage.kafka.wait_for(&first.topic(), 1).await?;
+    let group = stage.group().await?;
+    let offset = stage.kafka.group_offset(&group, &first.topic()).await?;
+    assert!(offset.is_some());
+    eventually("it is committed again", DEADLINE, || async {
+        ensure!(stage.kafka.group_offset(&group, &first.topic()).await? > offset, "not yet");
+        Ok(())
+    })
+    .await?;
+
+    lane.throttle(1_000_000);
+    stage.write_padded(10_000, 500).await?;
+    stage.postgres.until(&row_has("(bookmark ->> 'index')::int > 1")).await?;
+    lane.freeze_at(Trap { springs_on: is_end_txn, lets_it_pass: false });
+    lane.frozen().await?;
+    relay.stopped_by(Reason::KafkaUnreachable).await?;
+    stage.heartbeats(1).await?;
+    relay.kill().await?;
+    stage.kafka.delete_topic(&first.topic()).await?;
+    assert_eq!(stage.kafka.group_offset(&group, &first.topic()).await?, None);
+    lane.cut();
+    lane.heal();
+    stage.flows(&stage.start()?).await?.exactly_once()
+}
+
+#[tokio::test]
+async fn the_documented_acls_are_asked_for_and_suffice() -> Result<()> {
+    let (mut stage, broker, _lane) = Stage::secured(Door::SaslTls).await?;
+    stage.trust_kafka(&broker.cluster_ca)?;
+    stage.log_in_to_kafka("PLAIN", "shop", SecuredKafka::PASSWORD);
+    stage.guarantee("ExactlyOnce");
+    let relay = stage.start()?;
+    assert_names(&relay.stopped_by(Reason::KafkaDenied).await?, stage.group().await?);
+
+    let (prefix, topic) = (format!("outbox-operator.{SLOT}."), stage.outbox.topic());
+    tokio::try_join!(
+        broker.allow_on("--transactional-id", &["shop"], "Write", &prefix),
+        broker.allow_on("--group", &["shop"], "Read", &prefix),
+        broker.allow(&["shop"], "Read", &topic),
+    )?;
+    stage.flows(&relay).await?.exactly_once()
+}
