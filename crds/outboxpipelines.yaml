@@ -87,7 +87,7 @@ spec:
                     description: |-
                       What to do when the slot may have missed events. Recover reads them from the table; to set it is
                       to say that the application never deletes or changes rows. Halt waits for an OutboxTask.
-                      Unset: Recover with outbox.create, else Halt.
+                      Unset: Recover with outbox.create, else Halt. With outbox.messagePrefix a gap always halts.
                     enum:
                     - Recover
                     - Halt
@@ -482,7 +482,9 @@ spec:
                 - bootstrapServers
                 type: object
               outbox:
-                description: The table that the application inserts events into.
+                description: >-
+                  The table that the application inserts events into, or the logical messages
+                  that it emits.
                 properties:
                   create:
                     default: false
@@ -496,6 +498,15 @@ spec:
                     - Publish
                     - Skip
                     - null
+                    nullable: true
+                    type: string
+                  messagePrefix:
+                    description: |-
+                      Also publishes the transactional messages of pg_logical_emit_message that have exactly this prefix.
+                      Each is a JSON object whose members act as columns. Any role that can connect can emit one.
+                      No table holds them, so a gap always halts the pipeline.
+                    maxLength: 255
+                    minLength: 1
                     nullable: true
                     type: string
                   orderColumn:
@@ -530,13 +541,13 @@ spec:
                     pattern: ^[0-9]{1,6}[smhd]$
                     type: string
                   table:
-                    description: The table, in public unless written as schema.table. Case matters. Immutable.
+                    description: |-
+                      The table, in public unless written as schema.table. Case matters. Immutable.
+                      Unset: the events are logical messages alone.
                     maxLength: 260
                     minLength: 1
+                    nullable: true
                     type: string
-                    x-kubernetes-validations:
-                    - message: table is immutable
-                      rule: self == oldSelf
                   timeColumn:
                     description: |-
                       The column that says when a row was written, for partitions and retention.
@@ -544,9 +555,18 @@ spec:
                     maxLength: 63
                     nullable: true
                     type: string
-                required:
-                - table
                 type: object
+                x-kubernetes-validations:
+                - message: table is immutable
+                  rule: >-
+                    has(self.table) == has(oldSelf.table) && (!has(self.table) || self.table ==
+                    oldSelf.table)
+                - message: give table, messagePrefix or both
+                  rule: has(self.table) || has(self.messagePrefix)
+                - message: create, timeColumn, orderColumn, retention and partitions need a table
+                  rule: >-
+                    has(self.table) || !(self.create || has(self.timeColumn) ||
+                    has(self.orderColumn) || has(self.retention) || has(self.partitions))
               postgres:
                 description: The database that holds the outbox.
                 properties:

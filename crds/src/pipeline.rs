@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::{
     Identifier, Layout, OutboxPipeline, Problem, Reason, Reference, SlotName, TableName,
-    spec::{OnGap, PipelineSpec},
+    spec::{NEEDS_TABLE, NO_SOURCE, OnGap, PipelineSpec},
 };
 
 /// Whose a pipeline row is.
@@ -28,7 +28,8 @@ pub struct Pipeline {
     pub slot: SlotName,
     pub publication: Identifier,
     pub state_schema: Identifier,
-    pub table: TableName,
+    /// `None` where the events are logical messages alone.
+    pub table: Option<TableName>,
     pub spec: PipelineSpec,
 }
 
@@ -61,7 +62,13 @@ impl Pipeline {
             .map_err(at("postgres.publication"))?,
             state_schema: Identifier::new(&postgres.state_schema)
                 .map_err(at("postgres.stateSchema"))?,
-            table: TableName::parse(&spec.outbox.table).map_err(at("outbox.table"))?,
+            table: spec
+                .outbox
+                .table
+                .as_deref()
+                .map(TableName::parse)
+                .transpose()
+                .map_err(at("outbox.table"))?,
             owner,
             spec: spec.clone(),
         })
@@ -70,8 +77,11 @@ impl Pipeline {
     /// What [`locate`](Self::locate) leaves unchecked.
     pub fn check(&self) -> Result<(), Problem> {
         let spec = &self.spec;
+        self.check_source()?;
         match spec.record.mapping()? {
-            Some(mapping) => mapping.require_routed(&self.table)?,
+            Some(mapping) => {
+                self.table.iter().try_for_each(|table| mapping.require_routed(table))?
+            }
             None => drop(Layout::resolve(&spec.record, |_| false)?),
         }
         Reference::all(spec)?;
@@ -83,9 +93,52 @@ impl Pipeline {
         Ok(())
     }
 
+    fn check_source(&self) -> Result<(), Problem> {
+        let outbox = &self.spec.outbox;
+        let needs_table = outbox.create
+            || outbox.time_column.is_some()
+            || outbox.order_column.is_some()
+            || outbox.retention.is_some()
+            || outbox.partitions.is_some();
+        let is_prefix =
+            |text: &str| (1..=255).contains(&text.chars().count()) && !text.contains('\0');
+        match (&self.table, self.message_prefix()) {
+            (None, None) => Err(Problem::invalid("outbox", NO_SOURCE)),
+            (None, _) if needs_table => Err(Problem::invalid("outbox", NEEDS_TABLE)),
+            (_, Some(prefix)) if !is_prefix(prefix) => Err(Problem::invalid(
+                "outbox.messagePrefix",
+                "it takes 1 to 255 characters, and no NUL",
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn message_prefix(&self) -> Option<&str> {
+        self.spec.outbox.message_prefix.as_deref()
+    }
+
+    /// Schema and name of the table, to look up in the catalog. With no table they are empty, and match nothing.
+    pub fn table_names(&self) -> [&str; 2] {
+        self.table.as_ref().map_or([""; 2], |table| [table.schema.as_str(), table.name.as_str()])
+    }
+
+    /// Names the table in a message.
+    pub fn outbox(&self) -> String {
+        self.table.as_ref().map_or("the outbox".into(), TableName::to_string)
+    }
+
     pub fn on_gap(&self) -> OnGap {
+        if self.halts_at_gaps().is_some() { OnGap::Halt } else { OnGap::Recover }
+    }
+
+    /// Why the spec has every gap wait for a task, if it does.
+    pub fn halts_at_gaps(&self) -> Option<&'static str> {
         let default = if self.spec.outbox.create { OnGap::Recover } else { OnGap::Halt };
-        self.spec.delivery.on_gap.unwrap_or(default)
+        if self.message_prefix().is_some() {
+            return Some("no table holds the messages of outbox.messagePrefix");
+        }
+        (self.spec.delivery.on_gap.unwrap_or(default) == OnGap::Halt)
+            .then_some("delivery.onGap is Halt")
     }
 
     /// How many standbys must have an event before it is sent.

@@ -1,6 +1,6 @@
 //! The query that finds the rows which a checkpoint may not cover, and its order.
 
-use outbox_crds::{Identifier, Pipeline, Problem, Reason, TableName};
+use outbox_crds::{Identifier, Pipeline, Problem, Reason};
 
 use crate::{
     Snapshot,
@@ -14,7 +14,8 @@ const UNORDERED: [&str; 12] = [
 ];
 
 pub struct Reread {
-    table: TableName,
+    /// Quoted.
+    table: String,
     partitioned: bool,
     by_commit_time: bool,
     order: Option<Column>,
@@ -52,7 +53,7 @@ impl Reread {
             return Err(Problem::new(Reason::ColumnUnsupported, cause));
         }
         Ok(Self {
-            table: pipeline.table.clone(),
+            table: pipeline.outbox(),
             partitioned: table.partitioned,
             by_commit_time: tracks_commit_time,
             order: order.cloned(),

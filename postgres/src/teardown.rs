@@ -30,7 +30,7 @@ pub async fn backlog(session: &Session, pipeline: &Pipeline, until: Lsn) -> Resu
     let Some(row) = row else { return Ok(Backlog::None) };
     let (progress, now) = (&row.progress, Sample::read(session, pipeline).await?.fingerprint);
     if !progress.started {
-        let any = format!("EXISTS (SELECT FROM {})", pipeline.table);
+        let any = format!("EXISTS (SELECT FROM {})", pipeline.outbox());
         let owed = now.table().is_some()
             && row.existing_rows(pipeline) != Ok(Rows::None)
             && session.value(&any, &[]).await.unwrap_or(true);
@@ -63,7 +63,8 @@ fn has_gap(progress: &Progress, slot: &Slot, now: &Fingerprint) -> bool {
         || progress.fingerprint.as_ref().is_some_and(|then| now.change_since(then).is_some())
 }
 
-/// Whether the slot is sure to hold no insert, into `table` or else any, committed from `from` to `until`.
+/// Whether the slot is sure to hold no event committed from `from` to `until`: no message with the pipeline's
+/// prefix and, if it names a table, no insert into `table` or else any.
 async fn is_spent(
     session: &Session,
     pipeline: &Pipeline,
@@ -72,16 +73,26 @@ async fn is_spent(
     table: Option<u32>,
 ) -> Result<bool> {
     // An Insert message begins with `I` and the table's OID.
-    let insert = table.map_or("49".into(), |oid| format!("49{oid:08x}"));
+    let insert = pipeline.table.as_ref().map(|_| {
+        b"I".iter()
+            .copied()
+            .chain(table.into_iter().flat_map(u32::to_be_bytes))
+            .collect::<Vec<u8>>()
+    });
+    // A transactional message begins with `M`, 1, a position of 8 bytes and its prefix.
+    let prefix = pipeline.message_prefix().map(|prefix| [prefix.as_bytes(), b"\0"].concat());
     let expression = format!(
-        "SELECT coalesce(sum(messages) < {PEEK} AND NOT bool_or(inserts AND ends > '{from}'), true)
+        r"SELECT coalesce(sum(messages) < {PEEK} AND NOT bool_or(events AND ends > '{from}'), true)
          FROM (SELECT count(*) AS messages, max(lsn) AS ends,
-                   bool_or(starts_with(encode(substr(data, 1, 5), 'hex'), '{insert}')) AS inserts
+                   bool_or((substr(data, 1, length($3::bytea)) = $3
+                       OR substr(data, 1, 2) = '\x4d01' AND substr(data, 11, length($4::bytea)) = $4) IS TRUE) AS events
                FROM pg_logical_slot_peek_binary_changes($1, '{until}', {PEEK},
-                   'proto_version', '1', 'publication_names', $2::text)
-               GROUP BY xid::text) transactions"
+                   'proto_version', '1', 'publication_names', $2::text, 'messages', '{}')
+               GROUP BY xid::text) transactions",
+        prefix.is_some()
     );
-    session.value(&expression, &[&pipeline.slot.as_str(), &pipeline.publication.to_string()]).await
+    let (slot, publication) = (pipeline.slot.as_str(), pipeline.publication.to_string());
+    session.value(&expression, &[&slot, &publication, &insert, &prefix]).await
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -53,8 +53,10 @@ pub async fn enable_failover(wire: &mut Wire, pipeline: &Pipeline) -> Result<()>
 
 pub async fn start_streaming(wire: &mut Wire, pipeline: &Pipeline, from: Lsn) -> Result<()> {
     let publication = pipeline.publication.to_string().replace('\'', "''");
+    let messages = pipeline.message_prefix().is_some();
     wire.start(&format!(
-        "START_REPLICATION SLOT {} LOGICAL {from} (proto_version '1', publication_names '{publication}')",
+        "START_REPLICATION SLOT {} LOGICAL {from} \
+         (proto_version '1', publication_names '{publication}', messages '{messages}')",
         pipeline.slot
     ))
     .await?;

@@ -14,7 +14,7 @@ pub struct DeliverySpec {
     pub on_bad_event: OnBadEvent,
     /// What to do when the slot may have missed events. Recover reads them from the table; to set it is
     /// to say that the application never deletes or changes rows. Halt waits for an OutboxTask.
-    /// Unset: Recover with outbox.create, else Halt.
+    /// Unset: Recover with outbox.create, else Halt. With outbox.messagePrefix a gap always halts.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub on_gap: Option<OnGap>,
 }

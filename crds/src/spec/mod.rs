@@ -68,7 +68,7 @@ pub struct PipelineSpec {
     pub deletion_policy: DeletionPolicy,
     /// The database that holds the outbox.
     pub postgres: PostgresSpec,
-    /// The table that the application inserts events into.
+    /// The table that the application inserts events into, or the logical messages that it emits.
     pub outbox: OutboxSpec,
     /// How a row becomes a Kafka record. $(column) stands for a column's value, and $$ for $.
     /// status.record shows the defaults in force.

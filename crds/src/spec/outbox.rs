@@ -4,13 +4,30 @@ use serde::{Deserialize, Serialize};
 
 use crate::Duration;
 
+pub(crate) const NO_SOURCE: &str = "give table, messagePrefix or both";
+pub(crate) const NEEDS_TABLE: &str =
+    "create, timeColumn, orderColumn, retention and partitions need a table";
+
+// The rule for the table sits here, because one on the field is bypassed by unsetting it.
 #[derive(KubeSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[x_kube(
+    validation = Rule::new("has(self.table) == has(oldSelf.table) && (!has(self.table) || self.table == oldSelf.table)").message("table is immutable"),
+    validation = Rule::new("has(self.table) || has(self.messagePrefix)").message(NO_SOURCE),
+    validation = Rule::new("has(self.table) || !(self.create || has(self.timeColumn) || has(self.orderColumn) || has(self.retention) || has(self.partitions))").message(NEEDS_TABLE),
+)]
 #[serde(rename_all = "camelCase")]
 pub struct OutboxSpec {
     /// The table, in public unless written as schema.table. Case matters. Immutable.
+    /// Unset: the events are logical messages alone.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1, max = 260))]
-    #[x_kube(validation = Rule::new("self == oldSelf").message("table is immutable"))]
-    pub table: String,
+    pub table: Option<String>,
+    /// Also publishes the transactional messages of pg_logical_emit_message that have exactly this prefix.
+    /// Each is a JSON object whose members act as columns. Any role that can connect can emit one.
+    /// No table holds them, so a gap always halts the pipeline.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 255))]
+    pub message_prefix: Option<String>,
     /// Makes the table, partitioned by time, if it does not exist.
     #[serde(default)]
     pub create: bool,

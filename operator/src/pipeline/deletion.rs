@@ -148,6 +148,9 @@ fn judge(
     let undelivered = |cause: String, remedy: &str| {
         Problem::new(Reason::UndeliveredEvents, cause).with_remedy(remedy)
     };
+    let resend = |remedy| {
+        if pipeline.table.is_some() { remedy } else { "The application has to emit them again." }
+    };
     let may_drain = waited < DRAIN_PATIENCE && !forced && !pipeline.spec.suspend;
     match backlog {
         Backlog::None => Drain::Over(None),
@@ -155,20 +158,24 @@ fn judge(
             Drain::Wait(Problem::new(Reason::Deleting, "the relay is delivering the last events"))
         }
         Backlog::NotInSlot(why) => Drain::Over(Some(undelivered(
-            format!("Kafka may lack events of {}, because {why}", pipeline.table),
-            "To send what the table holds, apply the pipeline again, and run a recover task if it halts.",
+            format!("Kafka may lack events of {}, because {why}", pipeline.outbox()),
+            resend(
+                "To send what the table holds, apply the pipeline again, and run a recover task if it halts.",
+            ),
         ))),
         _ if pipeline.spec.deletion_policy == DeletionPolicy::Retain => Drain::Over(None),
         Backlog::Rereadable => Drain::Over(Some(undelivered(
             format!(
                 "the relay did not drain, so {} may hold events that Kafka lacks",
-                pipeline.table
+                pipeline.outbox()
             ),
             "Apply the pipeline again to deliver them.",
         ))),
         Backlog::OnlyInSlot(why) if forced => Drain::Over(Some(undelivered(
             format!("the slot {slot} is dropped by force with any events that it holds, and {why}"),
-            "To send what the table holds, apply the pipeline again and run a recover task.",
+            resend(
+                "To send what the table holds, apply the pipeline again and run a recover task.",
+            ),
         ))),
         Backlog::OnlyInSlot(why) => {
             let way = if pipeline.spec.suspend {
@@ -191,7 +198,8 @@ fn farewell(pipeline: &Pipeline, outcome: Outcome) -> Problem {
     let (reason, cause) = match outcome {
         Outcome::NotOurs => (Reason::Deleted, "the pipeline held nothing in the database".into()),
         Outcome::Removed => {
-            (Reason::Deleted, format!("the slot {slot} is gone, and the table stays"))
+            let table = if pipeline.table.is_some() { ", and the table stays" } else { "" };
+            (Reason::Deleted, format!("the slot {slot} is gone{table}"))
         }
         Outcome::Retained { slot_left: false } => (Reason::Deleted, "there was no slot".into()),
         Outcome::Retained { slot_left: true } => {

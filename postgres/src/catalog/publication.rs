@@ -47,9 +47,8 @@ pub(super) fn statement(version: u32) -> String {
 
 impl Publication {
     pub async fn read(session: &Session, pipeline: &Pipeline) -> Result<Option<Self>> {
-        let Pipeline { table, publication, .. } = pipeline;
-        let names = [table.schema.as_str(), table.name.as_str(), publication.as_str()];
-        session.optional(&statement(session.version()), &[&names[0], &names[1], &names[2]]).await
+        let ([schema, table], name) = (pipeline.table_names(), pipeline.publication.as_str());
+        session.optional(&statement(session.version()), &[&schema, &table, &name]).await
     }
 
     pub fn has_inserts(&self) -> bool {

@@ -127,9 +127,13 @@ impl Sample {
             unlogged = table::unlogged(),
             publication = publication::statement(session.version()),
         );
-        let Pipeline { table, publication, .. } = pipeline;
-        let names = [table.schema.as_str(), table.name.as_str(), publication.as_str()];
-        let mut sample: Self = session.row(&statement, &[&names[0], &names[1], &names[2]]).await?;
+        let ([schema, table], name) = (pipeline.table_names(), pipeline.publication.as_str());
+        let mut sample: Self = session.row(&statement, &[&schema, &table, &name]).await?;
+        if pipeline.table.is_none() {
+            // Messages pass whatever the publication says. It only has to exist.
+            sample.fingerprint.tables.clear();
+            sample.fingerprint.publication.iter_mut().for_each(|(_, version)| *version = 0);
+        }
         // Read second, so that it knows of every partition that we had dropped by the first read.
         if let Some(table) = sample.fingerprint.table() {
             sample.fingerprint.removals = Removals::read(session, pipeline, table).await?;
@@ -137,8 +141,11 @@ impl Sample {
         Ok(sample)
     }
 
-    /// Whether the table exists and each insert into it reaches the stream.
+    /// Whether the publication exists, and each insert into the table, if one is named, reaches the stream.
     pub fn is_published(&self) -> bool {
+        if self.fingerprint.tables.is_empty() {
+            return self.publication.is_some();
+        }
         self.fingerprint.table().is_some()
             && !self.fingerprint.is_unlogged()
             && self.publication.as_ref().is_some_and(|found| found.carries(self.partitioned))

@@ -48,7 +48,7 @@ impl Server {
                 current_setting('synchronous_standby_names') AS synchronous_standby_names"
         );
         session
-            .row(&statement, &[&pipeline.state_schema.as_str(), &pipeline.table.schema.as_str()])
+            .row(&statement, &[&pipeline.state_schema.as_str(), &pipeline.table_names()[0]])
             .await
     }
 

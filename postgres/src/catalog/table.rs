@@ -66,7 +66,9 @@ pub(super) fn unlogged() -> String {
 }
 
 impl Table {
-    pub async fn read(session: &Session, name: &TableName) -> Result<Option<Self>> {
+    /// `None` if the pipeline names no table, or it does not exist.
+    pub async fn read(session: &Session, pipeline: &Pipeline) -> Result<Option<Self>> {
+        let Some(name) = &pipeline.table else { return Ok(None) };
         let statement = format!(
             "SELECT (SELECT nspname FROM pg_namespace WHERE oid = relnamespace) || '.' || relname AS path,
                 relkind = 'p' AS partitioned,
@@ -97,9 +99,12 @@ impl Table {
         Problem::new(Reason::TableMissing, format!("there is no table {name}"))
     }
 
-    /// Like [`Table::read`], for those who cannot go on without it.
-    pub async fn require(session: &Session, name: &TableName) -> Result<Self> {
-        Ok(Self::read(session, name).await?.ok_or_else(|| Self::missing(name))?)
+    /// Like [`Table::read`], for those who cannot go on without a table that the pipeline names.
+    pub async fn require(session: &Session, pipeline: &Pipeline) -> Result<Option<Self>> {
+        match (&pipeline.table, Self::read(session, pipeline).await?) {
+            (Some(name), None) => Err(Self::missing(name).into()),
+            (_, found) => Ok(found),
+        }
     }
 
     pub(crate) async fn is_empty(session: &Session, name: &TableName) -> Result<bool> {

@@ -2,7 +2,6 @@
 
 use outbox_crds::{
     Pipeline, Problem, Reason,
-    spec::OnGap,
     status::{Kind, Truth, Verdict},
 };
 use serde::Deserialize;
@@ -69,15 +68,15 @@ fn judge(pipeline: &Pipeline, seen: &Observation, connected: usize, copies: &[Co
     }
 
     let lacking = copies.iter().find_map(Copy::lack);
-    let halts = if pipeline.on_gap() == OnGap::Halt {
-        Some("delivery.onGap is Halt")
-    } else {
-        progress
-            .is_some_and(|p| p.started && p.snapshot.is_none())
-            .then_some("there is no checkpoint yet")
-    };
+    let halts = pipeline.halts_at_gaps().or(progress
+        .is_some_and(|p| p.started && p.snapshot.is_none())
+        .then_some("there is no checkpoint yet"));
     if let (Some(lack), Some(halts)) = (&lacking, halts) {
-        return Problem::new(Reason::EventsCouldBeLost, format!("{lack}, and {halts}"));
+        let problem = Problem::new(Reason::EventsCouldBeLost, format!("{lack}, and {halts}"));
+        return match pipeline.message_prefix() {
+            Some(_) => problem.with_remedy("Synchronize the slot to the standbys."),
+            None => problem,
+        };
     }
     let held_by_server = seen.slot.as_ref().is_some_and(|slot| slot.failover)
         && seen.server.synchronized_standby_slots.as_ref().is_some_and(|slots| !slots.is_empty());

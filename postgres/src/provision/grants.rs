@@ -28,15 +28,15 @@ impl Lack {
     /// Empty unless `session` is the owner's.
     pub async fn all(session: &Session, pipeline: &Pipeline) -> Result<Vec<Self>> {
         let Some(role) = session.acts_for() else { return Ok(Vec::new()) };
-        let (state, table) = (pipeline.state_schema.as_str(), &pipeline.table);
+        let (state, [schema, table]) = (pipeline.state_schema.as_str(), pipeline.table_names());
         let needs = json!([
             ["State", state, null, "USAGE"],
             ["State", state, "pipelines", "SELECT, UPDATE"],
             ["State", state, "tasks", "SELECT, INSERT, UPDATE"],
             ["State", state, "dead_letters", "SELECT, INSERT, UPDATE, DELETE"],
             ["State", state, "removals", "SELECT"],
-            ["Outbox", table.schema.as_str(), null, "USAGE"],
-            ["Outbox", table.schema.as_str(), table.name.as_str(), "SELECT"],
+            ["Outbox", schema, null, "USAGE"],
+            ["Outbox", schema, table, "SELECT"],
         ]);
         // Given a list, has_table_privilege is content with any one of it.
         let statement = "SELECT need ->> 0 AS scope, need ->> 3 AS privileges, quote_ident($2::text) AS role,

@@ -44,10 +44,13 @@ impl Observation {
             Presence::Usable => Row::read(session, pipeline).await?,
             _ => None,
         };
-        let table = Table::read(session, &pipeline.table).await?;
-        let table_has_rows = row.is_none()
-            && table.as_ref().is_some_and(|table| table.readable && table.logged)
-            && !Table::is_empty(session, &pipeline.table).await?;
+        let table = Table::read(session, pipeline).await?;
+        let table_has_rows = match (&pipeline.table, &table, &row) {
+            (Some(name), Some(Table { readable: true, logged: true, .. }), None) => {
+                !Table::is_empty(session, name).await?
+            }
+            _ => false,
+        };
         let server = Server::read(session, pipeline).await?;
         let lacks = grants::Lack::all(session, pipeline).await?;
         Ok(Self { server, state, row, table, table_has_rows, publication, slot, lacks })

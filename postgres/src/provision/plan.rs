@@ -1,6 +1,6 @@
 //! From what is there to what must be done, and what stands in the way. No I/O.
 
-use outbox_crds::{Identifier, Pipeline, Problem, Reason, spec::RecordSpec};
+use outbox_crds::{Identifier, Layout, Pipeline, Problem, Reason, TableName, spec::RecordSpec};
 
 use super::{
     Observation,
@@ -39,13 +39,19 @@ impl Plan {
         planner.note(server);
         let claim = planner.row();
         let claimed = planner.note(claim).is_some();
-        let table = planner.table();
-        if let Some(table) = planner.note(table) {
-            for outcome in
-                [planner.columns(&table), planner.publication(&table), planner.first_slot()]
-            {
-                planner.note(outcome);
-            }
+        let outcomes = match &pipeline.table {
+            None => vec![planner.members(), planner.empty_publication()],
+            Some(name) => match planner.table(name) {
+                Ok(table) => vec![
+                    planner.columns(&table),
+                    planner.publication(name, &table),
+                    planner.first_slot(),
+                ],
+                Err(problem) => vec![Err(problem)],
+            },
+        };
+        for outcome in outcomes {
+            planner.note(outcome);
         }
         if !claimed {
             planner.plan.steps.clear();
@@ -101,23 +107,24 @@ impl Planner<'_> {
         }
         if unclaimed {
             // The row remembers whether the table was empty, which takes a look at it.
-            self.seen.table.as_ref().map_or(Ok(()), |table| self.usable(table))?;
+            if let (Some(name), Some(table)) = (&self.pipeline.table, &self.seen.table) {
+                self.usable(name, table)?;
+            }
             self.plan.steps.push(Step::Claim { found_empty: !self.seen.table_has_rows });
         }
         Ok(())
     }
 
-    fn table(&mut self) -> Outcome<Table> {
-        let name = &self.pipeline.table;
+    fn table(&mut self, name: &TableName) -> Outcome<Table> {
         if let Some(table) = &self.seen.table {
-            self.usable(table)?;
+            self.usable(name, table)?;
             return self.grant(Scope::Outbox).map(|()| table.clone());
         }
         if !self.pipeline.spec.outbox.create {
             return Err(Table::missing(name));
         }
         let schema = self.schema(&name.schema, self.seen.server.table_schema)?;
-        let ddl = table::ddl(self.pipeline, self.seen.server.now);
+        let ddl = table::ddl(self.pipeline, name, self.seen.server.now);
         let grants = grants::sql(&self.seen.lacks, Scope::Outbox, true)?;
         self.plan.steps.push(Step::CreateTable(schema + &ddl + &grants));
         Ok(table::foreseen())
@@ -129,8 +136,8 @@ impl Planner<'_> {
         Ok(())
     }
 
-    fn usable(&self, table: &Table) -> Outcome {
-        let (name, role) = (&self.pipeline.table, &self.seen.server.role);
+    fn usable(&self, name: &TableName, table: &Table) -> Outcome {
+        let role = &self.seen.server.role;
         if !table.logged {
             let cause = format!("{name} is no table, or it or one of its partitions is unlogged");
             return Err(Problem::new(Reason::TableUnsupported, cause));
@@ -155,8 +162,31 @@ impl Planner<'_> {
         Ok(())
     }
 
-    fn publication(&mut self, table: &Table) -> Outcome {
-        let (name, outbox) = (&self.pipeline.publication, &self.pipeline.table);
+    /// Any message may have any member, so all defaults are in force.
+    fn members(&mut self) -> Outcome {
+        let record = &self.pipeline.spec.record;
+        self.plan.layout = Some(match record.mapping()? {
+            Some(_) => record.clone(),
+            None => Layout::resolve(record, |_| true)?.to_spec(),
+        });
+        Ok(())
+    }
+
+    /// pgoutput wants a publication even for messages, which belong to none.
+    fn empty_publication(&mut self) -> Outcome {
+        if self.seen.publication.is_none() {
+            self.may_create("a publication")?;
+            let sql = format!(
+                "CREATE PUBLICATION {} WITH (publish = 'insert');",
+                self.pipeline.publication
+            );
+            self.plan.steps.push(Step::CreatePublication(sql));
+        }
+        Ok(())
+    }
+
+    fn publication(&mut self, outbox: &TableName, table: &Table) -> Outcome {
+        let name = &self.pipeline.publication;
         let Some(found) = &self.seen.publication else {
             // With inserts alone, the application's deletes need no replica identity.
             let sql = format!(
@@ -172,7 +202,7 @@ impl Planner<'_> {
             self.plan.steps.push(Step::CreatePublication(sql));
             return Ok(());
         };
-        let sql = self.repairs(found, table)?;
+        let sql = self.repairs(found, outbox, table)?;
         if !sql.is_empty() {
             let relists = !found.has_table || found.filtered;
             if !found.owned || (relists && !table.owned) {
@@ -184,8 +214,8 @@ impl Planner<'_> {
     }
 
     /// Only ever widens, so that whoever else reads the publication misses nothing.
-    fn repairs(&self, found: &Publication, table: &Table) -> Outcome<String> {
-        let (name, outbox) = (&self.pipeline.publication, &self.pipeline.table);
+    fn repairs(&self, found: &Publication, outbox: &TableName, table: &Table) -> Outcome<String> {
+        let name = &self.pipeline.publication;
         let ours = self.seen.row.as_ref().is_some_and(|row| row.made(self.pipeline));
         if found.filtered && !ours {
             let cause =

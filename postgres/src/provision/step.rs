@@ -33,11 +33,11 @@ impl Step {
     }
 
     pub fn describe(&self, pipeline: &Pipeline) -> String {
-        let Pipeline { state_schema, slot, table, publication, .. } = pipeline;
+        let Pipeline { state_schema, slot, publication, .. } = pipeline;
         match self {
             Self::CreateState(_) => format!("create the state tables in {state_schema}"),
             Self::Claim { .. } => format!("claim the row {slot}"),
-            Self::CreateTable(_) => format!("create the table {table}"),
+            Self::CreateTable(_) => format!("create the table {}", pipeline.outbox()),
             Self::Grant(_) => "grant the relay's role what it lacks".into(),
             Self::CreatePublication(_) => format!("create the publication {publication}"),
             Self::RepairPublication(_) => format!("repair the publication {publication}"),

@@ -1,7 +1,7 @@
 //! The table that `outbox.create` makes.
 
 use jiff::Timestamp;
-use outbox_crds::Pipeline;
+use outbox_crds::{Pipeline, TableName};
 
 use crate::{
     catalog::{Column, Table},
@@ -24,8 +24,7 @@ const COLUMNS: [(&str, &str, &str); 10] = [
 const FIRST_PARTITIONS: usize = 8;
 
 /// The table with a default partition, so that no insert fails for want of one, and its first partitions.
-pub(super) fn ddl(pipeline: &Pipeline, now: Timestamp) -> String {
-    let table = &pipeline.table;
+pub(super) fn ddl(pipeline: &Pipeline, table: &TableName, now: Timestamp) -> String {
     let columns = COLUMNS.map(|(name, kind, rest)| format!("    {name} {kind}{rest},\n")).concat();
     let partition = |suffix: &str, bounds: &str| {
         let name = table.name.with_suffix(suffix);

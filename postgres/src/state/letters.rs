@@ -79,7 +79,7 @@ impl Letter {
     /// Gives false if the event is past the size limit and has no row to refer to. An event that comes
     /// again after a restart is parked once.
     pub async fn park(self, session: &Session, pipeline: &Pipeline) -> Result<bool> {
-        let table = Some(&pipeline.table);
+        let table = pipeline.table.as_ref();
         let (table, columns, message, reference) = match (self.body, table) {
             (Body::Message(content), _) => (None, None, Some(content), None),
             (Body::Row(values), table) => (table, Some(Json(values)), None, None),

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use outbox_crds::{
     Owner, Pipeline, Problem, Reason,
-    spec::OnGap,
     status::{Activity, Fork, GapStatus},
 };
 use serde::{Deserialize, Serialize};
@@ -34,7 +33,9 @@ pub struct Progress {
 impl Progress {
     /// Why reading the table again might not find all that a lost slot held, given the table as it is `now`.
     pub fn doubt(&self, pipeline: &Pipeline, now: &Fingerprint) -> Option<&'static str> {
-        if self.delivered.is_none() {
+        if pipeline.message_prefix().is_some() {
+            pipeline.halts_at_gaps()
+        } else if self.delivered.is_none() {
             Some("the database was restored from a dump, so the checkpoint means nothing in it")
         } else if self.snapshot.is_none() {
             Some("the slot's backlog had not been sent yet, so there is no checkpoint")
@@ -43,7 +44,7 @@ impl Progress {
         } else if self.snapshot.as_ref().is_some_and(|since| now.removals.went_past(since)) {
             Some("retention has removed rows that were written after the checkpoint")
         } else {
-            (pipeline.on_gap() == OnGap::Halt).then_some("delivery.onGap is Halt")
+            pipeline.halts_at_gaps()
         }
     }
 }
@@ -212,13 +213,14 @@ impl Row {
     /// Which rows precede the first slot.
     pub fn existing_rows(&self, pipeline: &Pipeline) -> std::result::Result<Rows, Problem> {
         use outbox_crds::spec::ExistingRows::{Publish, Skip};
+        let Some(table) = &pipeline.table else { return Ok(Rows::None) };
         match pipeline.spec.outbox.existing_rows {
             Some(Skip) => Ok(Rows::None),
             Some(Publish) => Ok(Rows::All),
             None if self.found_empty => Ok(Rows::All),
             None => Err(Problem::new(
                 Reason::ExistingRows,
-                format!("{} already held rows when the pipeline first saw it", pipeline.table),
+                format!("{table} already held rows when the pipeline first saw it"),
             )),
         }
     }

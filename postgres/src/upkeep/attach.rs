@@ -53,7 +53,7 @@ impl Pass<'_> {
     pub(super) async fn attach(&mut self, missing: &[Range]) {
         self.notes.attach_trouble = None;
         for range in super::for_a_while(missing) {
-            let name = name(&self.pipeline.table, *range);
+            let name = name(&self.sight.policy.table, *range);
             match self.attach_one(*range).await {
                 Ok(true) => self.did(format!("create the partition {name}")),
                 Ok(false) => {}
@@ -71,7 +71,7 @@ impl Pass<'_> {
 
     /// Leaves a range to the strays in it. To move them would publish them twice, or have a recovery do so.
     async fn attach_one(&self, range: Range) -> Result<bool> {
-        let Self { session, sight, pipeline, .. } = self;
+        let Self { session, sight, .. } = self;
         let work = async {
             let (column, from, to) =
                 (&sight.policy.time_column, literal(range.from), literal(range.to));
@@ -80,7 +80,7 @@ impl Pass<'_> {
             }
             let soon = format!("now() + interval '{} s'", IMMINENT.as_secs());
             let postdated = self.has_stray(format!("{column} > {soon}")).await?;
-            session.batch(&sql(&pipeline.table, sight, range, postdated)).await.map(|()| true)
+            session.batch(&sql(&sight.policy.table, sight, range, postdated)).await.map(|()| true)
         };
         session.transaction(work).await
     }
@@ -103,7 +103,7 @@ impl Pass<'_> {
         };
         match self.sight.default() {
             Some(default) if error.is(&SqlState::QUERY_CANCELED) && self.sight.strays => {
-                let (table, old) = (&self.pipeline.table, &default.relation);
+                let (table, old) = (&self.sight.policy.table, &default.relation);
                 let new = table.name.with_suffix(&format!("_default_{}", old.oid));
                 let new = TableName { schema: table.schema.clone(), name: new };
                 let identity = self

@@ -74,7 +74,8 @@ impl Sight {
         let Some(table) = seen.table.as_ref().filter(|table| asked && table.logged) else {
             return Ok(None);
         };
-        let Some(shape) = Shape::read(session, &pipeline.table).await? else { return Ok(None) };
+        let Some(name) = &pipeline.table else { return Ok(None) };
+        let Some(shape) = Shape::read(session, name).await? else { return Ok(None) };
         let now = seen.server.now;
         let Some(policy) = Policy::new(pipeline, table, shape.key.as_deref(), now)? else {
             return Ok(None);
@@ -131,8 +132,7 @@ pub(crate) async fn maintain(
     let mut done = Vec::new();
     let sight = async {
         let sight = Sight::read(session, pipeline, seen).await?;
-        let is_due =
-            |sight: &&Sight| is_claimed(pipeline, seen) && !Plan::new(pipeline, sight).is_idle();
+        let is_due = |sight: &&Sight| is_claimed(pipeline, seen) && !Plan::new(sight).is_idle();
         let Some(table) = sight.as_ref().filter(is_due).map(|sight| sight.shape.oid) else {
             return Ok(sight);
         };
@@ -174,7 +174,7 @@ async fn work(
     done: &mut Vec<String>,
 ) -> Result<()> {
     let Some(sight) = &Sight::read(session, pipeline, seen).await? else { return Ok(()) };
-    let plan = Plan::new(pipeline, sight);
+    let plan = Plan::new(sight);
     let mut pass = Pass { session, pipeline, sight, notes: sight.notes.clone(), done };
     pass.attach(&plan.missing).await;
     match &plan.sweep {
@@ -202,9 +202,10 @@ fn conclude(pipeline: &Pipeline, seen: &Observation, sight: Result<Option<Sight>
             return Outcome { verdict, ..Outcome::default() };
         }
     };
-    let plan = Plan::new(pipeline, &sight);
-    let attach =
-        |range: &Range| format!("BEGIN;\n{}", attach::sql(&pipeline.table, &sight, *range, false));
+    let plan = Plan::new(&sight);
+    let attach = |range: &Range| {
+        format!("BEGIN;\n{}", attach::sql(&sight.policy.table, &sight, *range, false))
+    };
     let drops = plan.drops.iter().map(|partition| {
         format!("-- Once every row in it is delivered:\nDROP TABLE {};", partition.name)
     });

@@ -1,7 +1,7 @@
 //! From the table as it is to what is due. No I/O.
 
 use jiff::{SignedDuration, Timestamp};
-use outbox_crds::{Identifier, Pipeline, Problem, Reason, spec::Interval};
+use outbox_crds::{Identifier, Pipeline, Problem, Reason, TableName, spec::Interval};
 
 use super::{
     Sight,
@@ -18,6 +18,7 @@ const SWEEPS: u32 = 10;
 /// What the spec asks for, as far as the table allows it.
 #[derive(Clone, Debug)]
 pub(super) struct Policy {
+    pub table: TableName,
     pub time_column: Identifier,
     pub calendar: Option<Calendar>,
     pub retention: Option<std::time::Duration>,
@@ -33,7 +34,9 @@ impl Policy {
         key: Option<&str>,
         now: Timestamp,
     ) -> Result<Option<Self>, Problem> {
-        let (outbox, name) = (&pipeline.spec.outbox, &pipeline.table);
+        let (outbox, Some(name)) = (&pipeline.spec.outbox, &pipeline.table) else {
+            return Ok(None);
+        };
         let unsupported = |cause: String| Problem::new(Reason::ShapeUnsupported, cause);
         let column = outbox.time_column.as_deref().unwrap_or("created_at");
         let kind = table.column(column).map(|column| column.base_type.as_str());
@@ -65,6 +68,7 @@ impl Policy {
             calendar => Ok(calendar),
         });
         Ok(Some(Self {
+            table: name.clone(),
             time_column,
             calendar: calendar.clone().and_then(Result::ok),
             retention: outbox.retention.map(|retention| retention.get()),
@@ -88,7 +92,7 @@ pub(super) struct Plan {
 }
 
 impl Plan {
-    pub fn new(pipeline: &Pipeline, sight: &Sight) -> Self {
+    pub fn new(sight: &Sight) -> Self {
         let Sight { policy, notes, now, .. } = sight;
         let missing = policy.calendar.map(|calendar| calendar.missing(&sight.ranges()));
         let mut plan = Self { missing: missing.unwrap_or_default(), ..Self::default() };
@@ -99,7 +103,7 @@ impl Plan {
         for Partition { relation, range, plain } in &sight.partitions {
             let Some(range) = range.filter(|range| range.to <= plan.cutoff) else { continue };
             // A shorter one of our own fills what a partition of another shape left of a period.
-            let ours = relation.name.name == pipeline.table.name.with_suffix(&range.suffix());
+            let ours = relation.name.name == policy.table.name.with_suffix(&range.suffix());
             let fits = *plain && (range.is_day_or_hour() || ours);
             if fits { &mut plan.drops } else { &mut plan.left_alone }.push(relation.clone());
         }
@@ -107,7 +111,7 @@ impl Plan {
         let unpartitioned = match sight.default() {
             Some(default) => (default.plain && sight.strays).then(|| default.relation.clone()),
             None if sight.shape.key.is_some() => None,
-            None => Some(Relation { oid: sight.shape.oid, name: pipeline.table.clone() }),
+            None => Some(Relation { oid: sight.shape.oid, name: policy.table.clone() }),
         };
         let resumed = notes.cursor.and_then(|Cursor { relation, block }| {
             let found = unpartitioned.iter().chain(&plan.drops).find(|it| it.oid == relation)?;

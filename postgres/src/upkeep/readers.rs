@@ -29,7 +29,8 @@ pub(super) struct Reader {
 
 impl Readers {
     pub async fn read(session: &Session, pipeline: &Pipeline) -> Result<Self> {
-        let Pipeline { state_schema, table, slot, .. } = pipeline;
+        let Pipeline { state_schema, slot, .. } = pipeline;
+        let [schema, table] = pipeline.table_names();
         let by_schema = match session.version() {
             ..15 => "",
             _ => {
@@ -61,9 +62,7 @@ impl Readers {
                     WHERE reference IS NOT NULL AND c.oid IN (TABLE family)) AS referred",
             partitions = partitions(),
         );
-        session
-            .row(&statement, &[&table.schema.as_str(), &table.name.as_str(), &slot.as_str()])
-            .await
+        session.row(&statement, &[&schema, &table, &slot.as_str()]).await
     }
 
     /// Reads them inside a transaction, and keeps any pipeline from joining them until that ends.

@@ -63,7 +63,7 @@ fn names(relations: &[Relation]) -> Vec<&str> {
 fn new_partitions_fill_exactly_what_others_leave() {
     let pipeline = outbox(json!({"partitions": {"ahead": "3d"}}));
     let sight = sight(&pipeline, &[("a", "10T05", "11T05"), ("b", "12T07", "12T09")]);
-    let missing = Plan::new(&pipeline, &sight).missing;
+    let missing = Plan::new(&sight).missing;
     let suffixes: Vec<String> = missing.iter().map(|range| range.suffix()).collect();
     assert_eq!(suffixes, ["_20300311_050000", "_20300312_000000", "_20300312_090000", "_20300313"]);
     assert_eq!(
@@ -75,7 +75,7 @@ fn new_partitions_fill_exactly_what_others_leave() {
 #[test]
 fn the_next_period_is_always_made() {
     let pipeline = outbox(json!({"partitions": {"interval": "Hour", "ahead": "0s"}}));
-    let missing = Plan::new(&pipeline, &sight(&pipeline, &[("a", "10T12", "10T13")])).missing;
+    let missing = Plan::new(&sight(&pipeline, &[("a", "10T12", "10T13")])).missing;
     assert_eq!(Vec::from_iter(missing.iter().map(|range| range.suffix())), ["_20300310_13"]);
 }
 
@@ -90,12 +90,12 @@ fn only_wholly_expired_partitions_of_our_shape_are_dropped() {
         ("hour", "09T11", "09T12"),
         ("partly", "09T12", "09T13"),
     ];
-    let plan = Plan::new(&pipeline, &sight(&pipeline, &partitions));
+    let plan = Plan::new(&sight(&pipeline, &partitions));
     assert_eq!(names(&plan.drops), ["outbox_20300306_050000", "day", "hour"]);
     assert_eq!(names(&plan.left_alone), ["week", "local_day"]);
 
     let forever = outbox(json!({"retention": "999999d"}));
-    assert!(Plan::new(&forever, &sight(&forever, &partitions)).is_idle());
+    assert!(Plan::new(&sight(&forever, &partitions)).is_idle());
 }
 
 #[test]
@@ -114,9 +114,7 @@ fn a_sweep_rests_until_it_is_due_or_what_it_left_is_delivered() {
     let start = |swept: &str, awaited, cursor| {
         let swept = format!("2030-03-10T{swept}:00Z").parse().ok();
         let notes = Notes { swept, awaited, cursor, ..Notes::default() };
-        Plan::new(&pipeline, &Sight { notes, ..sight(&pipeline, &[]) })
-            .sweep
-            .map(|(_, block)| block)
+        Plan::new(&Sight { notes, ..sight(&pipeline, &[]) }).sweep.map(|(_, block)| block)
     };
     assert_eq!(start("11:31", None, None), None);
     assert_eq!(start("11:30", None, None), Some(0));
@@ -154,7 +152,7 @@ fn the_verdict_stays_the_same_while_only_time_passes() {
         sight.now = format!("2030-03-{now}Z").parse().unwrap();
         sight.policy.calendar =
             pipeline.spec.outbox.partitions.map(|spec| Calendar::new(spec, sight.now));
-        verdict::judge(&sight, &Plan::new(&pipeline, &sight)).unwrap()
+        verdict::judge(&sight, &Plan::new(&sight)).unwrap()
     };
     let ready = verdict("10T00:00:00");
     assert_eq!(

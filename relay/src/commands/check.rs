@@ -92,9 +92,12 @@ impl Findings {
         }
         match (course, progress.gap) {
             (Ok(Course::Halt(why)), Some(gap)) if row.progress.gap.is_none() => {
-                Err(course::halted(&gap, why, task_command).with_remedy(Reason::GapHalted.remedy()))
+                Err(course::halted(pipeline, &gap, why, task_command)
+                    .with_remedy(Reason::GapHalted.remedy()))
             }
-            (Ok(Course::Halt(why)), Some(gap)) => Err(course::halted(&gap, why, task_command)),
+            (Ok(Course::Halt(why)), Some(gap)) => {
+                Err(course::halted(pipeline, &gap, why, task_command))
+            }
             (_, gap) => {
                 self.notes.extend(
                     gap.map(|gap| format!("The table would be read again, because {}.", gap.cause)),

@@ -80,7 +80,12 @@ impl Facts {
             ));
         }
         if !self.sample.is_published() {
-            let cause = format!("no publication {publication} carries the inserts into {table}");
+            let cause = match table {
+                Some(table) => {
+                    format!("no publication {publication} carries the inserts into {table}")
+                }
+                None => format!("there is no publication {publication}"),
+            };
             return Err(Problem::new(Reason::NotProvisioned, cause));
         }
         Ok(())
@@ -108,13 +113,15 @@ impl Facts {
 }
 
 /// Where to stream the old slot from after a recovery, if it is to be kept. A task is run where the table
-/// may lack rows, and those may still be in the slot.
-pub fn kept_slot(progress: &Progress, facts: &Facts) -> Option<Lsn> {
-    let recovery = progress.recovery.as_ref()?;
+/// may lack rows, and those may still be in the slot. And the slot of a first try at the existing rows is
+/// the only place for the messages since.
+pub fn kept_slot(pipeline: &Pipeline, progress: &Progress, facts: &Facts) -> Option<Lsn> {
+    let recovery = progress.recovery.as_ref().filter(|recovery| recovery.rows != Rows::None)?;
+    if !progress.started && pipeline.message_prefix().is_some() {
+        return facts.salvage(progress);
+    }
     let readable = facts.sample.fingerprint.has_publication_of(progress.fingerprint.as_ref()?);
-    facts
-        .salvage(progress)
-        .filter(|_| recovery.task.is_some() && recovery.rows != Rows::None && readable)
+    facts.salvage(progress).filter(|_| recovery.task.is_some() && readable)
 }
 
 /// Why the slot may lack events that Kafka lacks too.
@@ -134,12 +141,15 @@ pub fn gap(progress: &Progress, facts: &Facts) -> Option<String> {
 }
 
 /// `command` is how to run a task for this pipeline, up to its action.
-pub fn halted(gap: &GapStatus, why: &str, command: &str) -> Problem {
+pub fn halted(pipeline: &Pipeline, gap: &GapStatus, why: &str, command: &str) -> Problem {
     let GapStatus { id, cause } = gap;
+    let recover = match pipeline.table {
+        Some(_) => format!("To send what the table holds, run: {command} recover --gap {id}. "),
+        None => String::new(),
+    };
     Problem::new(Reason::GapHalted, format!("events may be missing because {cause}, and {why}"))
         .with_remedy(format!(
-            "To send what the table holds, run: {command} recover --gap {id}. \
-             To go on with only what the slot holds, run: {command} accept-gap --gap {id}."
+            "{recover}To go on with only what the slot holds, run: {command} accept-gap --gap {id}."
         ))
 }
 

@@ -1,4 +1,4 @@
-//! Follows one replication connection's transactions, and offers the outbox's inserts for dispatch.
+//! Follows one replication connection's transactions, and offers the outbox's inserts and messages for dispatch.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -13,7 +13,7 @@ use outbox_postgres::{
 };
 
 use super::{
-    Column, Dispatcher, Event, Offer, Origin, Position, Quorum, Shape, Sink,
+    Column, Dispatcher, Event, MessageMapper, Offer, Origin, Position, Quorum, Shape, Sink,
     pgoutput::{self, Encoding, Message},
 };
 
@@ -46,7 +46,7 @@ struct Transaction {
 pub struct Decoder {
     record: RecordSpec,
     /// The backlog of a table that has since been replaced still comes under this name.
-    table: TableName,
+    table: Option<TableName>,
     /// The OIDs of the table and its partitions. An adopted publication may carry other tables.
     relations: HashSet<u32>,
     shapes: HashMap<u32, Result<Shape, Problem>>,
@@ -54,6 +54,11 @@ pub struct Decoder {
     described: Option<(u32, Vec<Column>)>,
     /// The names of the types that are not built in.
     types: HashMap<u32, String>,
+    /// That of the logical messages that are events.
+    pub prefix: Option<Vec<u8>>,
+    messages: MessageMapper,
+    /// A message with the prefix was not transactional, and the log has said so.
+    warned: bool,
     transaction: Option<Transaction>,
     /// Kafka has everything up to this, if its transaction proves to be in this stream.
     pub skipping_to: Option<Bookmark>,
@@ -70,10 +75,13 @@ pub struct Decoder {
 impl Decoder {
     pub fn new(
         record: RecordSpec,
-        table: TableName,
+        table: Option<TableName>,
         relations: impl IntoIterator<Item = u32>,
     ) -> Self {
         Self {
+            prefix: None,
+            messages: MessageMapper::new(&record),
+            warned: false,
             record,
             table,
             relations: relations.into_iter().collect(),
@@ -142,7 +150,8 @@ impl Decoder {
             }
             Message::Type { oid, name } => drop(self.types.insert(oid, name.into())),
             Message::Relation { oid, name, columns } => {
-                let is_named = name == (self.table.schema.as_str(), self.table.name.as_str());
+                let is_named = (self.table.as_ref())
+                    .is_some_and(|table| name == (table.schema.as_str(), table.name.as_str()));
                 if !is_named && !self.relations.contains(&oid) {
                     self.shapes.remove(&oid);
                     return Ok(Fed::Taken);
@@ -168,6 +177,22 @@ impl Decoder {
                     shape.offer(event, (dispatcher, sink), now)
                 };
                 return self.take((tuple, oversize), quorum, dispatcher, now, offer);
+            }
+            Message::Logical { transactional, prefix, content }
+                if self.prefix.as_deref() == Some(prefix) =>
+            {
+                if transactional {
+                    let offer =
+                        |decoder: &mut Self, event: Event<'_>, dispatcher: &mut Dispatcher| {
+                            event.offer_message(&mut decoder.messages, (dispatcher, sink), now)
+                        };
+                    return self.take((content, oversize), quorum, dispatcher, now, offer);
+                }
+                if !std::mem::replace(&mut self.warned, true) {
+                    tracing::warn!(
+                        "messages that are not transactional are ignored; pass true to pg_logical_emit_message"
+                    );
+                }
             }
             _ => {}
         }

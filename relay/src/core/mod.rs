@@ -19,7 +19,7 @@ pub use decoder::{Decoder, Fed};
 pub use dispatcher::{Dispatcher, Offer, Refusal, Sink};
 pub use history::History;
 pub use ledger::Position;
-pub use mapper::{Column, Origin};
+pub use mapper::{Column, MessageMapper, Origin};
 pub use quorum::Quorum;
 pub use record::Record;
 pub use shape::{Event, Shape};

@@ -40,6 +40,13 @@ pub enum Message<'a> {
         relation: u32,
         tuple: &'a [u8],
     },
+    /// From `pg_logical_emit_message`.
+    Logical {
+        transactional: bool,
+        prefix: &'a [u8],
+        /// Only its start, or nothing, if the frame was cut for its size.
+        content: &'a [u8],
+    },
     /// Updates, deletes and the like, which an adopted publication may carry.
     Other,
 }
@@ -83,6 +90,17 @@ fn read(mut data: &[u8]) -> Option<Message<'_>> {
         b'I' => {
             let relation = data.try_get_u32().ok()?;
             Message::Insert { relation, tuple: data.strip_prefix(b"N")? }
+        }
+        b'M' => {
+            let (flags, _position) = (data.try_get_u8().ok()?, lsn(data)?);
+            // Anyone may emit a prefix that is no UTF-8, or so long that the frame is cut within it.
+            let mut parts = data.splitn(2, |byte| *byte == 0);
+            let (prefix, rest) = (parts.next()?, parts.next().unwrap_or_default());
+            Message::Logical {
+                transactional: flags & 1 != 0,
+                prefix,
+                content: rest.get(4..).unwrap_or_default(),
+            }
         }
         _ => Message::Other,
     })

@@ -1,17 +1,17 @@
-//! Rows with one list of columns, from the bytes that PostgreSQL sends to a record or a dead letter.
+//! Messages, and rows with one list of columns, from the bytes that PostgreSQL sends to a record or a dead letter.
 
 use std::{ops::Range, time::Instant};
 
-use outbox_crds::{Problem, spec::RecordSpec};
+use outbox_crds::{Problem, Reason, spec::RecordSpec};
 use outbox_postgres::{
-    Frame,
+    Frame, Lsn,
     catalog::Table,
     state::{Body, Letter, Values},
 };
 
 use super::{
     Dispatcher, Offer, Position, Sink,
-    mapper::{Column, Mapper, Origin, Row},
+    mapper::{Column, Mapper, MessageMapper, Origin, Row},
     pgoutput::{self, Encoding},
     record::name_event,
 };
@@ -39,6 +39,29 @@ impl Event<'_> {
         };
         let id = id.map(|id| String::from_utf8_lossy(&id).replace('\0', "\u{FFFD}"));
         Box::new(Letter { id, reason: format!("{name} {why}"), body })
+    }
+
+    /// Offers the content of a logical message. One past the size limit has no row to be parked by, and halts.
+    pub fn offer_message(
+        self,
+        mapper: &mut MessageMapper,
+        (dispatcher, sink): (&mut Dispatcher, &mut impl Sink),
+        now: Instant,
+    ) -> Result<Offer<Box<Letter>>, Problem> {
+        if let Some(why) = self.too_large() {
+            let cause = self.letter(None, &why, Body::Message(Vec::new())).reason;
+            let past = Lsn(self.position.commit.0.saturating_add(1));
+            return Err(Problem::new(Reason::BadEvent, cause).with_remedy(format!(
+                "A message this large cannot be parked. To give up the rest of its transaction, stop the relay, \
+                 move the slot to {past} with pg_replication_slot_advance, and accept the gap."
+            )));
+        }
+        let offer = match mapper.map(self.bytes, self.origin) {
+            Ok(record) => dispatcher.offer(self.position, &record, sink, now)?,
+            Err(why) => Offer::Bad(why),
+        };
+        Ok(offer
+            .map(|why| self.letter(mapper.id(self.bytes), &why, Body::Message(self.bytes.into()))))
     }
 
     /// Why it is a bad event, if it is past the size limit.

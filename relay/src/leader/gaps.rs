@@ -41,7 +41,12 @@ impl Term<'_> {
         let Some(task) =
             tasks.find(|task| task.action.gap() == Some(&gap.id) && Some(task.id) != spent)
         else {
-            self.post(Activity::stopped(course::halted(gap, why, &self.replica.task_command)));
+            self.post(Activity::stopped(course::halted(
+                self.pipeline,
+                gap,
+                why,
+                &self.replica.task_command,
+            )));
             tokio::time::sleep(Duration::from_secs(1)).await;
             return Ok(());
         };

@@ -19,7 +19,7 @@ use tokio::time::sleep;
 
 use super::Term;
 use crate::{
-    core::{Event, Offer, Origin, Position, Shape},
+    core::{Event, MessageMapper, Offer, Origin, Position, Shape},
     kafka::Outlet,
     replica::Backoff,
 };
@@ -86,11 +86,11 @@ impl Term<'_> {
             Task::tell(session, pipeline, task.id, Phase::Running, "").await?;
         }
         let mut outlet = Outlet::new(pipeline, &self.office.secrets)?;
-        let table = Table::read(session, &pipeline.table).await?;
+        let table = Table::read(session, pipeline).await?;
         let (mut seq, mut left, mut last_reason) = (0, 0, String::new());
         while let Some(parked) = Parked::next(session, pipeline, (task.id, ids), seq).await? {
             seq = parked.seq;
-            let outbox = Some(&pipeline.table).zip(table.as_ref());
+            let outbox = pipeline.table.as_ref().zip(table.as_ref());
             let refusal = match parked.open(session, outbox).await? {
                 Ok(body) => self.resend(&mut outlet, body, table.as_ref()).await?,
                 Err(why) => Some(why),
@@ -119,20 +119,27 @@ impl Term<'_> {
         body: Body,
         table: Option<&Table>,
     ) -> Result<Option<String>, Problem> {
-        let Body::Row(values) = body else { return Ok(Some("it is no row".into())) };
-        let (mut shape, bytes) = match Shape::of_values(&self.pipeline.spec.record, &values, table)
-        {
-            Ok(found) => found,
-            Err(problem) => return Ok(Some(problem.cause)),
+        let record = &self.pipeline.spec.record;
+        let (mut shape, bytes) = match body {
+            Body::Message(content) => (None, content),
+            Body::Row(values) => match Shape::of_values(record, &values, table) {
+                Ok((shape, bytes)) => (Some(shape), bytes),
+                Err(problem) => return Ok(Some(problem.cause)),
+            },
+            Body::Oversize(..) => return Ok(Some("it is past the size limit".into())),
         };
-        drop(values);
+        let mut messages = MessageMapper::new(record);
         let (origin, position) =
             (Origin::Table { resend: Some("retry") }, Position { commit: Lsn(0), index: 1 });
         let event = Event { bytes: &bytes, oversize: None, origin, position };
         outlet.prepare().await?;
         outlet.dispatcher.suspect(position);
         loop {
-            match shape.offer(event, outlet.parts(), Instant::now())? {
+            let offer = match &mut shape {
+                Some(shape) => shape.offer(event, outlet.parts(), Instant::now())?,
+                None => event.offer_message(&mut messages, outlet.parts(), Instant::now())?,
+            };
+            match offer {
                 Offer::Taken => return Ok(None),
                 Offer::Bad(letter) => return Ok(Some(letter.reason)),
                 Offer::Later | Offer::OnTrial => outlet.listen().await?,

@@ -62,13 +62,12 @@ impl Term<'_> {
         tools: &mut Tools,
     ) -> Result<(), Problem> {
         let (session, pipeline) = (self.session(), self.pipeline);
-        let table = Table::require(session, &pipeline.table).await?;
-        table.layout(pipeline)?;
-        let reread = Reread::new(
-            pipeline,
-            &table,
-            Server::read(session, pipeline).await?.tracks_commit_time,
-        )?;
+        let mut outbox = None;
+        if let Some(table) = Table::require(session, pipeline).await? {
+            table.layout(pipeline)?;
+            let tracks_commit_time = Server::read(session, pipeline).await?.tracks_commit_time;
+            outbox = Some((Reread::new(pipeline, &table, tracks_commit_time)?, table));
+        }
         if rows != Rows::None {
             // Waiting here holds no snapshot, and makes the wait with one short.
             self.await_quorum(&mut tools.quorum, catalog::flushed(session).await?).await?;
@@ -81,7 +80,7 @@ impl Term<'_> {
                 .rows = rows;
         })
         .await?;
-        let kept = course::kept_slot(&self.progress(), facts);
+        let kept = course::kept_slot(pipeline, &self.progress(), facts);
         // Beside a slot that is kept, the new one is only there to give its snapshot.
         let temporary = kept.map(|_| SlotName::temporary(fastrand::u32(..)));
         if kept.is_none() {
@@ -90,7 +89,7 @@ impl Term<'_> {
         let (start, snapshot) =
             self.create_slot(wire, temporary.as_ref(), &mut tools.patience).await?;
 
-        if rows != Rows::None {
+        if let Some((reread, table)) = outbox.filter(|_| rows != Rows::None) {
             self.await_quorum(&mut tools.quorum, start).await?;
             let frontier = Frontier { timeline: facts.timeline.id, commit: start.before() };
             let source =

@@ -82,6 +82,7 @@ impl Term<'_> {
             fingerprint.table().into_iter().chain(fingerprint.partitions().iter().copied());
         let mut decoder =
             Decoder::new(self.pipeline.spec.record.clone(), self.pipeline.table.clone(), relations);
+        decoder.prefix = self.pipeline.message_prefix().map(Into::into);
         let dispatcher = &mut tools.outlet.dispatcher;
         dispatcher.begin();
         dispatcher.set_bookmark(dispatcher.bookmark().filter(|known| history.may_hold(known)));
@@ -193,7 +194,7 @@ impl Stream<'_> {
         let (session, pipeline) = (self.term.session(), self.term.pipeline);
         let sample = Sample::read(session, pipeline).await?;
         self.term.checkpoints.borrow_mut().compare(&sample.fingerprint);
-        self.decoder.describe(Table::read(session, &pipeline.table).await?.as_ref());
+        self.decoder.describe(Table::read(session, pipeline).await?.as_ref());
         Ok(())
     }
 

@@ -68,6 +68,7 @@ fn examples(kind: &str) -> Vec<Value> {
             },
             "outbox": {
                 "table": "shop.events",
+                "messagePrefix": "outbox",
                 "create": true,
                 "existingRows": "Skip",
                 "timeColumn": "at",
@@ -294,6 +295,16 @@ fn bad_creations() -> Vec<(&'static str, Value, &'static str)> {
         ),
         (PIPELINE, json!({"postgres": {"uri": {"value": "postgresql://db"}}}), one_source),
         (PIPELINE, json!({"postgres": {"username": {}}}), one_source),
+        (
+            PIPELINE,
+            json!({"outbox": {"table": null, "create": null}}),
+            "give table, messagePrefix or both",
+        ),
+        (
+            PIPELINE,
+            json!({"outbox": {"table": null, "messagePrefix": "outbox"}}),
+            "create, timeColumn, orderColumn, retention and partitions need a table",
+        ),
         (PIPELINE, json!({"kafka": {"bootstrapServers": {"value": null}}}), one_source),
         (PIPELINE, sasl(json!({"username": {"value": "shop"}})), one_login),
         (PIPELINE, sasl(json!({"mechanism": "OAUTHBEARER"})), one_login),
@@ -309,16 +320,16 @@ fn bad_creations() -> Vec<(&'static str, Value, &'static str)> {
 
 /// Pairs of patches to the smallest spec, between which a rule refuses to move, with its message.
 fn bad_changes() -> Vec<(&'static str, [Value; 2], String)> {
-    let mut changes = vec![
-        (PIPELINE, [json!({}), json!({"outbox": {"table": "b"}})], "table is immutable".into()),
-        (
-            TASK,
-            [json!({}), json!({"recover": {"gap": "b"}})],
-            "a task's spec is immutable; create another task".into(),
-        ),
-    ];
-    for field in ["slot", "publication", "stateSchema"] {
-        for pair in [[Some("a"), Some("b")], [None, Some("a")], [Some("a"), None]] {
+    let mut changes = vec![(
+        TASK,
+        [json!({}), json!({"recover": {"gap": "b"}})],
+        "a task's spec is immutable; create another task".into(),
+    )];
+    for pair in [[Some("a"), Some("b")], [None, Some("a")], [Some("a"), None]] {
+        let outbox =
+            |table| json!({"outbox": {"table": table, "create": null, "messagePrefix": "p"}});
+        changes.push((PIPELINE, pair.map(outbox), "table is immutable".into()));
+        for field in ["slot", "publication", "stateSchema"] {
             let patches = pair.map(|value| json!({"postgres": {field: value}}));
             changes.push((PIPELINE, patches, format!("{field} is immutable")));
         }

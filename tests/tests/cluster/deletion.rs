@@ -101,3 +101,23 @@ async fn deleting_the_namespace_drops_the_slot() -> Result<()> {
     assert_eq!(shop.leftovers().await?, [0, 0]);
     Ok(())
 }
+
+#[tokio::test]
+async fn a_pipeline_with_no_table_becomes_ready_and_its_messages_block_it() -> Result<()> {
+    let mut shop = Shop::new().await?;
+    let outbox = json!({"table": null, "create": null, "messagePrefix": "outbox"});
+    shop.stream(json!({"outbox": outbox, "record": {"topic": shop.outbox.topic(), "key": ""}}))
+        .await?;
+    assert_eq!(shop.namespace.get(PIPELINE).await?["status"]["record"]["valueColumn"], "payload");
+    shop.apply(json!({"suspend": true})).await?;
+    shop.pods(0).await?;
+    let emit = r#"SELECT pg_logical_emit_message(true, 'outbox', '{"id": 1, "payload": {}}')"#;
+    shop.postgres.execute(emit).await?;
+    shop.kubectl(&format!("delete {PIPELINE} --wait=false")).await?;
+    assert_names(&shop.reports(Reason::UndeliveredEvents).await?, "messagePrefix");
+    shop.apply(json!({"suspend": false})).await?;
+    shop.gone().await?;
+    assert_eq!(shop.kafka.count(&shop.outbox.topic()).await?, 1);
+    assert_eq!(shop.leftovers().await?, [0, 0]);
+    Ok(())
+}

@@ -19,6 +19,7 @@ mod halts;
 mod harness;
 mod kafka_security;
 mod lease;
+mod messages;
 mod ownership;
 mod partitions;
 mod provisioning;

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use outbox_crds::{Pipeline, Reason, Reference, Secrets, manifest, status::Kind};
-use outbox_postgres::{Access, Target, teardown};
+use outbox_postgres::{Access, Session, Target, teardown};
 use outbox_tests::*;
 use serde_json::json;
 
@@ -36,8 +36,8 @@ async fn rights(stage: &Stage, role: &str) -> Result<Vec<String>> {
     stage.postgres.value(&query).await
 }
 
-/// Deletes the pipeline as the operator does.
-async fn delete(manifest: &Manifest) -> Result<teardown::Outcome> {
+/// Connects as the operator does.
+pub async fn as_operator(manifest: &Manifest) -> Result<(Session, Pipeline)> {
     let pipeline = Pipeline::new(&manifest::parse(&manifest.yaml()?)?)?;
     let mut secrets = Secrets::default();
     for reference in Reference::postgres(&pipeline.spec)? {
@@ -46,6 +46,12 @@ async fn delete(manifest: &Manifest) -> Result<teardown::Outcome> {
         }
     }
     let session = Target::new(&pipeline, &secrets, Access::Restricted, "test")?.connect().await?;
+    Ok((session, pipeline))
+}
+
+/// Deletes the pipeline as the operator does.
+async fn delete(manifest: &Manifest) -> Result<teardown::Outcome> {
+    let (session, pipeline) = as_operator(manifest).await?;
     Ok(teardown::release(&session, &pipeline).await?)
 }
 

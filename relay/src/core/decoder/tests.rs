@@ -19,7 +19,7 @@ impl Sink for Vec<String> {
 }
 
 fn decoder() -> Decoder {
-    Decoder::new(RecordSpec::default(), TableName::parse("outbox").unwrap(), [TABLE])
+    Decoder::new(RecordSpec::default(), TableName::parse("outbox").ok(), [TABLE])
 }
 
 /// The core with a producer that only remembers. Tickets count the records sent, from 0.

@@ -2,11 +2,13 @@
 //! same bytes.
 
 mod cloudevents;
+mod message;
 mod native;
 mod time;
 
 use std::ops::Range;
 
+pub use message::MessageMapper;
 use native::Native;
 use outbox_crds::{Layout, Problem, spec::RecordSpec};
 use outbox_postgres::catalog::{self, Table};
