@@ -29,7 +29,7 @@ pub enum Body {
     Row(Values),
     /// The content of a logical message.
     Message(Vec<u8>),
-    /// The short values of a row past the size limit, and the columns of its id.
+    /// The short values of a row past the size limit, and the columns of its id. A message has neither.
     Oversize(Values, Vec<String>),
 }
 

@@ -2,9 +2,9 @@
 
 use std::{ops::Range, time::Instant};
 
-use outbox_crds::{Problem, Reason, spec::RecordSpec};
+use outbox_crds::{Problem, spec::RecordSpec};
 use outbox_postgres::{
-    Frame, Lsn,
+    Frame,
     catalog::Table,
     state::{Body, Letter, Values},
 };
@@ -49,11 +49,10 @@ impl Event<'_> {
         now: Instant,
     ) -> Result<Offer<Box<Letter>>, Problem> {
         if let Some(why) = self.too_large() {
-            let cause = self.letter(None, &why, Body::Message(Vec::new())).reason;
-            let past = Lsn(self.position.commit.0.saturating_add(1));
-            return Err(Problem::new(Reason::BadEvent, cause).with_remedy(format!(
-                "A message this large cannot be parked. To give up the rest of its transaction, stop the relay, \
-                 move the slot to {past} with pg_replication_slot_advance, and accept the gap."
+            return Ok(Offer::Bad(self.letter(
+                None,
+                &why,
+                Body::Oversize(Values::new(), Vec::new()),
             )));
         }
         let offer = match mapper.map(self.bytes, self.origin) {

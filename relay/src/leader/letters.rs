@@ -30,7 +30,9 @@ impl Term<'_> {
     pub(super) async fn park(&self, letter: Letter, commit: Option<Lsn>) -> Result<(), Problem> {
         let problem = Problem::new(Reason::BadEvent, &letter.reason);
         let is_oversize = matches!(letter.body, Body::Oversize(..));
-        if self.pipeline.spec.delivery.on_bad_event == OnBadEvent::Halt {
+        // A message past the size limit, which no setting would park.
+        let is_rowless = matches!(&letter.body, Body::Oversize(values, _) if values.is_empty());
+        if self.pipeline.spec.delivery.on_bad_event == OnBadEvent::Halt && !is_rowless {
             let remedy = "Set delivery.onBadEvent: DeadLetter to park it and go on.";
             return Err(if is_oversize { problem.with_remedy(remedy) } else { problem });
         }

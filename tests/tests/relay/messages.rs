@@ -162,13 +162,12 @@ async fn a_bad_message_halts_or_is_parked_and_retried_and_a_huge_one_halts() -> 
 
     stage.migrate(&emit_as(true, PREFIX, "repeat('x', 9000000)")).await?;
     let halt = relay.stopped_by(Reason::BadEvent).await?;
-    let (_, rest) = halt.split_once("move the slot to ").context("it names no position")?;
-    let past = rest.split(' ').next().unwrap_or_default();
+    let (_, remedy) = halt.trim_end_matches('.').split_once("run ").context("it gives no SQL")?;
     stage.stop(relay).await?;
     stage.spec(json!({"record": {"valueColumn": "body"}}));
     let after = quoted(json!({"id": 3, "aggregate_id": "key", "body": 1}));
     stage.migrate(&emit_as(true, PREFIX, &after)).await?;
-    stage.migrate(&format!("SELECT pg_replication_slot_advance('{SLOT}', '{past}')")).await?;
+    stage.migrate(remedy).await?;
     let relay = stage.start()?;
     stage.task("accept-gap", &relay.halted().await?).await?;
     arrive(&stage, "1 2 3").await?;
