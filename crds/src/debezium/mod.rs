@@ -4,6 +4,7 @@
 
 mod converter;
 mod java_regex;
+mod kind;
 mod properties;
 mod rewrite;
 mod transforms;
@@ -12,6 +13,7 @@ mod types;
 use std::collections::BTreeMap;
 
 pub use converter::Converter;
+pub use kind::{ColumnType, Kind};
 use properties::Properties;
 pub use rewrite::Rewrite;
 pub use transforms::{Place, Placement, Router};
@@ -141,10 +143,9 @@ impl Mapping {
             &[("io.debezium.schema.SchemaTopicNamingStrategy", ())],
         )?;
         properties.ignore("extended.headers.enabled", "no __debezium.context header is sent");
-        properties.ignore(
-            "include.unknown.datatypes",
-            "a column of an unknown type is refused if a record needs it",
-        );
+        for key in ["include.unknown.datatypes", "hstore.handling.mode", "money.fraction.digits"] {
+            properties.ignore(key, "a column of such a type is refused if a record needs it");
+        }
         // Otherwise the lists decide which placements are left out.
         if !self.router.ignores_missing {
             for key in ["column.include.list", "column.exclude.list"] {

@@ -203,7 +203,7 @@ impl Router {
             (key(replacement), &text(replacement, "outbox.event.${routedByValue}")),
         )?;
         let given = |column: String| Some(column).filter(|column| !column.is_empty());
-        Ok(Self {
+        let mut router = Self {
             alias: alias.into(),
             id: text("table.field.event.id", "id"),
             key: text("table.field.event.key", "aggregateid"),
@@ -229,7 +229,11 @@ impl Router {
             )?,
             keeps_message_nulls: false,
             condition,
-        })
+        };
+        if !router.has_envelope() {
+            router.version = None;
+        }
+        Ok(router)
     }
 
     /// The full name of one of its options.

@@ -1,6 +1,6 @@
 //! The connector's choices of how to represent a column.
 
-use super::{Properties, refuse};
+use super::Properties;
 use crate::Problem;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,13 +34,10 @@ pub struct Modes {
     pub time: TimeMode,
     pub binary: BinaryMode,
     pub interval_as_text: bool,
-    pub hstore_as_map: bool,
-    pub money_digits: u8,
 }
 
 impl Modes {
     pub(super) fn parse(properties: &mut Properties<'_>) -> Result<Self, Problem> {
-        let money = "money.fraction.digits";
         Ok(Self {
             decimal: properties.choice(
                 "decimal.handling.mode",
@@ -72,10 +69,6 @@ impl Modes {
             )?,
             interval_as_text: properties
                 .choice("interval.handling.mode", &[("numeric", false), ("string", true)])?,
-            hstore_as_map: properties
-                .choice("hstore.handling.mode", &[("json", false), ("map", true)])?,
-            money_digits: (properties.text(money).map_or(Ok(2), str::parse))
-                .map_err(|_| refuse(money, "it is not a number of digits", "Correct it."))?,
         })
     }
 }

@@ -2,12 +2,14 @@
 //! same bytes.
 
 mod cloudevents;
+mod debezium;
 mod message;
 mod native;
 mod time;
 
 use std::ops::Range;
 
+use debezium::Debezium;
 pub use message::MessageMapper;
 use native::Native;
 use outbox_crds::{Layout, Problem, spec::RecordSpec};
@@ -64,7 +66,12 @@ pub enum Origin {
 }
 
 /// Maps rows of one shape. It keeps its buffers, so an ordinary event allocates nothing.
-pub struct Mapper(Native);
+pub struct Mapper(Kind);
+
+enum Kind {
+    Native(Box<Native>),
+    Debezium(Box<Debezium>),
+}
 
 impl Mapper {
     /// `table` is the catalog's present word on the outbox, which may have changed since the rows were written.
@@ -73,27 +80,36 @@ impl Mapper {
         columns: &[Column],
         table: Option<&Table>,
     ) -> Result<Self, Problem> {
-        if spec.debezium.is_some() {
-            return Err(Problem::invalid("record.debezium", "this relay cannot map rows by it"));
+        if let Some(mapping) = spec.mapping()? {
+            return Ok(Self(Kind::Debezium(Box::new(Debezium::new(mapping, columns, table)?))));
         }
         let layout = Layout::resolve(spec, |name| columns.iter().any(|found| found.name == name))?;
         // Judged by the present, so that to change a column's type mends the backlog too.
         layout.require_types(|name| table?.type_of(name))?;
-        Native::new(&layout, columns).map(Self)
+        Ok(Self(Kind::Native(Box::new(Native::new(&layout, columns)?))))
     }
 
     /// An error makes it a bad event, and completes a sentence about it: "has no topic".
     pub fn map<'a>(&'a mut self, row: Row<'a>, origin: Origin) -> Result<Record<'a>, String> {
-        self.0.map(row, origin)
+        match &mut self.0 {
+            Kind::Native(mapper) => mapper.map(row, origin),
+            Kind::Debezium(mapper) => mapper.map(row, origin),
+        }
     }
 
     /// The id of an event that may not map.
     pub fn id(&self, row: Row<'_>) -> Option<Vec<u8>> {
-        self.0.id(row)
+        match &self.0 {
+            Kind::Native(mapper) => mapper.id(row),
+            Kind::Debezium(mapper) => mapper.id(row),
+        }
     }
 
     /// The places of the columns that the id is made of.
     pub fn id_columns(&self) -> Vec<usize> {
-        self.0.id_columns()
+        match &self.0 {
+            Kind::Native(mapper) => mapper.id_columns(),
+            Kind::Debezium(mapper) => mapper.id_columns(),
+        }
     }
 }

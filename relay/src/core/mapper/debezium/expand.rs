@@ -1,0 +1,243 @@
+//! JSON text as a structure: `table.expand.json.payload`, and the members of a logical message.
+//!
+//! Debezium infers a schema and writes the value by it, which drops some members and adds others. This
+//! does the same over the text, with no tree of values, and keeps the digits of numbers.
+
+use std::collections::{BTreeMap, HashMap};
+
+use outbox_postgres::Frame;
+use serde_json::value::RawValue;
+
+use super::{java, value::Value};
+
+const MAX_DEPTH: usize = 100;
+/// A schema takes many times the memory of the text that it describes.
+const MAX_SHAPES: usize = 1 << 17;
+
+/// What is kept of that which has no type.
+#[derive(Clone, Copy)]
+pub struct Keep {
+    pub nulls: bool,
+    pub empty_arrays: bool,
+}
+
+pub struct Json<'a> {
+    text: &'a str,
+    /// Without one, the text goes out as it is.
+    shape: Option<Shape>,
+}
+
+enum Shape {
+    /// Nothing but nulls, or the items of an empty array.
+    Unknown,
+    Scalar(&'static str),
+    Array(Box<Shape>),
+    Struct(Box<Fields>),
+}
+
+#[derive(Default)]
+struct Fields {
+    ordered: Vec<(String, Shape)>,
+    places: HashMap<String, usize>,
+}
+
+/// `None` leaves the payload a string: it is no JSON, or it needs a schema and none fits.
+pub fn payload(text: &str, keep: Keep, needs_schema: bool) -> Option<Json<'_>> {
+    let json = if text.starts_with('{') {
+        // Jackson reads one value and ignores what follows.
+        serde_json::Deserializer::from_str(text).into_iter::<&RawValue>().next()?
+    } else {
+        serde_json::from_str(text)
+    };
+    let json = json.ok()?.get();
+    let is_shaped = text.starts_with('{') || needs_schema && text.starts_with('[');
+    let shape = is_shaped.then(|| Shape::of(json, keep)).flatten();
+    (shape.is_some() || !needs_schema).then_some(Json { text: json, shape })
+}
+
+pub fn member(text: &str, keep: Keep) -> Option<Value<'_>> {
+    Some(match text.bytes().next()? {
+        b'n' => Value::Null,
+        b't' | b'f' => Value::Bool(text == "true"),
+        b'"' => Value::Text(serde_json::from_str::<String>(text).ok()?.into()),
+        b'{' | b'[' => Value::Json(Json { text, shape: Shape::of(text, keep) }),
+        _ if text.contains(['.', 'e', 'E']) => Value::Double(text.parse().ok()?),
+        _ => text.parse().map_or(Value::Json(Json { text, shape: None }), Value::Integer),
+    })
+}
+
+pub fn integer_type(number: i64) -> &'static str {
+    if i32::try_from(number).is_ok() { "int32" } else { "int64" }
+}
+
+fn members(object: &str) -> Option<BTreeMap<String, &RawValue>> {
+    serde_json::from_str(object).ok()
+}
+
+fn items(array: &str) -> Option<Vec<&RawValue>> {
+    serde_json::from_str(array).ok()
+}
+
+struct Inference {
+    keep: Keep,
+    shapes_left: usize,
+}
+
+impl Inference {
+    /// Widens `shape` to take `json` too. `None` if no schema describes both.
+    fn add(&mut self, shape: &mut Shape, json: &str, depth: usize) -> Option<()> {
+        let scalar = match json.bytes().next().filter(|_| depth < MAX_DEPTH)? {
+            b'n' => return Some(()),
+            b'{' => return self.add_object(shape, json, depth),
+            b'[' => return self.add_array(shape, json, depth),
+            b'"' => "string",
+            b't' | b'f' => "boolean",
+            _ if json.contains(['.', 'e', 'E']) => "double",
+            _ => integer_type(json.parse().ok()?),
+        };
+        if let Shape::Unknown = shape {
+            *shape = Shape::Scalar(scalar);
+        }
+        matches!(shape, Shape::Scalar(found) if *found == scalar).then_some(())
+    }
+
+    fn add_array(&mut self, shape: &mut Shape, json: &str, depth: usize) -> Option<()> {
+        let is_first = matches!(shape, Shape::Unknown);
+        if is_first {
+            *shape = Shape::Array(Box::new(Shape::Unknown));
+        }
+        let Shape::Array(item) = shape else { return None };
+        let all = items(json)?;
+        all.iter().try_for_each(|json| self.add(item, json.get(), depth + 1))?;
+        if is_first && matches!(**item, Shape::Unknown) {
+            if all.is_empty() {
+                **item = self.keep.empty_arrays.then_some(Shape::Scalar("string"))?;
+            } else if !self.keep.nulls {
+                return None;
+            }
+        }
+        Some(())
+    }
+
+    fn add_object(&mut self, shape: &mut Shape, json: &str, depth: usize) -> Option<()> {
+        if let Shape::Unknown = shape {
+            *shape = Shape::Struct(Box::default());
+        }
+        let Shape::Struct(fields) = shape else { return None };
+        let mut all: Vec<_> = members(json)?.into_iter().collect();
+        // Back into the order of the text.
+        all.sort_by_key(|(_, value)| value.get().as_ptr());
+        for (name, value) in all {
+            let value = value.get();
+            let is_empty = value.strip_prefix('[').is_some_and(|rest| rest.trim_start() == "]");
+            if value == "null" && !self.keep.nulls || is_empty && !self.keep.empty_arrays {
+                continue;
+            }
+            let next = fields.ordered.len();
+            let place = *fields.places.entry(name.clone()).or_insert(next);
+            if place == next {
+                self.shapes_left = self.shapes_left.checked_sub(1)?;
+                fields.ordered.push((name, Shape::Unknown));
+            }
+            self.add(&mut fields.ordered[place].1, value, depth + 1)?;
+        }
+        Some(())
+    }
+}
+
+/// Objects that gain each other's members, and nested names, grow with the square of the text.
+fn has_room(out: &[u8]) -> Option<()> {
+    (out.len() <= Frame::MAX_BYTES).then_some(())
+}
+
+impl Shape {
+    fn of(json: &str, keep: Keep) -> Option<Self> {
+        let mut shape = Self::Unknown;
+        Inference { keep, shapes_left: MAX_SHAPES }.add(&mut shape, json, 0).map(|()| shape)
+    }
+
+    fn write(&self, json: &str, out: &mut Vec<u8>) -> Option<()> {
+        has_room(out)?;
+        match (self, json.bytes().next()?) {
+            (Self::Struct(fields), b'{') => {
+                let members = members(json)?;
+                out.push(b'{');
+                for (index, (name, shape)) in fields.ordered.iter().enumerate() {
+                    out.extend((index > 0).then_some(b','));
+                    java::json_string(name, out);
+                    out.push(b':');
+                    shape.write(members.get(name).map_or("null", |value| value.get()), out)?;
+                }
+                out.push(b'}');
+            }
+            (Self::Array(item), b'[') => {
+                out.push(b'[');
+                for (index, json) in items(json)?.into_iter().enumerate() {
+                    out.extend((index > 0).then_some(b','));
+                    item.write(json.get(), out)?;
+                }
+                out.push(b']');
+            }
+            // Half a surrogate pair is no Rust string, and stays as it was written.
+            (_, b'"') => match serde_json::from_str::<String>(json) {
+                Ok(text) => java::json_string(&text, out),
+                Err(_) => out.extend(json.as_bytes()),
+            },
+            _ => out.extend(json.as_bytes()),
+        }
+        Some(())
+    }
+
+    /// Without the closing brace. A struct is named by its path, which an array of arrays forgets.
+    fn write_schema(&self, path: &str, out: &mut Vec<u8>) -> Option<()> {
+        has_room(out)?;
+        out.extend(b"{\"type\":\"");
+        match self {
+            Self::Unknown => out.extend(b"bytes\""),
+            Self::Scalar(name) => out.extend(name.bytes().chain([b'"'])),
+            Self::Array(item) => {
+                out.extend(b"array\",\"items\":");
+                item.write_schema(if let Self::Struct(_) = **item { path } else { "" }, out)?;
+                out.push(b'}');
+            }
+            Self::Struct(fields) => {
+                out.extend(b"struct\",\"fields\":[");
+                for (index, (name, shape)) in fields.ordered.iter().enumerate() {
+                    out.extend((index > 0).then_some(b','));
+                    let path = match shape {
+                        Self::Unknown | Self::Scalar(_) => String::new(),
+                        _ if path.is_empty() => name.clone(),
+                        _ => format!("{path}.{name}"),
+                    };
+                    shape.write_schema(&path, out)?;
+                    out.extend(b",\"field\":");
+                    java::json_string(name, out);
+                    out.push(b'}');
+                }
+                out.push(b']');
+            }
+        }
+        out.extend(b",\"optional\":true");
+        if matches!(self, Self::Struct(_)) && !path.is_empty() {
+            out.extend(b",\"name\":");
+            java::json_string(path, out);
+        }
+        Some(())
+    }
+}
+
+impl Json<'_> {
+    /// `None` if it grows too large.
+    pub fn write(&self, has_schema: bool, out: &mut Vec<u8>) -> Option<()> {
+        match &self.shape {
+            Some(shape) => return shape.write(self.text, out),
+            None if has_schema => java::json_string(self.text, out),
+            None => out.extend(self.text.as_bytes()),
+        }
+        Some(())
+    }
+
+    pub fn write_schema(&self, name: &str, out: &mut Vec<u8>) -> Option<()> {
+        self.shape.as_ref().unwrap_or(&Shape::Scalar("string")).write_schema(name, out)
+    }
+}
