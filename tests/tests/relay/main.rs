@@ -9,6 +9,7 @@ mod check;
 mod checkpoint;
 mod connection;
 mod dead_letters;
+mod debezium;
 mod delivery;
 mod exactly_once;
 mod examples;
