@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt, ops::Range};
 
-use outbox_crds::{Layout, spec::RecordSpec};
+use outbox_crds::{Layout, debezium::Kind, spec::RecordSpec};
 use serde::de::{Deserialize, Deserializer, Error, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
@@ -24,7 +24,7 @@ pub struct MessageMapper {
 
 impl MessageMapper {
     pub fn new(spec: &RecordSpec) -> Self {
-        Self { spec: spec.clone(), shapes: Vec::new(), members: Members::default() }
+        Self { spec: spec.clone(), shapes: Vec::new(), members: Members::new(spec) }
     }
 
     /// An error makes it a bad event, and completes a sentence about it. It quotes nothing of the content.
@@ -46,15 +46,13 @@ impl MessageMapper {
 
     /// The id of a message that may not map. A constant one names no message, and is `None`.
     pub fn id(&self, content: &[u8]) -> Option<Vec<u8>> {
-        let mut members = Members::default();
+        let mut members = Members::new(&self.spec);
         members.read(content).ok()?;
         // A message that lacks some other member still has its id.
-        if let Ok(layout) = Layout::resolve(&self.spec, |_| false) {
-            for (_, name) in layout.columns() {
-                if !members.columns.iter().any(|column| column.name == name) {
-                    members.push(name.into(), "json", None);
-                }
-            }
+        if let Some(mapping) = self.spec.mapping().ok()? {
+            mapping.columns().into_iter().for_each(|(_, name)| members.complete(name));
+        } else if let Ok(layout) = Layout::resolve(&self.spec, |_| false) {
+            layout.columns().into_iter().for_each(|(_, name)| members.complete(name));
         }
         let mapper = Mapper::new(&self.spec, &members.columns, None).ok()?;
         mapper.id(members.row()).filter(|_| !mapper.id_columns().is_empty())
@@ -64,12 +62,25 @@ impl MessageMapper {
 /// A message as a row, in order of name: a string is `text`, null is NULL, and the rest is `json` as written.
 #[derive(Default)]
 struct Members {
+    /// Each stays JSON instead, since Debezium gives a member the type of its value.
+    stay_json: bool,
     columns: Vec<Column>,
     bytes: Vec<u8>,
     cells: Vec<Option<Range<usize>>>,
 }
 
 impl Members {
+    fn new(spec: &RecordSpec) -> Self {
+        Self { stay_json: spec.debezium.is_some(), ..Self::default() }
+    }
+
+    /// Adds a NULL for a member that is not there.
+    fn complete(&mut self, name: &str) {
+        if !self.columns.iter().any(|column| column.name == name) {
+            self.push(name.into(), if self.stay_json { Kind::MEMBER } else { "json" }, None);
+        }
+    }
+
     fn read(&mut self, content: &[u8]) -> Result<(), String> {
         let malformed =
             |_| format!("is no JSON object in UTF-8 with at most {MAX_MEMBERS} members");
@@ -79,6 +90,7 @@ impl Members {
         self.cells.clear();
         for (name, value) in members {
             match value.get() {
+                json if self.stay_json => self.push(name, Kind::MEMBER, Some(json)),
                 "null" => self.push(name, "json", None),
                 json if json.starts_with('"') => {
                     let text: String = serde_json::from_str(json).map_err(malformed)?;

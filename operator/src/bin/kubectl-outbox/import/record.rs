@@ -12,6 +12,8 @@ use super::{
 };
 
 const PREFIXES: &str = "message.prefix.include.list";
+/// For a connector that takes logical messages of any prefix.
+const USUAL_PREFIX: &str = "outbox";
 
 /// `None` if a refusal leaves the mapping unknown.
 pub fn translate(draft: &mut Draft) -> Option<Mapping> {
@@ -101,7 +103,16 @@ pub fn messages(draft: &mut Draft, mapping: Option<&Mapping>, flag: Option<&str>
             .collect::<Option<Vec<_>>>()?;
         <[String; 1]>::try_from(names.concat()).ok().map(|[only]| only)
     });
-    let Some(prefix) = flag.map(String::from).or(named) else {
+    let assumed = (flag.is_none() && list.is_none()).then(|| {
+        let text = format!(
+            "unset, so Debezium publishes the messages of every prefix, and {USUAL_PREFIX:?} is \
+             assumed. Messages with another prefix would never be sent: if the application \
+             uses one, import again with --message-prefix PREFIX"
+        );
+        draft.report.check(PREFIXES, text);
+        USUAL_PREFIX.to_owned()
+    });
+    let Some(prefix) = flag.map(String::from).or(named).or(assumed) else {
         let why = "it names no single prefix, and a pipeline publishes the logical messages of one; \
                    give it with --message-prefix PREFIX";
         return draft.report.refuse(PREFIXES, why);

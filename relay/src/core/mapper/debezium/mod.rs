@@ -73,9 +73,10 @@ impl Debezium {
 
     pub fn id(&self, row: Row<'_>) -> Option<Vec<u8>> {
         let text = row.text(self.plan.id.index)?;
-        let of_message = Some(text).filter(|_| self.plan.id.kind == Kind::Member);
-        let unquoted = of_message.and_then(|json| serde_json::from_slice::<String>(json).ok());
-        Some(unquoted.map_or_else(|| text.to_vec(), String::into_bytes))
+        match serde_json::from_slice::<Option<String>>(text) {
+            Ok(unquoted) if self.plan.id.kind == Kind::Member => unquoted.map(String::into_bytes),
+            _ => Some(text.to_vec()),
+        }
     }
 
     pub fn id_columns(&self) -> Vec<usize> {

@@ -4,7 +4,10 @@ use outbox_crds::spec::RecordSpec;
 use outbox_postgres::catalog;
 
 use super::*;
-use crate::core::{mapper::Mapper, pgoutput};
+use crate::core::{
+    mapper::{Mapper, MessageMapper},
+    pgoutput,
+};
 
 const JSON: &str = "value.converter=JsonConverter value.converter.schemas.enable=false";
 const SCHEMAS: &str = "value.converter=JsonConverter";
@@ -43,14 +46,18 @@ struct Sent {
     partition: Option<usize>,
 }
 
-impl Event<'_> {
-    /// Properties are parted by spaces, and `@` stands for the router's prefix.
-    fn send(self, properties: &[&str]) -> Result<Sent, String> {
-        let base = "transforms=o @type=EventRouter topic.prefix=my-shop \
+/// Properties are parted by spaces, and `@` stands for the router's prefix.
+fn spec(properties: &[&str]) -> RecordSpec {
+    let base = "transforms=o @type=EventRouter topic.prefix=my-shop \
                     key.converter=StringConverter value.converter=StringConverter";
-        let all = [&[base], properties].concat().join(" ").replace('@', "transforms.o.");
-        let pairs = all.split_whitespace().map(|pair| pair.split_once('=').unwrap());
-        let debezium = Some(pairs.map(|(key, value)| (key.into(), value.into())).collect());
+    let all = [&[base], properties].concat().join(" ").replace('@', "transforms.o.");
+    let pairs = all.split_whitespace().map(|pair| pair.split_once('=').unwrap());
+    let debezium = Some(pairs.map(|(key, value)| (key.into(), value.into())).collect());
+    RecordSpec { debezium, ..Default::default() }
+}
+
+impl Event<'_> {
+    fn send(self, properties: &[&str]) -> Result<Sent, String> {
         let mut table = Table::default();
         table.path = "public.outbox".into();
         for name in ["id", "aggregatetype", "aggregateid", "payload", "c"] {
@@ -64,8 +71,7 @@ impl Event<'_> {
                 kind.ends_with("mood").then(|| vec!["ok".into(), "sad".into()]);
             table.columns.push(column);
         }
-        let spec = RecordSpec { debezium, ..Default::default() };
-        let mut mapper = Mapper::new(&spec, &Column::all(&table), Some(&table))
+        let mut mapper = Mapper::new(&spec(properties), &Column::all(&table), Some(&table))
             .map_err(|problem| problem.message())?;
         let values = [Some("1"), Some(self.route), Some("k"), self.payload, self.c];
         let (bytes, mut cells) = (pgoutput::write::tuple(&values), Vec::new());
@@ -323,5 +329,32 @@ fn what_cannot_be_reproduced_is_refused_by_name() {
     }
     for (kind, text) in [("numeric", "NaN"), ("_int4", "{{1},{2}}"), ("date", "infinity")] {
         column(kind, text).refuses(&[HEADER], "that Debezium cannot represent");
+    }
+}
+
+#[test]
+fn the_members_of_a_message_have_the_types_of_their_values() {
+    let message = |rest: &str| {
+        format!(r#"{{"id": "m", "aggregatetype": "Parcel", "aggregateid": 7, {rest}}}"#)
+            .into_bytes()
+    };
+    let options = "key.converter=JsonConverter @table.field.additional.missing=ignore";
+    let mut mapper = MessageMapper::new(&spec(&[SCHEMAS, HEADER, options]));
+    let content = message(r#""payload": {"a": true, "b": null}, "c": null"#);
+    let record = mapper.map(&content, EVENT.origin).unwrap();
+    assert_eq!(Vec::from_iter(record.headers.iter()), [("id", Some(&b"m"[..]))]);
+    assert_eq!(record.key.unwrap(), br#"{"schema":{"type":"int32","optional":true},"payload":7}"#);
+    assert_eq!(
+        str::from_utf8(record.value.unwrap()).unwrap(),
+        concat!(
+            r#"{"schema":{"type":"struct","fields":[{"type":"boolean","optional":true,"field":"a"}],"#,
+            r#""optional":true,"name":"payload"},"payload":{"a":true}}"#
+        )
+    );
+
+    let mut mapper = MessageMapper::new(&spec(&[]));
+    for (rest, cause) in [(r#""payload": {}"#, "debug text"), (r#""c": 1"#, r#""payload""#)] {
+        assert!(mapper.map(&message(rest), EVENT.origin).err().unwrap().contains(cause));
+        assert_eq!(mapper.id(&message(rest)), Some(b"m".into()));
     }
 }
