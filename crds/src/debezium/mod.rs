@@ -208,3 +208,55 @@ fn refuse(key: &str, why: impl std::fmt::Display, remedy: &str) -> Problem {
     Problem::invalid("record.debezium", format!("{}: {why}", key.escape_debug()))
         .with_remedy(remedy)
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::spec::RecordSpec;
+
+    fn properties(more: Value) -> BTreeMap<String, String> {
+        let base = json!({"transforms": "o", "transforms.o.type": "EventRouter",
+            "key.converter": "StringConverter", "value.converter": "StringConverter"});
+        [base, more].into_iter().flat_map(from_json::<BTreeMap<_, _>>).collect()
+    }
+
+    fn from_json<T: serde::de::DeserializeOwned>(json: Value) -> T {
+        serde_json::from_value(json).unwrap()
+    }
+
+    #[test]
+    fn what_has_no_effect_is_listed() {
+        let inert = [
+            "extended.headers.enabled",
+            "transforms.o.table.field.event.type",
+            "transforms.o.tracing.span.context.field",
+            "transforms.unlisted.type",
+            "value.converter.schemas.enable",
+        ];
+        let given = properties(inert.into_iter().map(|key| (key, "x")).collect());
+        assert!(given.keys().all(|key| is_mapping_key(key)) && !is_mapping_key("columnist"));
+        let found = Mapping::parse(&given).unwrap().inert;
+        assert_eq!(Vec::from_iter(found.iter().map(|it| &it.key)), inert);
+    }
+
+    #[test]
+    fn a_predicate_must_let_the_outbox_reach_the_router() {
+        let routes = |pattern: &str, negate: &str| {
+            let given = properties(json!({"topic.prefix": "shop", "predicates": "p",
+                "predicates.p.type": "TopicNameMatches", "predicates.p.pattern": pattern,
+                "transforms.o.predicate": "p", "transforms.o.negate": negate}));
+            let table = TableName::parse("outbox").unwrap();
+            Mapping::parse(&given).unwrap().require_routed(&table).is_ok()
+        };
+        assert!(routes(r"shop\.public\..*", "false") && routes("__debezium-heartbeat.*", "true"));
+        assert!(!routes("outbox", "false") && !routes(".*", "true"));
+    }
+
+    #[test]
+    fn it_stands_alone_in_record() {
+        let spec: RecordSpec = from_json(json!({"key": "", "debezium": properties(json!({}))}));
+        assert!(spec.mapping().unwrap_err().cause.contains("takes the place of all other fields"));
+    }
+}
