@@ -10,6 +10,7 @@ mod checkpoint;
 mod connection;
 mod dead_letters;
 mod debezium;
+mod debezium_live;
 mod delivery;
 mod exactly_once;
 mod examples;
