@@ -5,7 +5,9 @@ use outbox_tests::{Debezium, Kafka, Manifest, NEWEST_POSTGRES, Postgres, Record,
 use serde_json::{Value, json};
 
 /// The declaration of a column, and its value in each row.
-const COLUMNS: &[(&str, &str, &str)] = &[
+type Column = (&'static str, &'static str, &'static str);
+
+const COLUMNS: &[Column] = &[
     ("smallint NOT NULL DEFAULT -3", "1", "-32768"),
     ("int DEFAULT (1 + 2)", "1", "2"),
     ("bigserial", "1", "2"),
@@ -89,7 +91,7 @@ async fn every_type_and_mode_gives_the_bytes_that_debezium_gives() -> Result<()>
         ),
         Kafka::shared()
     )?;
-    let each = |write: &dyn Fn(usize, &(&str, &str, &str)) -> String| {
+    let each = |write: &dyn Fn(usize, &Column) -> String| {
         Vec::from_iter(COLUMNS.iter().enumerate().map(|(n, column)| write(n, column))).join(",")
     };
     let client = postgres.client().await?;
