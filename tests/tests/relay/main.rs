@@ -4,6 +4,7 @@ mod dated;
 mod secured;
 mod stage;
 
+mod adoption;
 mod bad_events;
 mod check;
 mod checkpoint;

@@ -50,7 +50,7 @@ pub async fn as_operator(manifest: &Manifest) -> Result<(Session, Pipeline)> {
 }
 
 /// Deletes the pipeline as the operator does.
-async fn delete(manifest: &Manifest) -> Result<teardown::Outcome> {
+pub async fn delete(manifest: &Manifest) -> Result<teardown::Outcome> {
     let (session, pipeline) = as_operator(manifest).await?;
     Ok(teardown::release(&session, &pipeline).await?)
 }
