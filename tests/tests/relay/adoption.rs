@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, ensure};
+use outbox_crds::Reason;
 use outbox_postgres::teardown::Outcome;
 use outbox_tests::*;
 use serde_json::{Value, json};
@@ -130,14 +131,17 @@ async fn a_pipeline_takes_over_from_debezium_and_hands_back() -> Result<()> {
         route.flows(postgres, kafka, true).await?;
     }
 
+    let flags = ["--bootstrap-servers", &kafka.bootstrap()];
+    let start = async |route: &Route| {
+        Relay::start_from(&Manifest::imported_text(&route.connector, &flags).await?)
+    };
+    let early = start(&plain).await?;
+    early.stopped_by(Reason::SlotInUse).await?;
+    plain.flows(postgres, kafka, true).await?;
     debezium.stop().await?;
     let stopped: String = postgres.value("SELECT pg_current_wal_lsn()::text").await?;
     more().await?;
-    let flags = ["--bootstrap-servers", &kafka.bootstrap()];
-    let mut relays = Vec::new();
-    for route in routes {
-        relays.push(Relay::start_from(&Manifest::imported_text(&route.connector, &flags).await?)?);
-    }
+    let relays = [early, start(&rich).await?];
     for (route, relay) in routes.iter().zip(&relays) {
         relay.ready().await?;
         route.flows(postgres, kafka, false).await?;

@@ -141,10 +141,11 @@ fn delivery(draft: &mut Draft) {
         [("exactly.once.support", "required"), ("exactly.once.source.support", "enabled")]
     {
         if draft.word(key).as_deref() == Some(exact) {
-            let why =
-                "the pipeline delivers at least once, so consumers would have to recognise repeats";
-            draft.report.refuse(key, why);
+            draft.put("delivery.guarantee", "ExactlyOnce");
+            let text = "became delivery.guarantee: ExactlyOnce. The takeover itself repeats what \
+                        Debezium sent after it last confirmed the slot";
+            draft.report.check(key, text);
         }
-        draft.needless(key, "the pipeline delivers at least once");
+        draft.needless(key, "delivery.guarantee takes its place");
     }
 }

@@ -208,7 +208,6 @@ fn what_would_change_records_or_lose_events_is_refused_by_name() {
         ("producer.override.partitioner.ignore.keys", "true"),
         ("producer.override.interceptor.classes", "com.example.Interceptor"),
         ("topic.creation.groups", "compacted"),
-        ("exactly.once.support", "required"),
         ("never.heard.of.it", "hunter2"),
     ] {
         with(json!({key: value}), "").says(Verdict::Refused, key, "");
@@ -320,4 +319,55 @@ fn a_kafka_connect_in_the_same_file_is_the_worker() {
     assert_eq!(outcome.spec()["kafka"], kafka);
     let converter = &outcome.spec()["record"]["debezium"]["key.converter"];
     assert_eq!(converter, "org.apache.kafka.connect.json.JsonConverter");
+}
+
+#[test]
+fn settings_become_fields() {
+    let jaas = r#"org.apache.kafka.common.security.scram.ScramLoginModule required username="me" password="hunter2\";";"#;
+    let outcome = with(
+        json!({
+            "slot.name": "orders",
+            "publication.name": "Orders",
+            "snapshot.mode": "NO_DATA",
+            "database.sslmode": "require",
+            "topic.creation.default.partitions": 12,
+            "topic.creation.default.replication.factor": -1,
+            "topic.creation.default.cleanup.policy": "compact",
+            "producer.override.compression.type": "lz4",
+            "producer.override.linger.ms": 5000,
+            "producer.override.security.protocol": "SASL_SSL",
+            "producer.override.ssl.endpoint.identification.algorithm": "",
+            "producer.override.sasl.mechanism": "SCRAM-SHA-256",
+            "producer.override.sasl.jaas.config": jaas,
+        }),
+        "",
+    );
+    let (spec, secret) = (outcome.spec(), "orders-outbox-credentials");
+    assert_eq!(
+        spec["postgres"]["uri"]["value"],
+        "postgresql://db.shop:6543/my%20shop?sslmode=require"
+    );
+    assert_eq!([&spec["postgres"]["slot"], &spec["postgres"]["publication"]], ["orders", "Orders"]);
+    assert_eq!(spec["outbox"]["existingRows"], "Skip");
+    let kafka = json!({
+        "bootstrapServers": {"value": "kafka:9092"},
+        "createTopics": {"partitions": 12, "config": {"cleanup.policy": "compact"}},
+        "producer": {"compression.type": "lz4"},
+        "tls": {"verify": "Ca"},
+        "sasl": {
+            "mechanism": "SCRAM-SHA-256",
+            "username": {"value": "me"},
+            "password": {"secretKeyRef": {"name": secret, "key": "kafka-password"}},
+        },
+    });
+    assert_eq!(spec["kafka"], kafka);
+    assert_eq!(outcome.documents[1]["stringData"]["kafka-password"], "hunter2\";");
+    outcome.says(Verdict::Check, "producer.override.linger.ms", "default applies");
+}
+
+#[test]
+fn tolerance_and_exactness_become_the_delivery() {
+    let outcome = with(json!({"errors.tolerance": "all", "exactly.once.support": "required"}), "");
+    let delivery = json!({"onBadEvent": "DeadLetter", "guarantee": "ExactlyOnce"});
+    assert_eq!(outcome.spec()["delivery"], delivery);
 }
