@@ -1,11 +1,15 @@
 //! Debezium's PostgreSQL connector on a standalone Kafka Connect worker.
 
-use std::fs;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use http_body_util::BodyExt;
+use hyper::Request;
+use hyper_util::client::legacy::Client;
+use hyper_util::rt::TokioExecutor;
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
+use tokio::time::timeout;
 
 use crate::{DEADLINE, Kafka, Port, Postgres, Process, Scratch, tools};
 
@@ -14,7 +18,7 @@ use crate::{DEADLINE, Kafka, Port, Postgres, Process, Scratch, tools};
 pub struct Debezium {
     process: Option<Process>,
     command: Command,
-    _port: Port,
+    port: Port,
     scratch: Scratch,
 }
 
@@ -42,12 +46,8 @@ impl Debezium {
         connector
     }
 
-    /// A worker that is not yet started.
-    pub async fn new(kafka: &Kafka) -> Result<Self> {
-        Self::with_settings(kafka, &[], tools::QUICK_JVM).await
-    }
-
-    /// Like [`new`](Self::new). `settings` override the worker's, and `jvm` is all the JVM's options.
+    /// A worker that is not yet started. `settings` override its own, and `jvm` is all the JVM's
+    /// options, such as [`tools::QUICK_JVM`].
     pub async fn with_settings(
         kafka: &Kafka,
         settings: &[(&str, &str)],
@@ -69,7 +69,7 @@ impl Debezium {
         properties.extend(settings.iter().map(|(name, value)| format!("{name}={value}\n")));
         scratch.write("worker.properties", properties)?;
         let command = tools::kafka_with(jvm).await?;
-        Ok(Self { process: None, command, _port: port, scratch })
+        Ok(Self { process: None, command, port, scratch })
     }
 
     /// Starts the worker with these connectors, and returns at once; see [`streams`](Self::streams).
@@ -110,9 +110,26 @@ impl Debezium {
         Ok(())
     }
 
-    /// Does to a stopped worker what `DELETE /connectors/NAME/offsets` does to one connector.
-    pub fn forget_offsets(&self) -> Result<()> {
-        Ok(fs::remove_file(self.scratch.join("offsets"))?)
+    /// Calls the REST API at `/connectors/PATH`. The body and the answer are null where there is none.
+    pub async fn rest(&self, method: &str, path: &str, body: Value) -> Result<Value> {
+        let request = Request::builder()
+            .method(method)
+            .uri(format!("http://{}/connectors/{path}", self.port.address()))
+            .header("Content-Type", "application/json")
+            .body(if body.is_null() { String::new() } else { body.to_string() })?;
+        let exchange = async {
+            let client = Client::builder(TokioExecutor::new()).build_http();
+            let (head, body) = client.request(request).await?.into_parts();
+            let body = body.collect().await?.to_bytes();
+            ensure!(
+                head.status.is_success(),
+                "{}: {}",
+                head.status,
+                String::from_utf8_lossy(&body)
+            );
+            Ok(if body.is_empty() { Value::Null } else { serde_json::from_slice(&body)? })
+        };
+        timeout(DEADLINE, exchange).await?.with_context(|| format!("{method} /connectors/{path}"))
     }
 
     /// The JVM, for its process id and its log.

@@ -10,6 +10,7 @@ mod definitions;
 mod deletion;
 mod delivery;
 mod failures;
+mod import;
 mod node;
 mod pods;
 mod shop;

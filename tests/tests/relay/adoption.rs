@@ -12,7 +12,7 @@ use crate::{roles::delete, stage::assert_names};
 
 const JSON: &str = "org.apache.kafka.connect.json.JsonConverter";
 
-/// One connector, with a table and a topic of its own.
+/// One connector, named as its slot, with a table and a topic of its own.
 struct Route {
     outbox: Outbox,
     slot: &'static str,
@@ -41,6 +41,10 @@ impl Route {
         let mut connector = Debezium::connector(postgres, common);
         json_patch::merge(&mut connector, &patch);
         Ok(Self { outbox, slot, connector })
+    }
+
+    async fn ask(&self, debezium: &Debezium, method: &str, what: &str) -> Result<Value> {
+        debezium.rest(method, &format!("{}/{what}", self.slot), Value::Null).await
     }
 
     /// Waits until Debezium, or else the relay, has sent an event that is written now.
@@ -117,7 +121,9 @@ async fn a_pipeline_takes_over_from_debezium_and_hands_back() -> Result<()> {
     let routes = [&plain, &rich];
 
     plain.outbox.insert_many(&postgres.client().await?, 20, 5, 0).await?;
-    let mut debezium = Debezium::new(kafka).await?;
+    // Debezium confirms the slot when the worker stores its offsets.
+    let settings = [("offset.flush.interval.ms", "500")];
+    let mut debezium = Debezium::with_settings(kafka, &settings, tools::QUICK_JVM).await?;
     debezium.start(&routes.map(|route| &route.connector))?;
     for route in routes {
         debezium.streams(postgres, route.slot).await?;
@@ -133,12 +139,21 @@ async fn a_pipeline_takes_over_from_debezium_and_hands_back() -> Result<()> {
 
     let flags = ["--bootstrap-servers", &kafka.bootstrap()];
     let start = async |route: &Route| {
-        Relay::start_from(&Manifest::imported_text(&route.connector, &flags).await?)
+        let connector = debezium.rest("GET", route.slot, Value::Null).await?;
+        Relay::start_from(&Manifest::imported_text(&connector, &flags).await?)
     };
     let early = start(&plain).await?;
     early.stopped_by(Reason::SlotInUse).await?;
     plain.flows(postgres, kafka, true).await?;
-    debezium.stop().await?;
+    for route in routes {
+        route.ask(&debezium, "PUT", "stop").await?;
+    }
+    postgres
+        .until(&format!(
+            "SELECT NOT active FROM pg_replication_slots WHERE slot_name = '{}'",
+            rich.slot
+        ))
+        .await?;
     let stopped: String = postgres.value("SELECT pg_current_wal_lsn()::text").await?;
     more().await?;
     let relays = [early, start(&rich).await?];
@@ -157,12 +172,13 @@ async fn a_pipeline_takes_over_from_debezium_and_hands_back() -> Result<()> {
     }
     assert_eq!(publications(postgres).await?, published);
     more().await?;
-    let mut connectors = routes.map(|route| route.connector.clone());
-    if std::env::var("KEEP_OFFSETS").is_err() {
-        debezium.forget_offsets()?;
-        connectors.iter_mut().for_each(|connector| connector["snapshot.mode"] = "no_data".into());
+    for route in routes {
+        route.ask(&debezium, "DELETE", "offsets").await?;
+        let mut config = route.ask(&debezium, "GET", "config").await?;
+        config["snapshot.mode"] = "no_data".into();
+        debezium.rest("PUT", &format!("{}/config", route.slot), config).await?;
+        route.ask(&debezium, "PUT", "resume").await?;
     }
-    debezium.start(&connectors.each_ref())?;
     for route in routes {
         debezium.streams(postgres, route.slot).await?;
         route.flows(postgres, kafka, true).await?;
@@ -186,12 +202,18 @@ async fn a_pipeline_takes_over_from_debezium_and_hands_back() -> Result<()> {
         }
     }
     assert!(compared >= 30, "only {compared} events were sent by both");
-    let report = plain.outbox.check(&postgres.client().await?, kafka).await?;
-    eprintln!("REPORT {report:?} {} {}", report.repeated.len(), report.committed);
-    report.at_least_once()?;
+    plain.outbox.check(&postgres.client().await?, kafka).await?.at_least_once()?;
+
+    // A second takeover finds that someone else has moved the slot.
+    debezium.stop().await?;
+    let manifest = Manifest::import(&plain.connector, &flags).await?;
+    let relay = Relay::start(&manifest)?;
+    let accepted = Relay::task(&manifest, &["accept-gap", "--gap", &relay.halted().await?]).await?;
+    assert!(accepted.status.success(), "{accepted:?}");
+    plain.flows(postgres, kafka, false).await?;
+    relay.terminate().await?;
 
     // Even with Delete, only the slot goes.
-    debezium.stop().await?;
     let published = publications(postgres).await?;
     for route in routes {
         let manifest = Manifest::import(&route.connector, &flags).await?;
