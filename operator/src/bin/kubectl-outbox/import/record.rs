@@ -17,8 +17,12 @@ const USUAL_PREFIX: &str = "outbox";
 
 /// `None` if a refusal leaves the mapping unknown.
 pub fn translate(draft: &mut Draft) -> Option<Mapping> {
-    let keys = draft.open("").into_iter().filter(|key| is_mapping_key(key));
-    let mut given = Settings::from_iter(keys.filter_map(|key| draft.get(&key).map(|v| (key, v))));
+    let mut given = Settings::new();
+    for key in draft.open("").into_iter().filter(|key| is_mapping_key(key)) {
+        // To a transform, an empty option is not its default.
+        let value = draft.get(&key).or_else(|| key.starts_with("transforms.").then(String::new));
+        given.extend(value.map(|value| (key, value)));
+    }
     let Some(mapping) = parse(draft, &mut given) else {
         // There is nothing to say of these until the refusal is dealt with.
         draft.settings.retain(|key, _| !given.contains_key(key));

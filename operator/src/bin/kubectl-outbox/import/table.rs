@@ -8,6 +8,7 @@ use regex::Regex;
 use super::{draft::Draft, patterns};
 
 const LIST: &str = "table.include.list";
+const HEARTBEAT: &str = "the heartbeat table";
 
 static WRITTEN_TABLE: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(
@@ -51,6 +52,10 @@ pub fn translate(draft: &mut Draft, chosen: Option<&str>, has_messages: bool) ->
     let name = table.as_ref().map(|t| format!("{}.{}", t.schema.as_str(), t.name.as_str()));
     if let (Some(name), Some(list)) = (&name, &list) {
         account_for_the_rest(draft, list, name);
+    }
+    if name.as_ref().is_some_and(|name| role(draft, name) == Some(HEARTBEAT)) {
+        let text = "it writes to the outbox, and nothing will run it, so those events stop";
+        draft.report.check("heartbeat.action.query", text);
     }
     filters(draft, name.as_deref());
     snapshot(draft, name.as_deref());
@@ -109,7 +114,7 @@ fn role(draft: &Draft, name: &str) -> Option<&'static str> {
     };
     let query = draft.get("heartbeat.action.query").unwrap_or_default();
     if WRITTEN_TABLE.captures_iter(&query).any(|found| is_it(&found[1])) {
-        return Some("the heartbeat table");
+        return Some(HEARTBEAT);
     }
     draft
         .list("signal.data.collection")

@@ -239,6 +239,8 @@ fn the_outbox_is_told_from_heartbeat_and_signal_tables() {
         outcome.says(Verdict::Check, "table.include.list", &format!("{left_out} is left out"));
         outcome.says(Verdict::Check, "table.include.list", "--table app.log");
     }
+    let beating = with(json!({"heartbeat.action.query": "INSERT INTO outbox VALUES (1)"}), "");
+    beating.says(Verdict::Check, "heartbeat.action.query", "those events stop");
     let chosen = with(json!({"table.include.list": "public.a,public.b"}), "--table a");
     chosen.says(Verdict::Check, "table.include.list", "public.b is left out");
     with(json!({"table.include.list": null}), "").says(
