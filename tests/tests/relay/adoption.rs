@@ -90,8 +90,9 @@ fn essence(record: &Record) -> Record {
 }
 
 async fn publications(postgres: &Postgres) -> Result<String> {
-    let query = "SELECT json_agg(json_build_array(p, p.xmin::text, ARRAY(
-                     SELECT r::text FROM pg_publication_rel r WHERE prpubid = p.oid ORDER BY 1)) ORDER BY p.oid)::text
+    let query = "SELECT coalesce(json_agg(json_build_array(p, p.xmin::text, ARRAY(
+                     SELECT r::text FROM pg_publication_rel r WHERE prpubid = p.oid ORDER BY 1))
+                     ORDER BY p.oid)::text, 'none')
                  FROM pg_publication p";
     postgres.value(query).await
 }
