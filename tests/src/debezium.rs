@@ -46,8 +46,12 @@ impl Debezium {
         connector
     }
 
-    /// A worker that is not yet started. `settings` override its own, and `jvm` is all the JVM's
-    /// options, such as [`tools::QUICK_JVM`].
+    /// A worker that is not yet started.
+    pub async fn new(kafka: &Kafka) -> Result<Self> {
+        Self::with_settings(kafka, &[], tools::QUICK_JVM).await
+    }
+
+    /// Like [`new`](Self::new). `settings` override the worker's, and `jvm` is all the JVM's options.
     pub async fn with_settings(
         kafka: &Kafka,
         settings: &[(&str, &str)],

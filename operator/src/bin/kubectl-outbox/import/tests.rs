@@ -4,6 +4,8 @@ use serde_json::{Value, json};
 use super::{report::Verdict, *};
 
 const STRING: &str = "org.apache.kafka.connect.storage.StringConverter";
+const DECODER: &str =
+    "io.debezium.connector.postgresql.transforms.DecodeLogicalDecodingMessageContent";
 
 #[derive(Parser)]
 struct Arguments {
@@ -372,4 +374,28 @@ fn tolerance_and_exactness_become_the_delivery() {
     let outcome = with(json!({"errors.tolerance": "all", "exactly.once.support": "required"}), "");
     let delivery = json!({"onBadEvent": "DeadLetter", "guarantee": "ExactlyOnce"});
     assert_eq!(outcome.spec()["delivery"], delivery);
+}
+
+#[test]
+fn logical_messages_need_one_prefix() {
+    let decoding = |list: Value| {
+        json!({
+            "transforms": "decode,outbox",
+            "transforms.decode.type": DECODER,
+            "message.prefix.include.list": list,
+        })
+    };
+    let assumed = with(decoding(Value::Null), "");
+    assumed.says(Verdict::Check, "message.prefix.include.list", r#""outbox" is assumed"#);
+    let told = with(decoding(Value::Null), "--message-prefix a");
+    assert_eq!(told.spec()["outbox"]["messagePrefix"], "a");
+    for list in [json!("a,b"), json!("out.*")] {
+        let outcome = with(decoding(list.clone()), "");
+        outcome.says(Verdict::Refused, "message.prefix.include.list", "--message-prefix");
+        let outcome = with(decoding(list), "--message-prefix a");
+        assert_eq!(outcome.spec()["outbox"]["messagePrefix"], "a");
+    }
+    let mut alone = decoding(json!("outbox"));
+    alone["table.include.list"] = Value::Null;
+    assert_eq!(with(alone, "").spec()["outbox"], json!({"messagePrefix": "outbox"}));
 }
