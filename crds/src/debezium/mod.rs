@@ -85,14 +85,15 @@ pub struct Mapping {
 impl Mapping {
     pub fn parse(given: &BTreeMap<String, String>) -> Result<Self, Problem> {
         let mut properties = Properties::new(given);
-        let (router, decodes_messages) = transforms::parse(&mut properties)?;
+        let prefix = properties.text("topic.prefix");
+        let (router, decodes_messages) = transforms::parse(&mut properties, prefix)?;
         let mut mapping = Self {
             router,
             key_converter: Converter::parse(&mut properties, "key.converter")?,
             value_converter: Converter::parse(&mut properties, "value.converter")?,
             header_converter: Converter::parse(&mut properties, "header.converter")?,
             modes: Modes::parse(&mut properties)?,
-            prefix: properties.text("topic.prefix").map(str::to_owned),
+            prefix: prefix.map(str::to_owned),
             avro_names: properties
                 .choice("schema.name.adjustment.mode", &[("none", false), ("avro", true)])?,
             decodes_messages,
@@ -252,6 +253,37 @@ mod tests {
         };
         assert!(routes(r"shop\.public\..*", "false") && routes("__debezium-heartbeat.*", "true"));
         assert!(!routes("outbox", "false") && !routes(".*", "true"));
+    }
+
+    #[test]
+    fn an_older_option_is_refused_until_its_successor_is_set() {
+        for (old, value, new, same) in [
+            (
+                "table.fields.additional.error.on.missing",
+                "false",
+                "table.field.additional.missing",
+                "ignore",
+            ),
+            ("table.field.event.payload.id", "k", "table.field.event.key", "k"),
+        ] {
+            let mut given = properties(json!({format!("transforms.o.{old}"): value}));
+            let message = Mapping::parse(&given).unwrap_err().message();
+            assert!(message.contains(old) && message.contains(new), "{message}");
+            given.insert(format!("transforms.o.{new}"), same.into());
+            assert!(Mapping::parse(&given).is_ok());
+        }
+    }
+
+    #[test]
+    fn a_predicate_must_let_messages_reach_the_decoder() {
+        let decodes = |pattern: &str| {
+            let given = properties(json!({"topic.prefix": "shop", "predicates": "p",
+                "predicates.p.type": "TopicNameMatches", "predicates.p.pattern": pattern,
+                "transforms": "d,o", "transforms.d.predicate": "p",
+                "transforms.d.type": "DecodeLogicalDecodingMessageContent"}));
+            Mapping::parse(&given).ok().map(|mapping| mapping.decodes_messages)
+        };
+        assert_eq!([decodes("shop.message"), decodes("shop.public.*")], [Some(true), None]);
     }
 
     #[test]

@@ -11,6 +11,17 @@ const TOPIC_MATCHES: &str = "org.apache.kafka.connect.transforms.predicates.Topi
 const IS_TOMBSTONE: &str = "org.apache.kafka.connect.transforms.predicates.RecordIsTombstone";
 const FILTER: &str = "org.apache.kafka.connect.transforms.Filter";
 
+/// Each with its default, today's option, and what to set that to.
+const OLDER_OPTIONS: [(&str, &str, &str, &str); 2] = [
+    (
+        "table.fields.additional.error.on.missing",
+        "true",
+        "table.field.additional.missing",
+        "ignore for false, or error for true",
+    ),
+    ("table.field.event.payload.id", "aggregateid", "table.field.event.key", "the key's column"),
+];
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Place {
     Header,
@@ -67,13 +78,27 @@ enum Predicate {
     Tombstone { negated: bool },
 }
 
+impl Predicate {
+    fn holds_for_messages(&self, prefix: Option<&str>) -> bool {
+        match self {
+            Self::Topic(condition) => {
+                prefix.is_some_and(|prefix| condition.holds_for(&format!("{prefix}.message")))
+            }
+            Self::Tombstone { negated } => *negated,
+        }
+    }
+}
+
 /// Connect takes a class by its simple name too.
 fn is_class(given: &str, class: &str) -> bool {
     given == class || class.rsplit('.').next() == Some(given)
 }
 
 /// The router, and whether logical messages reach it.
-pub(super) fn parse(properties: &mut Properties<'_>) -> Result<(Router, bool), Problem> {
+pub(super) fn parse(
+    properties: &mut Properties<'_>,
+    prefix: Option<&str>,
+) -> Result<(Router, bool), Problem> {
     let (mut router, mut message_nulls) = (None::<Router>, None);
     let aliases = properties.list("transforms");
     let predicates = Predicates::read(properties);
@@ -95,8 +120,9 @@ pub(super) fn parse(properties: &mut Properties<'_>) -> Result<(Router, bool), P
                 };
                 router = Some(Router::parse(properties, alias, condition)?);
             }
-            (None, None | Some(Predicate::Tombstone { negated: true }))
-                if is_class(class, DECODER) =>
+            (None, predicate)
+                if is_class(class, DECODER)
+                    && predicate.as_ref().is_none_or(|it| it.holds_for_messages(prefix)) =>
             {
                 message_nulls = Some(properties.flag(&key("fields.null.include"), false)?);
             }
@@ -193,6 +219,14 @@ impl Router {
             &key("tracing."),
             "no span is made; place a column as a header to pass a trace on",
         );
+        for (old, default, new, value) in OLDER_OPTIONS {
+            if properties.has(&key(new)) {
+                properties.ignore(&key(old), "a newer option takes its place");
+            } else if properties.text(&key(old)).is_some_and(|given| given != default) {
+                let why = "it is an older option, which changes the records where it is still read";
+                return Err(refuse(&key(old), why, &format!("Set {} to {value}.", key(new))));
+            }
+        }
         properties.choice(&key("field.name.adjustment.mode"), &[("none", ())])?;
         let mut text = |option: &str, default: &'static str| {
             properties.text(&key(option)).unwrap_or(default).to_owned()

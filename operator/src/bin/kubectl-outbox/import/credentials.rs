@@ -3,7 +3,7 @@
 
 use std::{collections::BTreeMap, sync::LazyLock};
 
-use regex::Regex;
+use regex::{Captures, Regex};
 use serde_json::{Value, json};
 
 use super::draft::Draft;
@@ -12,11 +12,29 @@ use super::draft::Draft;
 static REFERENCE: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"\$\{[^}:]*:[^}]*\}").expect("it is a constant"));
 
-/// The form that Strimzi's provider reads, which no other has, whatever name it goes by.
+/// `${NAME}`, which a script or a template fills in.
+static PLACEHOLDER: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"^\s*\$\{[^}:]+\}\s*$").expect("it is a constant"));
+
+/// What Strimzi's provider reads, under its usual names. A cloud's secret manager has the same form.
 static KUBERNETES: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r"^\$\{[^}:]*(?i:secret)[^}:]*:(?:([-a-z0-9]+)/)?([-.a-z0-9]+):([-._a-zA-Z0-9]+)\}$")
+    Regex::new(r"^\$\{(?:(?:k8s|kube|kubernetes)[-_]?)?[sS]ecrets?:(?:([a-z0-9][-a-z0-9]*)/)?([a-z0-9][-.a-z0-9]*):([._a-zA-Z0-9][-._a-zA-Z0-9]*)\}$")
         .expect("it is a constant")
 });
+
+/// Any other may be a variable with a password as its default, as in `${NAME:-password}`.
+fn may_be_shown(reference: &str) -> bool {
+    let providers = ["${file:", "${env:", "${directory:", "${secrets:"];
+    providers.iter().any(|start| reference.starts_with(start)) && !reference.contains(":-")
+}
+
+/// `text`, without the references that the report may not show.
+pub fn masked(text: &str) -> String {
+    let mask = |found: &Captures<'_>| {
+        if may_be_shown(&found[0]) { found[0].to_owned() } else { "${...}".to_owned() }
+    };
+    REFERENCE.replace_all(text, mask).into_owned()
+}
 
 pub fn has_reference(value: &str) -> bool {
     REFERENCE.is_match(value)
@@ -85,8 +103,8 @@ impl Draft {
             }
             return source(name, key);
         }
-        if let Some(reference) = REFERENCE.find(text) {
-            let what = if reference.as_str() == text.trim() {
+        if let Some(reference) = REFERENCE.find(text).or_else(|| PLACEHOLDER.find(text)) {
+            let what = if reference.as_str() == text.trim() && may_be_shown(reference.as_str()) {
                 format!("what {} gives", reference.as_str())
             } else {
                 "its value, with each reference filled in,".into()
@@ -101,6 +119,10 @@ impl Draft {
 
     /// Like [`secret`](Self::secret), for text that may stand in the pipeline.
     pub fn value(&mut self, setting: &str, text: &str, key: &'static str) -> Value {
-        if has_reference(text) { self.secret(setting, text, key) } else { json!({"value": text}) }
+        if has_reference(text) || PLACEHOLDER.is_match(text) {
+            self.secret(setting, text, key)
+        } else {
+            json!({"value": text})
+        }
     }
 }

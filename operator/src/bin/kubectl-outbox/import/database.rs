@@ -4,7 +4,10 @@ use outbox_crds::{Identifier, SlotName};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::json;
 
-use super::{credentials::has_reference, draft::Draft};
+use super::{
+    credentials::{has_reference, masked},
+    draft::Draft,
+};
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 const ADDRESS: [&str; 3] = ["database.hostname", "database.port", "database.dbname"];
@@ -59,7 +62,7 @@ fn uri(draft: &mut Draft, ssl_mode: Option<String>) {
     let query = ssl_mode.map(|mode| format!("?sslmode={mode}")).unwrap_or_default();
     let uri = format!("postgresql://{host}:{port}/{database}{query}");
     let source = if has_reference(&uri) {
-        let what = format!("{uri}, with each reference filled in,");
+        let what = format!("{}, with each reference filled in,", masked(&uri));
         let name = draft.ask_for("postgres.uri", "uri", &what);
         json!({"secretKeyRef": {"name": name, "key": "uri"}})
     } else {

@@ -61,7 +61,7 @@ impl Contents {
             // Latin-1 is the encoding that Java gives the format.
             let text = if malformed { WINDOWS_1252.decode(bytes).0 } else { text };
             let mut settings = Settings::new();
-            PropertiesIter::new_with_encoding(text.as_bytes(), UTF_8)
+            PropertiesIter::new_with_encoding(without_comments(&text).as_bytes(), UTF_8)
                 .read_into(|key, value| drop(settings.insert(key, value)))
                 .map_err(|error| anyhow!("it is no properties file: {error}"))?;
             let mut lines = text.lines().map(str::trim).filter(|line| !is_remark(line));
@@ -165,6 +165,19 @@ impl Contents {
              properties file as Latin-1, so compare them with what the REST API shows",
         )
     }
+}
+
+/// The parser would read escapes in comments, which Java does not. Lines keep their numbers.
+fn without_comments(text: &str) -> String {
+    let (mut kept, mut continues) = (String::new(), false);
+    for line in text.replace("\r\n", "\n").split(['\r', '\n']) {
+        if continues || !line.trim_start_matches([' ', '\t', '\x0c']).starts_with(['#', '!']) {
+            kept.push_str(line);
+            continues = line.bytes().rev().take_while(|byte| *byte == b'\\').count() % 2 == 1;
+        }
+        kept.push('\n');
+    }
+    kept
 }
 
 fn documents(text: &str, looks_like_json: bool) -> Result<Vec<Value>> {

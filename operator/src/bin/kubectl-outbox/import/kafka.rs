@@ -28,9 +28,9 @@ pub fn translate(draft: &mut Draft, bootstrap_servers: Option<&str>) {
 fn brokers(draft: &mut Draft, flag: Option<&str>) {
     let keys = ["producer.override.bootstrap.servers", "bootstrap.servers"];
     let flag = flag.map(str::trim).filter(|list| !list.is_empty());
-    let own = || keys.into_iter().find_map(|key| Some((key, draft.get(key)?)));
-    let Some((key, list)) = flag.map(|list| ("--bootstrap-servers", list.into())).or_else(own)
-    else {
+    let own = |key: &'static str| Some((key, draft.get(key)?));
+    let given = flag.map(|list| ("--bootstrap-servers", list.to_owned()));
+    let Some((key, list)) = own(keys[0]).or(given).or_else(|| own(keys[1])) else {
         let why = "the connector names no brokers; give --bootstrap-servers LIST or --worker FILE";
         return draft.report.refuse("bootstrap.servers", why);
     };
@@ -38,8 +38,8 @@ fn brokers(draft: &mut Draft, flag: Option<&str>) {
     let servers = list.split(',').filter_map(|server| server.trim().rsplit("://").next());
     let source = draft.value(key, &Vec::from_iter(servers).join(","), "bootstrap-servers");
     draft.translate(key, "kafka.bootstrapServers", source);
-    if flag.is_some() && draft.get(keys[0]).is_some_and(|own| own != list) {
-        draft.report.check(keys[0], "it names other brokers than --bootstrap-servers, which wins");
+    if flag.is_some_and(|flag| flag != list) {
+        draft.report.check(key, "it names other brokers than --bootstrap-servers, and wins");
     }
     for other in keys {
         draft.needless(other, format!("{key} takes its place"));

@@ -83,7 +83,6 @@ const NEEDLESS: Groups = &[
         "the publication is adopted as it is, and made for the outbox alone if it is missing",
         "publication.autocreate.mode",
     ),
-    ("a partitioned table is always published through its root", "publish.via.partition.root"),
     (
         "the relay makes its own slots ready for a failover; see FailoverSafe in status",
         "slot.failover",
@@ -141,6 +140,17 @@ pub fn settle(draft: &mut Draft) {
         draft.report.refuse(key, "it skips inserts, which are what a pipeline publishes");
     }
     draft.needless(key, "only inserts are events");
+
+    let key = "publish.via.partition.root";
+    if draft.settings.contains_key(key) {
+        let name = draft.spec["postgres"]["publication"].as_str().unwrap_or_default();
+        let text = format!(
+            "a partitioned outbox stalls with PublicationUnfit unless the adopted publication has \
+             this option. If it lacks it, run ALTER PUBLICATION \"{}\" SET (publish_via_partition_root = true);",
+            name.replace('"', "\"\"")
+        );
+        draft.report.check(key, text);
+    }
 
     for key in draft.open("") {
         let of_producer = key.strip_prefix("producer.override.");

@@ -26,7 +26,7 @@ pub fn translate(draft: &mut Draft, chosen: Option<&str>, has_messages: bool) ->
     let list = draft.literal(LIST);
     let text = match (chosen, &list) {
         (Some(chosen), _) => Some(chosen.to_owned()),
-        (None, Some(list)) => pick(draft, list),
+        (None, Some(list)) => pick(draft, list, has_messages),
         (None, None) if has_messages => {
             let text =
                 "unset, so only logical messages are published; name a table too with --table";
@@ -62,7 +62,7 @@ pub fn translate(draft: &mut Draft, chosen: Option<&str>, has_messages: bool) ->
     table
 }
 
-fn pick(draft: &mut Draft, list: &str) -> Option<String> {
+fn pick(draft: &mut Draft, list: &str, has_messages: bool) -> Option<String> {
     let mut candidates = Vec::new();
     for pattern in patterns::split(list) {
         match patterns::names(&pattern) {
@@ -80,17 +80,29 @@ fn pick(draft: &mut Draft, list: &str) -> Option<String> {
     candidates.sort();
     candidates.dedup();
     let all = candidates.join(", ");
-    if candidates.len() > 1 {
-        candidates.retain(|name| role(draft, name).is_none());
+    let says_outbox = |name: &str| name.to_lowercase().contains("outbox");
+    if has_messages
+        && candidates.iter().all(|name| HELPER_NAME.is_match(name) && !says_outbox(name))
+    {
+        let text = "it has only heartbeat or signal tables, so only logical messages are \
+                    published; name a table too with --table";
+        draft.report.check(LIST, text);
+        return None;
     }
     if candidates.len() > 1 {
-        candidates
-            .retain(|name| !HELPER_NAME.is_match(name) || name.to_lowercase().contains("outbox"));
+        // A heartbeat may write to an outbox, so such a name is left out only on both signs.
+        candidates.retain(|name| match (role(draft, name).is_some(), HELPER_NAME.is_match(name)) {
+            (false, false) => true,
+            (true, true) => false,
+            _ => says_outbox(name),
+        });
     }
     let Ok([name]) = <[String; 1]>::try_from(candidates) else {
         let why = format!(
             "a pipeline carries one table, and this has {all}; name it with --table. Each other \
-             outbox needs a pipeline with a slot of its own"
+             outbox needs a pipeline of its own: import it with --table, --name, \
+             --set slot.name=NEW and --set publication.name=NEW, and have it Ready before the \
+             connector stops, or its events in between may be lost"
         );
         draft.report.refuse(LIST, why);
         return None;

@@ -399,3 +399,78 @@ fn logical_messages_need_one_prefix() {
     alone["table.include.list"] = Value::Null;
     assert_eq!(with(alone, "").spec()["outbox"], json!({"messagePrefix": "outbox"}));
 }
+
+#[test]
+fn an_outbox_that_the_heartbeat_writes_to_is_still_an_outbox() {
+    let beating = |list: &str, table: &str| {
+        let query = format!("INSERT INTO {table} VALUES (1)");
+        with(json!({"table.include.list": list, "heartbeat.action.query": query}), "")
+    };
+    let two = beating("public.orders_outbox,public.billing_outbox", "orders_outbox");
+    two.says(
+        Verdict::Refused,
+        "table.include.list",
+        "--name, --set slot.name=NEW and --set publication.name=NEW",
+    );
+    for (other, written) in
+        [("debezium_signal", "outbox"), ("outbox_heartbeat", "outbox_heartbeat")]
+    {
+        let outcome = beating(&format!("public.outbox,public.{other}"), written);
+        assert_eq!(outcome.spec()["outbox"]["table"], "public.outbox");
+    }
+    beating("public.events,public.debezium_signal", "events").says(
+        Verdict::Refused,
+        "table.include.list",
+        "--table",
+    );
+}
+
+#[test]
+fn messages_and_a_heartbeat_table_make_a_pipeline_with_no_table() {
+    let patch = json!({
+        "transforms": "decode,outbox",
+        "transforms.decode.type": DECODER,
+        "table.include.list": "public.heartbeat",
+    });
+    assert_eq!(with(patch, "").spec()["outbox"], json!({"messagePrefix": "outbox"}));
+}
+
+#[test]
+fn the_connectors_own_brokers_win_over_the_flag() {
+    let key = "producer.override.bootstrap.servers";
+    let outcome = with(json!({key: "own:9092"}), "");
+    assert_eq!(outcome.spec()["kafka"]["bootstrapServers"]["value"], "own:9092");
+    outcome.says(Verdict::Check, key, "than --bootstrap-servers, and wins");
+}
+
+#[test]
+fn a_variable_is_asked_for_and_its_default_is_not_shown() {
+    for password in [
+        "${DB_PASSWORD:-hunter2}",
+        "${DB_PASSWORD:hunter2}",
+        "${env:DB_PASSWORD:-hunter2}",
+        "${secrets:db:-hunter2}",
+        "${DB_PASSWORD}",
+        "${secretsmanager:prod/db:password}",
+        "${secretManager:db:password}",
+    ] {
+        let outcome =
+            with(json!({"database.password": password, "database.dbname": "${DB:-hunter2}"}), "");
+        let source = &outcome.spec()["postgres"]["password"]["secretKeyRef"];
+        assert_eq!(source["name"], "orders-outbox-provided", "{password}");
+    }
+}
+
+#[test]
+fn a_comment_in_properties_has_no_escapes_and_no_continuation() {
+    let text = "# from C:\\users\\me\\\r\na.b=one\\\r\n  #two\r\n ! \\u\r\nc.d=3";
+    let connector = Contents::parse(text.as_bytes(), true).unwrap().connector(None).unwrap();
+    assert_eq!(json!(connector.settings), json!({"a.b": "one#two", "c.d": "3"}));
+}
+
+#[test]
+fn a_partitioned_outbox_is_given_the_sql_for_its_publication() {
+    let key = "publish.via.partition.root";
+    let sql = r#"ALTER PUBLICATION "Orders" SET (publish_via_partition_root = true);"#;
+    with(json!({key: true, "publication.name": "Orders"}), "").says(Verdict::Check, key, sql);
+}

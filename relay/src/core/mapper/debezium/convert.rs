@@ -3,6 +3,7 @@
 use std::io::Write;
 
 use outbox_crds::debezium::{Converter, Kind, Modes};
+use outbox_postgres::Frame;
 
 use super::{expand, field::Field, java, time, value::Value};
 
@@ -112,7 +113,10 @@ impl Item<'_> {
     }
 
     fn too_large(&self) -> String {
-        format!("has a value in {:?} that is too large once it is converted", self.field.name)
+        let (name, limit) = (&self.field.name, Frame::MAX_BYTES >> 20);
+        format!(
+            "has a value in {name:?} that is too large once it is converted; the limit is {limit} MiB"
+        )
     }
 }
 
@@ -141,7 +145,7 @@ impl Style {
             Value::Integer(number) => write!(out, "{number}").ok()?,
             Value::Float(number) => self.float(&java::float(number), number.is_finite(), out),
             Value::Double(number) => self.float(&java::float(number), number.is_finite(), out),
-            Value::Text(text) if self.is_json => java::json_string(text, out),
+            Value::Text(text) if self.is_json => expand::string(text, out)?,
             Value::Text(text) => {
                 write!(out, "\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\"")).ok()?;
             }

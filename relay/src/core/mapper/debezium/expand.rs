@@ -3,9 +3,13 @@
 //! Debezium infers a schema and writes the value by it, which drops some members and adds others. This
 //! does the same over the text, with no tree of values, and keeps the digits of numbers.
 
-use std::collections::{BTreeMap, HashMap};
+use std::{
+    collections::{BTreeMap, HashMap},
+    fmt,
+};
 
 use outbox_postgres::Frame;
+use serde::de::{Deserializer, Error, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 
 use super::{java, value::Value};
@@ -70,17 +74,63 @@ pub fn integer_type(number: i64) -> &'static str {
     if i32::try_from(number).is_ok() { "int32" } else { "int64" }
 }
 
-fn members(object: &str) -> Option<BTreeMap<String, &RawValue>> {
-    serde_json::from_str(object).ok()
+/// `None` as soon as it has more than `limit`.
+fn members(object: &str, limit: usize) -> Option<BTreeMap<String, &RawValue>> {
+    serde_json::Deserializer::from_str(object).deserialize_map(Members { limit }).ok()
 }
 
-fn items(array: &str) -> Option<Vec<&RawValue>> {
-    serde_json::from_str(array).ok()
+struct Members {
+    limit: usize,
+}
+
+impl<'a> Visitor<'a> for Members {
+    type Value = BTreeMap<String, &'a RawValue>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'a>>(self, mut object: A) -> Result<Self::Value, A::Error> {
+        let mut all = BTreeMap::new();
+        while let Some((name, value)) = object.next_entry()? {
+            all.insert(name, value);
+            if all.len() > self.limit {
+                return Err(A::Error::custom("too many members"));
+            }
+        }
+        Ok(all)
+    }
+}
+
+/// Passes on each item with its index, keeps none, and gives their number.
+fn items(array: &str, each: impl FnMut(usize, &str) -> Option<()>) -> Option<usize> {
+    serde_json::Deserializer::from_str(array).deserialize_seq(Items(each)).ok()
+}
+
+struct Items<F>(F);
+
+impl<'a, F: FnMut(usize, &str) -> Option<()>> Visitor<'a> for Items<F> {
+    type Value = usize;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an array")
+    }
+
+    fn visit_seq<A: SeqAccess<'a>>(mut self, mut array: A) -> Result<usize, A::Error> {
+        let mut count = 0;
+        while let Some(item) = array.next_element::<&RawValue>()? {
+            (self.0)(count, item.get()).ok_or_else(|| A::Error::custom("an item does not fit"))?;
+            count += 1;
+        }
+        Ok(count)
+    }
 }
 
 struct Inference {
     keep: Keep,
     shapes_left: usize,
+    /// What the objects around the present one leave of the limit, since they are held meanwhile.
+    members_left: usize,
 }
 
 impl Inference {
@@ -107,10 +157,9 @@ impl Inference {
             *shape = Shape::Array(Box::new(Shape::Unknown));
         }
         let Shape::Array(item) = shape else { return None };
-        let all = items(json)?;
-        all.iter().try_for_each(|json| self.add(item, json.get(), depth + 1))?;
+        let count = items(json, |_, json| self.add(item, json, depth + 1))?;
         if is_first && matches!(**item, Shape::Unknown) {
-            if all.is_empty() {
+            if count == 0 {
                 **item = self.keep.empty_arrays.then_some(Shape::Scalar("string"))?;
             } else if !self.keep.nulls {
                 return None;
@@ -124,7 +173,9 @@ impl Inference {
             *shape = Shape::Struct(Box::default());
         }
         let Shape::Struct(fields) = shape else { return None };
-        let mut all: Vec<_> = members(json)?.into_iter().collect();
+        let mut all: Vec<_> = members(json, self.members_left)?.into_iter().collect();
+        let held = all.len();
+        self.members_left -= held;
         // Back into the order of the text.
         all.sort_by_key(|(_, value)| value.get().as_ptr());
         for (name, value) in all {
@@ -141,6 +192,7 @@ impl Inference {
             }
             self.add(&mut fields.ordered[place].1, value, depth + 1)?;
         }
+        self.members_left += held;
         Some(())
     }
 }
@@ -150,21 +202,30 @@ fn has_room(out: &[u8]) -> Option<()> {
     (out.len() <= Frame::MAX_BYTES).then_some(())
 }
 
+/// Writes a JSON string if there is room for it. Escapes make a text up to six times as long.
+pub fn string(text: &str, out: &mut Vec<u8>) -> Option<()> {
+    let room = Frame::MAX_BYTES.checked_sub(out.len())?;
+    (text.len() < room / 8 || java::json_string_len(text) <= room)
+        .then(|| java::json_string(text, out))
+}
+
 impl Shape {
     fn of(json: &str, keep: Keep) -> Option<Self> {
         let mut shape = Self::Unknown;
-        Inference { keep, shapes_left: MAX_SHAPES }.add(&mut shape, json, 0).map(|()| shape)
+        Inference { keep, shapes_left: MAX_SHAPES, members_left: MAX_SHAPES }
+            .add(&mut shape, json, 0)
+            .map(|()| shape)
     }
 
     fn write(&self, json: &str, out: &mut Vec<u8>) -> Option<()> {
         has_room(out)?;
         match (self, json.bytes().next()?) {
             (Self::Struct(fields), b'{') => {
-                let members = members(json)?;
+                let members = members(json, MAX_SHAPES)?;
                 out.push(b'{');
                 for (index, (name, shape)) in fields.ordered.iter().enumerate() {
                     out.extend((index > 0).then_some(b','));
-                    java::json_string(name, out);
+                    string(name, out)?;
                     out.push(b':');
                     shape.write(members.get(name).map_or("null", |value| value.get()), out)?;
                 }
@@ -172,15 +233,15 @@ impl Shape {
             }
             (Self::Array(item), b'[') => {
                 out.push(b'[');
-                for (index, json) in items(json)?.into_iter().enumerate() {
+                items(json, |index, json| {
                     out.extend((index > 0).then_some(b','));
-                    item.write(json.get(), out)?;
-                }
+                    item.write(json, out)
+                })?;
                 out.push(b']');
             }
             // Half a surrogate pair is no Rust string, and stays as it was written.
             (_, b'"') => match serde_json::from_str::<String>(json) {
-                Ok(text) => java::json_string(&text, out),
+                Ok(text) => string(&text, out)?,
                 Err(_) => out.extend(json.as_bytes()),
             },
             _ => out.extend(json.as_bytes()),
@@ -189,7 +250,7 @@ impl Shape {
     }
 
     /// Without the closing brace. A struct is named by its path, which an array of arrays forgets.
-    fn write_schema(&self, path: &str, out: &mut Vec<u8>) -> Option<()> {
+    fn write_schema(&self, path: &mut String, out: &mut Vec<u8>) -> Option<()> {
         has_room(out)?;
         out.extend(b"{\"type\":\"");
         match self {
@@ -197,21 +258,23 @@ impl Shape {
             Self::Scalar(name) => out.extend(name.bytes().chain([b'"'])),
             Self::Array(item) => {
                 out.extend(b"array\",\"items\":");
-                item.write_schema(if let Self::Struct(_) = **item { path } else { "" }, out)?;
+                match **item {
+                    Self::Struct(_) => item.write_schema(path, out)?,
+                    _ => item.write_schema(&mut String::new(), out)?,
+                }
                 out.push(b'}');
             }
             Self::Struct(fields) => {
                 out.extend(b"struct\",\"fields\":[");
                 for (index, (name, shape)) in fields.ordered.iter().enumerate() {
                     out.extend((index > 0).then_some(b','));
-                    let path = match shape {
-                        Self::Unknown | Self::Scalar(_) => String::new(),
-                        _ if path.is_empty() => name.clone(),
-                        _ => format!("{path}.{name}"),
-                    };
-                    shape.write_schema(&path, out)?;
+                    let parent = path.len();
+                    path.extend((parent > 0).then_some('.'));
+                    path.push_str(name);
+                    shape.write_schema(path, out)?;
+                    path.truncate(parent);
                     out.extend(b",\"field\":");
-                    java::json_string(name, out);
+                    string(name, out)?;
                     out.push(b'}');
                 }
                 out.push(b']');
@@ -220,7 +283,7 @@ impl Shape {
         out.extend(b",\"optional\":true");
         if matches!(self, Self::Struct(_)) && !path.is_empty() {
             out.extend(b",\"name\":");
-            java::json_string(path, out);
+            string(path, out)?;
         }
         Some(())
     }
@@ -231,13 +294,16 @@ impl Json<'_> {
     pub fn write(&self, has_schema: bool, out: &mut Vec<u8>) -> Option<()> {
         match &self.shape {
             Some(shape) => return shape.write(self.text, out),
-            None if has_schema => java::json_string(self.text, out),
+            None if has_schema => string(self.text, out)?,
             None => out.extend(self.text.as_bytes()),
         }
         Some(())
     }
 
     pub fn write_schema(&self, name: &str, out: &mut Vec<u8>) -> Option<()> {
-        self.shape.as_ref().unwrap_or(&Shape::Scalar("string")).write_schema(name, out)
+        self.shape
+            .as_ref()
+            .unwrap_or(&Shape::Scalar("string"))
+            .write_schema(&mut name.to_owned(), out)
     }
 }

@@ -107,6 +107,18 @@ pub fn base64(bytes: &[u8], quoted: bool, out: &mut Vec<u8>) {
     let _ = write!(out, "{quote}{}{quote}", BASE64_STANDARD.encode(bytes));
 }
 
+/// How many bytes [`json_string`] writes.
+pub fn json_string_len(text: &str) -> usize {
+    let width = |byte| match byte {
+        b'"' | b'\\' | 0x08 | b'\t' | b'\n' | 0x0c | b'\r' => 2,
+        ..0x20 => 6,
+        // Two escapes, less the three bytes that follow.
+        0xf0.. => 9,
+        _ => 1,
+    };
+    2 + text.bytes().map(width).sum::<usize>()
+}
+
 /// Jackson escapes what JSON requires, and what lies beyond 16 bits.
 pub fn json_string(text: &str, out: &mut Vec<u8>) {
     out.push(b'"');

@@ -358,3 +358,24 @@ fn the_members_of_a_message_have_the_types_of_their_values() {
         assert_eq!(mapper.id(&message(rest)), Some(b"m".into()));
     }
 }
+
+#[test]
+fn a_long_name_and_many_members_are_bounded() {
+    let name = "n".repeat(1 << 20);
+    let lists = Vec::from_iter((0..20_000).map(|n| format!(r#""{n}":[1]"#))).join(",");
+    let sent = payload(&format!(r#"{{"{name}":{{{lists}}}}}"#)).value(&[SCHEMAS, EXPAND]);
+    assert!(sent.contains(&format!(r#""name":"payload.{name}""#)));
+
+    // Each object is within the limit, and the two together are not.
+    let nulls = Vec::from_iter((0..70_000).map(|n| format!(r#""{n}":null"#))).join(",");
+    let wide = format!(r#"{{"a":{{{nulls}}},{nulls}}}"#);
+    assert!(payload(&wide).value(&[JSON, EXPAND]) == wide);
+}
+
+#[test]
+fn escapes_count_toward_the_limit_before_they_are_written() {
+    let (text, mut out) = ("a\"\\\n\u{1}\u{e9}\u{1f600}", Vec::new());
+    java::json_string(text, &mut out);
+    assert_eq!(java::json_string_len(text), out.len());
+    payload(&"\u{1}".repeat(2 << 20)).refuses(&[JSON], "the limit is 8 MiB");
+}
