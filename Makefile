@@ -45,6 +45,7 @@ lint: build
 	$(DEV) tool shellcheck .ci/run $$(git ls-files '*.sh')
 	$(DEV) tool lua-language-server --check=$(CURDIR)/deploy/gitops/argocd --checklevel=Hint
 	$(DEV) tool helm lint --strict charts/outbox-operator
+	$(DEV) npm run lint
 
 # The chart is made from the CRDs, so the order matters.
 generate: build-packages

@@ -27,6 +27,7 @@
 //! # }
 //! ```
 
+mod application;
 mod cache;
 mod certificates;
 mod checker;
@@ -45,6 +46,7 @@ mod scratch;
 pub mod tools;
 mod workload;
 
+pub use application::{Application, Language};
 pub use certificates::{Authority, Identity};
 pub use checker::Report;
 pub use cluster::{Cluster, Namespace, node};

@@ -15,6 +15,7 @@ use crate::{NEWEST_POSTGRES, cache, postgres_versions};
 const KAFKA_VERSION: &str = "4.4.0";
 const DEBEZIUM_VERSION: &str = "3.7.1.Final";
 const JAVA: &[&str] = &["openjdk=17", "maven=3.9"];
+const NODE: &[&str] = &["nodejs=24"];
 const KUBERNETES: &[&str] = &["kubernetes-server=1.34", "kubernetes-node=1.34", "etcd=3.4"];
 
 /// The JVMs of tests are short-lived and share few cores, so they are tuned to start cheaply.
@@ -26,7 +27,7 @@ pub async fn install() -> Result<()> {
     let versions = postgres_versions()?.into_iter().chain([NEWEST_POSTGRES]);
     let servers = try_join_all(versions.map(postgres));
     let clients = try_join_all(["helm", "kubectl"].map(program));
-    tokio::try_join!(kafka(), debezium(), servers, clients).map(drop)
+    tokio::try_join!(kafka(), debezium(), servers, clients, typescript("node")).map(drop)
 }
 
 /// The directory of PostgreSQL's programs.
@@ -73,6 +74,26 @@ pub fn repository() -> PathBuf {
 /// The directory of the Helm chart.
 pub fn chart() -> PathBuf {
     repository().join("charts/outbox-operator")
+}
+
+/// `node` or `npm`, to run in `client/typescript` with that package's dependencies installed.
+pub async fn typescript(program: &str) -> Result<Command> {
+    let (programs, package) = (conda("node", NODE).await?, repository().join("client/typescript"));
+    let inherited = env::var_os("PATH").unwrap_or_default();
+    let path = env::join_paths([programs.clone()].into_iter().chain(env::split_paths(&inherited)))?;
+    let command = |program| {
+        let mut command = Command::new(programs.join(program));
+        command.current_dir(&package).env("PATH", &path);
+        command
+    };
+    let _lock = cache::lock("npm").await?;
+    let wanted = cache::digest(&fs::read_to_string(package.join("package-lock.json"))?);
+    let marker = package.join("node_modules/.installed");
+    if !fs::read_to_string(&marker).is_ok_and(|installed| installed == wanted) {
+        run(command("npm").args(["ci", "--no-audit", "--no-fund"])).await?;
+        fs::write(marker, wanted)?;
+    }
+    Ok(command(program))
 }
 
 /// A JVM with Kafka's broker and tools on its class path. Add a main class and its arguments.

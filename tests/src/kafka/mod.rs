@@ -1,6 +1,7 @@
 //! Apache Kafka, as one broker or three.
 
 mod broker;
+mod groups;
 mod lane;
 mod secured;
 mod tokens;

@@ -23,6 +23,11 @@ enum Cli {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<OsString>,
     },
+    /// Runs npm in client/typescript.
+    Npm {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
+    },
     /// Runs a command, such as bash, inside a private one-node Kubernetes.
     Node(Inner),
     /// Fails with the reason where a node cannot run.
@@ -66,6 +71,9 @@ async fn run(cli: Cli) -> Result<ExitCode> {
         Cli::Install => tools::install().await?,
         Cli::Tool { name, arguments } => {
             return Err(Command::new(tools::program(&name).await?).args(arguments).exec().into());
+        }
+        Cli::Npm { arguments } => {
+            return Err(tools::typescript("npm").await?.args(arguments).exec().into());
         }
         Cli::Node(inner) => return node::run(&inner.command).await.map(exit_code),
         Cli::CanRunPods => node::check().await.context("Pods cannot run here")?,
