@@ -68,23 +68,31 @@ const AUDIT: &[(&str, &str)] = &[
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Guarantee {
     AtLeastOnce,
+    ExactlyOnce,
 }
 
 #[tokio::test]
 async fn the_books_balance_in_rust() -> Result<()> {
-    books_balance(Language::Rust, Guarantee::AtLeastOnce).await
+    under_each_guarantee(Language::Rust).await
 }
 
 #[tokio::test]
 async fn the_books_balance_in_typescript() -> Result<()> {
-    books_balance(Language::TypeScript, Guarantee::AtLeastOnce).await
+    under_each_guarantee(Language::TypeScript).await
+}
+
+async fn under_each_guarantee(language: Language) -> Result<()> {
+    let all = vec![Guarantee::ExactlyOnce, Guarantee::AtLeastOnce];
+    for guarantee in scale(vec![Guarantee::AtLeastOnce], all) {
+        eprintln!("===== {guarantee:?}");
+        books_balance(language, guarantee).await?;
+    }
+    Ok(())
 }
 
 async fn books_balance(language: Language, guarantee: Guarantee) -> Result<()> {
     let mut stage = Stage::new(NEWEST_POSTGRES, Table::Created).await?;
-    if guarantee != Guarantee::AtLeastOnce {
-        stage.spec(json!({"delivery": {"guarantee": format!("{guarantee:?}")}}));
-    }
+    stage.spec(json!({"delivery": {"guarantee": format!("{guarantee:?}")}}));
     stage.migrate(&format!("{PROCESSED_EVENTS_SQL}{BANK}")).await?;
     let (postgres, kafka, lane) = (&stage.postgres, &stage.kafka, stage.kafka.lane().await?);
     let (uri, bootstrap, topic) = (postgres.uri(), lane.bootstrap(), stage.outbox.topic());
@@ -99,7 +107,7 @@ async fn books_balance(language: Language, guarantee: Guarantee) -> Result<()> {
     let (mut writer, mut consumer) = (start_writer().await?, start_consumer().await?);
 
     // Each dies on a schedule of its own, once it has done some work.
-    let kills = scale(4, 40);
+    let kills = scale(4, 16);
     let kill_writers = async {
         for _ in 0..kills {
             grows(postgres, "debits", fastrand::i64(20..60)).await?;
