@@ -4,7 +4,7 @@ import { addAbortSignal } from "node:stream";
 import { setTimeout } from "node:timers/promises";
 import { context, defaultTextMapGetter, ROOT_CONTEXT } from "@opentelemetry/api";
 import { W3CTraceContextPropagator } from "@opentelemetry/core";
-import { Consumer, type ConsumerOptions, FetchIsolationLevels } from "@platformatic/kafka";
+import { type CommitOptionsPartition, Consumer, type ConsumerOptions, FetchIsolationLevels } from "@platformatic/kafka";
 import type { Pool } from "pg";
 import { apply, type Handler, prune } from "./database.ts";
 import { describe, type EventRecord, FatalError, toRecord } from "./record.ts";
@@ -29,6 +29,7 @@ export interface Options {
 const DEFAULT_RETENTION_MS = 30 * 24 * 60 * 60 * 1000;
 const FIRST_PAUSE_MS = 100;
 const LONGEST_PAUSE_MS = 5000;
+const COMMIT_INTERVAL_MS = 1000;
 const REJOIN_PAUSE_MS = 1000;
 const PRUNE_SOON_MS = 100;
 const PRUNE_LATER_MS = 10 * 60 * 1000;
@@ -69,6 +70,19 @@ async function serveAsMember(settings: Required<Options>) {
     broken.abort(error);
   });
   const stop = AbortSignal.any([signal, broken.signal]);
+
+  const handled = new Map<string, CommitOptionsPartition>();
+  let committedAt = performance.now();
+  const commit = async () => {
+    // The stream still yields what it fetched before a rebalance.
+    const offsets = [...handled.values()].filter(({ topic, partition }) =>
+      consumer.assignments?.some((own) => own.topic === topic && own.partitions.includes(partition)),
+    );
+    handled.clear();
+    if (offsets.length > 0) await consumer.commit({ offsets });
+    committedAt = performance.now();
+  };
+
   try {
     const stream = await consumer.consume({
       topics,
@@ -80,15 +94,16 @@ async function serveAsMember(settings: Required<Options>) {
     for await (const message of addAbortSignal(stop, stream)) {
       if (!(await handle(toRecord(message), { ...settings, signal: stop }))) break;
       const { topic, partition, offset, leaderEpoch } = message;
-      // The stream still yields what it fetched before a rebalance.
-      if (consumer.assignments?.some((own) => own.topic === topic && own.partitions.includes(partition))) {
-        await consumer.commit({ offsets: [{ topic, partition, offset: offset + 1n, leaderEpoch }] });
-      }
+      handled.set(`${topic}/${partition}`, { topic, partition, offset: offset + 1n, leaderEpoch });
+      if (stream.readableLength === 0 || performance.now() - committedAt > COMMIT_INTERVAL_MS) await commit();
     }
   } catch (error) {
     if (error instanceof FatalError) throw error;
     if (!signal.aborted) warn("Kafka failed, and the consumer will join again", error);
   } finally {
+    await commit().catch((error: unknown) => {
+      warn("could not commit the last offsets", error);
+    });
     await consumer.close(true).catch((error: unknown) => {
       warn("could not leave the group", error);
     });

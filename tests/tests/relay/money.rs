@@ -19,6 +19,8 @@ const BANK: &str = "
         payer int := floor(random() * 8);
         sum int := 1 + floor(random() * 100);
     BEGIN
+        -- On a busy machine the consumer is not to fall ever further behind.
+        PERFORM pg_sleep(0.2) WHERE (SELECT count(*) FROM debits) > (SELECT count(*) + 150 FROM credits);
         key := payer;
         trace := md5(random()::text);
         keep := random() > 0.1;
