@@ -179,7 +179,7 @@ impl Worker {
     ) -> Result<(), HandlerError> {
         within(self.time_limit, async {
             let mut database = self.database().await?;
-            database.apply(&self.group, record, handler).await?;
+            database.apply((&self.group, self.time_limit), record, handler).await?;
             self.idle = Some(database);
             Ok(())
         })

@@ -10,6 +10,12 @@ use tokio_postgres::{Client, Config, Socket, Transaction};
 
 use crate::{Error, HandlerError, Record};
 
+/// Without these, a backend that waits for a lock, or whose member is gone, would keep its claim, and each
+/// retry would leave one more behind it.
+const WATCH: &str = "
+    SET LOCAL client_connection_check_interval = '2s';
+    SET LOCAL idle_in_transaction_session_timeout = ";
+
 /// Waits for any other member that is handling the same event, and gives no row if that commits.
 const CLAIM: &str = "
     INSERT INTO processed_events (consumer_group, id, id_sha256) VALUES ($1, $2, sha256($2))
@@ -59,11 +65,12 @@ impl Database {
     /// Succeeds once the effects of `record` are committed, now or by an earlier delivery.
     pub(crate) async fn apply(
         &mut self,
-        group: &str,
+        (group, time_limit): (&str, Duration),
         record: &Record,
         handler: &mut impl AsyncFnMut(&mut Transaction<'_>, &Record) -> Result<(), HandlerError>,
     ) -> Result<(), HandlerError> {
         let mut transaction = self.client.transaction().await?;
+        transaction.batch_execute(&format!("{WATCH}{}", time_limit.as_millis())).await?;
         let claim = transaction
             .query_typed_opt(CLAIM, &[(&group, Type::TEXT), (&record.id(), Type::BYTEA)])
             .await;

@@ -28,6 +28,19 @@ pub enum Error {
         /// Its offset.
         offset: i64,
     },
+    /// The name of one of a record's headers is not UTF-8.
+    #[error(
+        "the record at offset {offset} of {topic}, partition {partition}, has a header whose name is not \
+         UTF-8; stop what wrote it, and move the group's offset past it"
+    )]
+    UnreadableHeader {
+        /// The record's topic.
+        topic: String,
+        /// Its partition.
+        partition: i32,
+        /// Its offset.
+        offset: i64,
+    },
     /// The Kafka client refused its configuration, or cannot go on.
     #[error(transparent)]
     Kafka(#[from] KafkaError),

@@ -1,5 +1,7 @@
 //! A record as a handler sees it.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use rdkafka::Message;
 use rdkafka::message::{Headers, OwnedMessage};
 
@@ -14,14 +16,15 @@ pub struct Record {
 
 impl Record {
     pub(crate) fn new(message: OwnedMessage) -> Result<Self, Error> {
-        match header(&message, "id") {
-            Some(id) => Ok(Self { id: id.into(), message }),
-            None => Err(Error::MissingId {
-                topic: message.topic().into(),
-                partition: message.partition(),
-                offset: message.offset(),
-            }),
+        let (topic, partition, offset) =
+            (message.topic().into(), message.partition(), message.offset());
+        // rdkafka has no other way to say that a name is not UTF-8.
+        let read_all = || message.headers().map(|headers| headers.iter().for_each(drop));
+        if catch_unwind(AssertUnwindSafe(read_all)).is_err() {
+            return Err(Error::UnreadableHeader { topic, partition, offset });
         }
+        let id = header(&message, "id").ok_or(Error::MissingId { topic, partition, offset })?;
+        Ok(Self { id: id.into(), message })
     }
 
     /// The `id` header, which every repeat of the event shares.

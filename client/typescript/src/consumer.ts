@@ -30,6 +30,7 @@ const DEFAULT_RETENTION_MS = 30 * 24 * 60 * 60 * 1000;
 const FIRST_PAUSE_MS = 100;
 const LONGEST_PAUSE_MS = 5000;
 const COMMIT_INTERVAL_MS = 1000;
+const METADATA_INTERVAL_MS = 30_000;
 const REJOIN_PAUSE_MS = 1000;
 const PRUNE_SOON_MS = 100;
 const PRUNE_LATER_MS = 10 * 60 * 1000;
@@ -84,6 +85,9 @@ async function serveAsMember(settings: Required<Options>) {
   };
 
   try {
+    watchPartitions(consumer, topics, stop).catch((error: unknown) => {
+      broken.abort(error);
+    });
     const stream = await consumer.consume({
       topics,
       mode: "committed",
@@ -101,12 +105,25 @@ async function serveAsMember(settings: Required<Options>) {
     if (error instanceof FatalError) throw error;
     if (!signal.aborted) warn("Kafka failed, and the consumer will join again", error);
   } finally {
+    broken.abort();
     await commit().catch((error: unknown) => {
       warn("could not commit the last offsets", error);
     });
     await consumer.close(true).catch((error: unknown) => {
       warn("could not leave the group", error);
     });
+  }
+}
+
+/** Fails once a topic has more partitions. The library assigns them only when a member joins. */
+async function watchPartitions(consumer: Consumer, topics: string[], signal: AbortSignal) {
+  const count = async () => {
+    const metadata = await consumer.metadata({ topics, forceUpdate: true });
+    return topics.map((topic) => metadata.topics.get(topic)?.partitionsCount).join();
+  };
+  const first = await count();
+  while (await pause(METADATA_INTERVAL_MS, signal)) {
+    if ((await count()) !== first) throw new Error("a topic has gained partitions");
   }
 }
 

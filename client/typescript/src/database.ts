@@ -6,6 +6,13 @@ import { type EventRecord, FatalError } from "./record.ts";
 /** Only what it does through `transaction` happens once. To pass over a record, return. */
 export type Handler = (transaction: ClientBase, record: EventRecord) => Promise<void>;
 
+// Without these settings, a backend that waits for a lock, or whose member is gone, would keep its
+// claim, and each retry would leave one more behind it.
+const BEGIN = `
+  BEGIN;
+  SET LOCAL client_connection_check_interval = '2s';
+  SET LOCAL idle_in_transaction_session_timeout = '4min'`;
+
 // Waits for any other member that is handling the same event, and gives no row if that commits.
 const CLAIM = `
   INSERT INTO processed_events (consumer_group, id, id_sha256) VALUES ($1, $2, sha256($2))
@@ -45,7 +52,7 @@ export async function apply(pool: Pool, group: string, record: EventRecord, hand
 }
 
 async function transact(client: ClientBase, group: string, record: EventRecord, handler: Handler) {
-  await client.query("BEGIN");
+  await client.query(BEGIN);
   const claim = await client.query<{ xid: string }>(CLAIM, [group, record.id]).catch((error: unknown) => {
     if (!hasCode(error, UNDEFINED_TABLE)) throw error;
     throw new FatalError("no table processed_events is on the search path; run processed_events.sql");

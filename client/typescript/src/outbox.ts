@@ -35,6 +35,7 @@ export class Outbox {
    * on which you ran BEGIN. The event is published if, and only if, you commit.
    */
   async write(transaction: ClientBase, event: Event): Promise<string> {
+    if (event.payload === undefined) throw new TypeError("the event has no payload");
     const trace: Record<string, string> = {};
     new W3CTraceContextPropagator().inject(context.active(), trace, defaultTextMapSetter);
     const headers = { ...event.headers, ...(trace.tracestate && { tracestate: trace.tracestate }) };
