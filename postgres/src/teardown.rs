@@ -29,7 +29,12 @@ pub async fn backlog(session: &Session, pipeline: &Pipeline, until: Lsn) -> Resu
     let row = Row::read(session, pipeline).await?.filter(|row| row.belongs_to(&pipeline.owner));
     let Some(row) = row else { return Ok(Backlog::None) };
     let (progress, now) = (&row.progress, Sample::read(session, pipeline).await?.fingerprint);
+    let slot = Slot::read(session, &pipeline.slot).await?;
+    let slot = slot.filter(|slot| slot.fits && slot.invalidated.is_none());
     if !progress.started {
+        if pipeline.message_prefix().is_some() && row.owns_slot() && slot.is_some() {
+            return Ok(Backlog::OnlyInSlot("its messages wait behind the existing rows"));
+        }
         let any = format!("EXISTS (SELECT FROM {})", pipeline.outbox());
         let owed = now.table().is_some()
             && row.existing_rows(pipeline) != Ok(Rows::None)
@@ -37,8 +42,7 @@ pub async fn backlog(session: &Session, pipeline: &Pipeline, until: Lsn) -> Resu
         let why = "the pipeline never sent the rows that it found";
         return Ok(if owed { Backlog::NotInSlot(why) } else { Backlog::None });
     }
-    let slot = Slot::read(session, &pipeline.slot).await?;
-    let Some(slot) = slot.filter(|slot| slot.fits && slot.invalidated.is_none()) else {
+    let Some(slot) = slot else {
         return Ok(Backlog::NotInSlot("the slot was lost"));
     };
     let gap = has_gap(progress, &slot, &now);

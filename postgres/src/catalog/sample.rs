@@ -15,6 +15,9 @@ pub struct Fingerprint {
     /// The publication's OID and `xmin`.
     publication: Option<(u32, u32)>,
     tables: Vec<TablePrint>,
+    /// `outbox.messagePrefix`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    prefix: Option<String>,
     /// What retention had removed by then. It has a table of its own, so it is not stored with the rest.
     #[serde(skip)]
     pub(crate) removals: Removals,
@@ -48,6 +51,10 @@ impl Fingerprint {
         oid(self) == oid(earlier)
     }
 
+    fn has_lost_prefix_of(&self, earlier: &Self) -> bool {
+        earlier.prefix.is_some() && self.prefix != earlier.prefix
+    }
+
     fn is_unlogged(&self) -> bool {
         self.tables.iter().any(|table| table.unlogged)
     }
@@ -57,6 +64,8 @@ impl Fingerprint {
         let entries = |print: &Self| print.tables.first().map(|table| table.entries.clone());
         if self.table() != earlier.table() {
             Some("the outbox table was dropped, renamed or replaced")
+        } else if self.has_lost_prefix_of(earlier) {
+            Some("outbox.messagePrefix was changed or removed")
         } else if self.publication != earlier.publication {
             Some("the publication was altered or dropped")
         } else if entries(self) != entries(earlier) {
@@ -72,6 +81,9 @@ impl Fingerprint {
     pub fn loss_since(&self, earlier: &Self) -> Option<&'static str> {
         if self.table() != earlier.table() {
             return Some("the table is not the one that the checkpoint was taken on");
+        }
+        if self.has_lost_prefix_of(earlier) {
+            return Some("only the slot can hold messages of the earlier prefix");
         }
         let gone = |oid: &u32| {
             self.partitions().binary_search(oid).is_err() && !self.removals.partitions.contains(oid)
@@ -129,6 +141,7 @@ impl Sample {
         );
         let ([schema, table], name) = (pipeline.table_names(), pipeline.publication.as_str());
         let mut sample: Self = session.row(&statement, &[&schema, &table, &name]).await?;
+        sample.fingerprint.prefix = pipeline.message_prefix().map(String::from);
         if pipeline.table.is_none() {
             // Messages pass whatever the publication says. It only has to exist.
             sample.fingerprint.tables.clear();

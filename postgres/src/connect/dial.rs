@@ -1,9 +1,14 @@
 //! Finds the primary among all addresses of all hosts, and the standbys beside it.
 
-use std::{fmt, net::SocketAddr, time::Duration};
+use std::{
+    fmt,
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
 
 use futures::{StreamExt, future::join_all, stream::FuturesUnordered};
 use outbox_crds::{Problem, Reason, Secret};
+use socket2::SockRef;
 use tokio::net::{TcpStream, UnixStream, lookup_host};
 
 use super::{Session, Target, Wire, login::login, target::Host, tls::Mode};
@@ -14,6 +19,11 @@ const STAGGER: Duration = Duration::from_millis(100);
 const RETRY: Duration = Duration::from_millis(500);
 /// A standby is asked only for status, so a silent one must not hold up a pass for long.
 const STANDBY_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// A small receive window fills soon, which the relay wants when it is behind. It also allows no more than its
+/// size in one round trip, so for a server that is further away the kernel chooses.
+const WINDOW_BYTES: usize = 64 << 10;
+const NEARBY: Duration = Duration::from_millis(1);
 
 /// Text output must not depend on the role's settings, nor a commit of ours on a standby.
 const SETTINGS: &str = "('TimeZone', 'UTC'), ('DateStyle', 'ISO'), ('IntervalStyle', 'postgres'),
@@ -189,7 +199,11 @@ impl Target {
                 (Wire::new(UnixStream::connect(path).await?), None)
             }
             Some(address) => {
+                let began = Instant::now();
                 let tcp = TcpStream::connect(address).await?;
+                if replication && began.elapsed() < NEARBY {
+                    SockRef::from(&tcp).set_recv_buffer_size(WINDOW_BYTES)?;
+                }
                 tcp.set_nodelay(true)?;
                 if tls {
                     self.tls.negotiate(tcp, &host.name).await?

@@ -22,7 +22,7 @@ use outbox_crds::{
     spec::{TlsSpec, Verify},
 };
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
+    io::{AsyncReadExt, AsyncWriteExt, BufReader},
     net::TcpStream,
 };
 use tokio_openssl::SslStream;
@@ -130,6 +130,8 @@ impl Tls {
                 }
             }
         }
+        // OpenSSL would make two system calls for each record, and the server sends one for each message.
+        let tcp = BufReader::with_capacity(64 << 10, tcp);
         let mut stream = self.ssl(host).and_then(|ssl| SslStream::new(ssl, tcp)).map_err(failed)?;
         if let Err(error) = Pin::new(&mut stream).connect().await {
             return Err(match stream.ssl().verify_result() {

@@ -5,6 +5,7 @@ use std::{io, time::Duration};
 
 use bytes::BytesMut;
 use fallible_iterator::FallibleIterator;
+use futures::FutureExt;
 use postgres_protocol::message::{
     backend::{ErrorFields, Message},
     frontend,
@@ -116,22 +117,27 @@ impl Wire {
         Ok(Some(Frame { bytes: self.input.split_to(size), size }))
     }
 
-    /// Waits for more bytes. Cancelling it loses none.
-    pub async fn fill(&mut self) -> Result<()> {
-        if self.input.capacity() == self.input.len() {
+    /// Waits for more bytes, and gives their number. Cancelling it loses none.
+    pub async fn fill(&mut self) -> Result<usize> {
+        if self.input.capacity() - self.input.len() < READ_BYTES / 4 {
             self.input.reserve(READ_BYTES);
         }
-        match self.stream.read_buf(&mut self.input).await? {
-            0 => Err(io::Error::other("the server closed it").into()),
-            _ => Ok(()),
+        let before = self.input.len();
+        if self.stream.read_buf(&mut self.input).await? == 0 {
+            return Err(io::Error::other("the server closed it").into());
         }
+        // TLS gives one record at a time. An error comes again at the next call.
+        while self.input.len() < self.input.capacity()
+            && let Some(Ok(1..)) = self.stream.read_buf(&mut self.input).now_or_never()
+        {}
+        Ok(self.input.len() - before)
     }
 
     /// The next frame that is no notice or change of a setting. An error of the server is returned as one.
     pub async fn answer(&mut self) -> Result<Frame> {
         loop {
             match self.buffered()? {
-                None => self.fill().await?,
+                None => drop(self.fill().await?),
                 Some(frame) if frame.tag() == b'E' => return Err(frame.complaint()),
                 Some(frame) if matches!(frame.tag(), b'N' | b'S') => {}
                 Some(frame) => return Ok(frame),

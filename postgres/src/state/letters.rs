@@ -67,7 +67,11 @@ impl RowKey {
                 continue;
             };
             let count = format!("SELECT count(*) FROM {table} outbox WHERE {}", key.condition());
-            if session.value::<u64>(&count, &[]).await? == 1 {
+            let count = session.value::<u64>(&count, &[]).await;
+            if count.map_err(|error| {
+                error.during(format!("finding it by {columns:?}, which need an index"))
+            })? == 1
+            {
                 return Ok(Some(key));
             }
         }
@@ -76,6 +80,12 @@ impl RowKey {
 }
 
 impl Letter {
+    /// Whether the rows of a committed transaction cannot be seen yet. The stream does not wait for that.
+    pub async fn is_hidden(session: &Session, xid: u32) -> Result<bool> {
+        let locked = "EXISTS (SELECT FROM pg_locks WHERE transactionid::text = $1 AND granted)";
+        session.value(locked, &[&xid.to_string()]).await
+    }
+
     /// Gives false if the event is past the size limit and has no row to refer to. An event that comes
     /// again after a restart is parked once.
     pub async fn park(self, session: &Session, pipeline: &Pipeline) -> Result<bool> {

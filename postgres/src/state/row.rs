@@ -89,6 +89,8 @@ pub struct Bookmark {
     pub unix_millis: i64,
     /// The event's place in its transaction, from 1.
     pub index: u64,
+    /// A hash of the prefix whose messages `index` counts, or 0.
+    pub prefix: u32,
     /// Where the last dead letter before it was written. If that is lost, nothing may be skipped.
     pub letter: Option<Frontier>,
 }

@@ -116,12 +116,31 @@ impl Facts {
 /// may lack rows, and those may still be in the slot. And the slot of a first try at the existing rows is
 /// the only place for the messages since.
 pub fn kept_slot(pipeline: &Pipeline, progress: &Progress, facts: &Facts) -> Option<Lsn> {
-    let recovery = progress.recovery.as_ref().filter(|recovery| recovery.rows != Rows::None)?;
     if !progress.started && pipeline.message_prefix().is_some() {
         return facts.salvage(progress);
     }
+    let recovery = progress.recovery.as_ref().filter(|recovery| recovery.rows != Rows::None)?;
     let readable = facts.sample.fingerprint.has_publication_of(progress.fingerprint.as_ref()?);
     facts.salvage(progress).filter(|_| recovery.task.is_some() && readable)
+}
+
+/// Why a recover task is refused: it would find nothing, or give up messages that can still be had.
+pub fn against_recovery(
+    pipeline: &Pipeline,
+    progress: &Progress,
+    facts: &Facts,
+) -> Option<&'static str> {
+    let is_replaced = |stored| !facts.sample.fingerprint.has_publication_of(stored);
+    if pipeline.table.is_none() {
+        return Some("The pipeline has no table to recover from. Run an acceptGap task.");
+    }
+    let drops_messages = pipeline.message_prefix().is_some()
+        && facts.salvage(progress).is_some()
+        && progress.fingerprint.as_ref().is_some_and(is_replaced);
+    drops_messages.then_some(
+        "To recover would drop the slot with its messages. Run an acceptGap task, which sends them. \
+         If rows were written while there was no publication, it halts again there: recover then.",
+    )
 }
 
 /// Why the slot may lack events that Kafka lacks too.

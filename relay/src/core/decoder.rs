@@ -13,7 +13,7 @@ use outbox_postgres::{
 };
 
 use super::{
-    Column, Dispatcher, Event, MessageMapper, Offer, Origin, Position, Quorum, Shape, Sink,
+    Column, Dispatcher, Event, MessageMapper, Offer, Origin, Pace, Position, Quorum, Shape, Sink,
     pgoutput::{self, Encoding, Message},
 };
 
@@ -57,8 +57,8 @@ pub struct Decoder {
     /// That of the logical messages that are events.
     pub prefix: Option<Vec<u8>>,
     messages: MessageMapper,
-    /// A message with the prefix was not transactional, and the log has said so.
-    warned: bool,
+    /// The log has said that messages are ignored: those that are not transactional, and those of other prefixes.
+    warned: (bool, bool),
     transaction: Option<Transaction>,
     /// Kafka has everything up to this, if its transaction proves to be in this stream.
     pub skipping_to: Option<Bookmark>,
@@ -66,6 +66,7 @@ pub struct Decoder {
     pub letter: Option<Frontier>,
     /// The stream has passed this position.
     pub received: Lsn,
+    pub pace: Pace,
     /// Changes whenever the server gets on, even through WAL that we have had before.
     pub odometer: (Lsn, u64),
     /// The last commit of which an event was handed to Kafka.
@@ -81,7 +82,7 @@ impl Decoder {
         Self {
             prefix: None,
             messages: MessageMapper::new(&record),
-            warned: false,
+            warned: (false, false),
             record,
             table,
             relations: relations.into_iter().collect(),
@@ -92,14 +93,15 @@ impl Decoder {
             skipping_to: None,
             letter: None,
             received: Lsn(0),
+            pace: Pace::default(),
             odometer: (Lsn(0), 0),
             frontier: None,
         }
     }
 
-    /// Where the transaction in hand committed.
-    pub fn commit(&self) -> Option<Lsn> {
-        self.transaction.as_ref().map(|open| open.last.commit)
+    /// The last event taken of the transaction in hand.
+    pub fn source(&self) -> Option<Bookmark> {
+        self.transaction.as_ref().map(|open| open.last)
     }
 
     /// Whether to stop here would leave a transaction half sent.
@@ -122,6 +124,9 @@ impl Decoder {
         (dispatcher, sink): (&mut Dispatcher, &mut impl Sink),
         now: Instant,
     ) -> Result<Fed, Problem> {
+        if let Some((open, sent)) = self.transaction.as_ref().zip(pgoutput::sent_at(data)) {
+            self.pace.observe(sent, open.last.unix_millis);
+        }
         match pgoutput::parse(data)? {
             Message::Keepalive { sent, wants_reply } => {
                 self.odometer.0 = sent;
@@ -129,19 +134,23 @@ impl Decoder {
                     if self.skipping_to.is_some_and(|bookmark| bookmark.commit < sent) {
                         return Ok(Fed::Diverged);
                     }
+                    self.pace.caught_up();
                     self.pass(sent, dispatcher);
                 }
                 return Ok(if wants_reply { Fed::Ping } else { Fed::Taken });
             }
             Message::Begin { commit, unix_millis, xid } => {
+                let prefix =
+                    self.prefix.as_ref().map_or(0, |text| murmur2::murmur2(text.as_ref(), 1));
                 if let Some(known) = self.skipping_to.take_if(|known| known.commit <= commit) {
                     if (known.commit, known.xid, known.unix_millis) != (commit, xid, unix_millis) {
                         return Ok(Fed::Diverged);
                     }
-                    dispatcher.skip_to(Position { commit, index: known.index });
+                    let index = if known.prefix == prefix { known.index } else { 0 };
+                    dispatcher.skip_to(Position { commit, index });
                     self.frontier = Some(commit);
                 }
-                let last = Bookmark { commit, xid, unix_millis, index: 0, letter: None };
+                let last = Bookmark { commit, xid, unix_millis, index: 0, prefix, letter: None };
                 self.transaction = Some(Transaction { last, begun: false });
             }
             Message::Commit { end } => {
@@ -188,11 +197,17 @@ impl Decoder {
                         };
                     return self.take((content, oversize), quorum, dispatcher, now, offer);
                 }
-                if !std::mem::replace(&mut self.warned, true) {
+                if !std::mem::replace(&mut self.warned.0, true) {
                     tracing::warn!(
                         "messages that are not transactional are ignored; pass true to pg_logical_emit_message"
                     );
                 }
+            }
+            Message::Logical { prefix, .. } if !std::mem::replace(&mut self.warned.1, true) => {
+                tracing::warn!(
+                    prefix = format!("{:.100}", String::from_utf8_lossy(prefix)),
+                    "messages with another prefix than outbox.messagePrefix are ignored"
+                );
             }
             _ => {}
         }

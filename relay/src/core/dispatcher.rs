@@ -77,6 +77,8 @@ pub struct Dispatcher {
     /// Since when the oldest outstanding record has been the oldest.
     oldest_since: Option<Instant>,
     suspects: BTreeSet<Position>,
+    /// The failure gave new suspects, so the next try gets further.
+    has_lead: bool,
     trial: Option<Trial>,
     /// The producer is of no more use, and nothing that matters went down with it.
     spoiled: bool,
@@ -187,6 +189,7 @@ impl Dispatcher {
                 self.spoiled = true;
                 return self.abandon();
             }
+            self.has_lead = true;
         }
         let cause = format!("Kafka refused a batch for the topic {topic:?}: {text}");
         let reason = if reason == Reason::BadEvent { Reason::DeliveryFailed } else { reason };
@@ -222,6 +225,10 @@ impl Dispatcher {
         self.failure.as_ref()
     }
 
+    pub fn has_lead(&self) -> bool {
+        self.has_lead
+    }
+
     /// Whether the producer must be replaced, after which the source may simply go on.
     pub fn is_spoiled(&self) -> bool {
         self.spoiled
@@ -237,7 +244,7 @@ impl Dispatcher {
         self.abandon();
         self.trial.take_if(|trial| trial.refusal.is_none());
         (self.routes, self.wanted) = (Routes::default(), None);
-        (self.failure, self.spoiled) = (None, false);
+        (self.failure, self.spoiled, self.has_lead) = (None, false, false);
     }
 
     fn abandon(&mut self) {

@@ -56,6 +56,11 @@ pub fn parse(data: &[u8]) -> Result<Message<'_>, Error> {
     read(data).ok_or_else(|| Error::protocol("a malformed replication message"))
 }
 
+/// When the server sent a change, by its own clock, in Unix milliseconds.
+pub fn sent_at(data: &[u8]) -> Option<i64> {
+    Some(data.strip_prefix(b"w")?.get(16..)?.try_get_i64().ok()? / 1000 + EPOCH_MILLIS)
+}
+
 fn read(mut data: &[u8]) -> Option<Message<'_>> {
     let data = &mut data;
     match data.try_get_u8().ok()? {

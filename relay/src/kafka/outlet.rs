@@ -18,6 +18,10 @@ use crate::core::{Dispatcher, Sink};
 /// With nothing to send, Kafka is asked this often whether it is there, so that `Ready` stays true to fact.
 const PROBE: Duration = Duration::from_secs(10);
 
+/// librdkafka can lose every broker for good while they restart, so a producer that is unheard for this long
+/// is replaced.
+const GIVE_UP: Duration = Duration::from_secs(30);
+
 pub struct Outlet {
     settings: ClientConfig,
     create_topics: Option<CreateTopics>,
@@ -27,6 +31,8 @@ pub struct Outlet {
     transactor: Option<Transactor>,
     /// When Kafka last answered, unless something has failed since.
     heard_at: Option<Instant>,
+    /// Since when this producer has found Kafka unreachable.
+    lost_at: Option<Instant>,
 }
 
 impl Outlet {
@@ -41,6 +47,7 @@ impl Outlet {
             lookup: None,
             transactor: None,
             heard_at: None,
+            lost_at: None,
         })
     }
 
@@ -66,7 +73,16 @@ impl Outlet {
         stalls_at: Option<Instant>,
         preparing: bool,
     ) -> Result<(), Problem> {
-        self.hear(stalls_at, preparing).await.inspect_err(|_| self.heard_at = None)
+        let heard = self.hear(stalls_at, preparing).await;
+        if let Err(problem) = &heard {
+            self.heard_at = None;
+            let since = self.lost_at.unwrap_or_else(Instant::now);
+            self.lost_at = (problem.reason == Reason::KafkaUnreachable).then_some(since);
+            if self.lost_at.is_some_and(|since| since.elapsed() >= GIVE_UP) {
+                self.dispatcher.fail(problem.clone());
+            }
+        }
+        heard
     }
 
     async fn hear(&mut self, stalls_at: Option<Instant>, preparing: bool) -> Result<(), Problem> {
@@ -91,6 +107,7 @@ impl Outlet {
             biased;
             () = self.producer.reported() => {
                 let now = *self.heard_at.insert(Instant::now());
+                self.lost_at = None;
                 self.producer.report_to(&mut self.dispatcher, now);
             }
             Some(found) = async { Some(self.lookup.as_mut()?.await) } => {
@@ -136,7 +153,7 @@ impl Outlet {
         let name = self.transactor.as_mut().map(Transactor::start_over);
         self.producer = Producer::new(&self.settings, batch_bytes, name)?;
         self.dispatcher.start_over();
-        self.lookup = None;
+        (self.lookup, self.lost_at) = (None, None);
         Ok(())
     }
 
@@ -172,6 +189,7 @@ impl Outlet {
             let stalls_at = self.dispatcher.stalls_at().map(|_| Instant::now() + Dispatcher::STALL);
             self.listen_until(stalls_at, true).await?;
         }
+        self.lost_at = None;
         Ok(())
     }
 }

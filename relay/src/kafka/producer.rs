@@ -34,7 +34,8 @@ struct Mail {
     reports: Vec<(usize, Option<Code>)>,
     /// The last trouble with a connection since Kafka last answered.
     trouble: Option<(Code, String)>,
-    met_size_limit: bool,
+    /// The size of the smallest value that was refused as too large, alone or with its batch.
+    too_large: Option<usize>,
 }
 
 impl Inbox {
@@ -81,8 +82,11 @@ impl ProducerContext for Inbox {
     fn delivery(&self, result: &DeliveryResult<'_>, ticket: usize) {
         let error = result.as_ref().err().map(|(error, _)| code(error));
         let mut mail = self.mail();
-        mail.met_size_limit |=
-            matches!(error, Some(Code::MessageSizeTooLarge | Code::MessageBatchTooLarge));
+        if let (Some(Code::MessageSizeTooLarge | Code::MessageBatchTooLarge), Err((_, message))) =
+            (error, result)
+        {
+            mail.too_large = Some(message.payload_len().min(mail.too_large.unwrap_or(usize::MAX)));
+        }
         mail.reports.push((ticket, error));
         if mail.reports.len() == 1 {
             self.arrived.notify_one();
@@ -117,6 +121,16 @@ pub(super) fn reason(code: Code) -> Reason {
 
 fn refusal(code: Code) -> Refusal {
     Refusal { reason: reason(code), text: code.to_string() }
+}
+
+/// When Kafka will not add a partition to a transaction, its records are purged with no word of why. The
+/// next call on the transaction gives that.
+fn explain(client: &Client, error: Code) -> Code {
+    if !matches!(error, Code::PurgeQueue | Code::State) {
+        return error;
+    }
+    let cause = client.begin_transaction().err().as_ref().map(code);
+    cause.filter(|cause| reason(*cause) == Reason::KafkaDenied).unwrap_or(error)
 }
 
 pub struct Producer {
@@ -176,13 +190,17 @@ impl Producer {
         // The refusal that stopped the producer says more than the purge that followed it.
         self.spare
             .sort_by_key(|(_, error)| error.map(|code| reason(code) == Reason::DeliveryFailed));
+        if let Some(first) = self.spare.iter_mut().find_map(|(_, error)| error.as_mut()) {
+            *first = explain(&self.client, *first);
+        }
         for (ticket, error) in self.spare.drain(..) {
             dispatcher.report(ticket, error.map(refusal).map_or(Ok(()), Err), now);
         }
     }
 
+    /// Whether smaller batches might have passed a topic's size limit.
     pub(super) fn met_size_limit(&self) -> bool {
-        self.inbox.mail().met_size_limit
+        self.inbox.mail().too_large.is_some_and(|bytes| bytes <= self.batch_bytes)
     }
 
     pub(super) fn unreachable(&self, what: impl fmt::Display) -> Problem {
@@ -217,6 +235,6 @@ impl Sink for Producer {
             headers: Some(headers),
             delivery_opaque: ticket,
         };
-        self.client.send(message).map_err(|(error, _)| refusal(code(&error)))
+        self.client.send(message).map_err(|(error, _)| refusal(explain(&self.client, code(&error))))
     }
 }

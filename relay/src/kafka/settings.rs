@@ -12,7 +12,7 @@ use crate::config::PROGRAM;
 const BATCH_BYTES: usize = 256 << 10;
 
 /// `kafka.producer` can replace only the compression and the linger.
-const DEFAULTS: [(&str, &str); 9] = [
+const DEFAULTS: [(&str, &str); 10] = [
     ("acks", "all"),
     ("enable.idempotence", "true"),
     // A refused batch stops the producer, where otherwise those behind it would be written.
@@ -23,6 +23,8 @@ const DEFAULTS: [(&str, &str); 9] = [
     ("compression.type", "none"),
     ("linger.ms", "1"),
     ("topic.metadata.propagation.max.ms", "3000"),
+    // A transaction that closely follows another is told to try again. The wait doubles from here.
+    ("retry.backoff.ms", "5"),
     ("reconnect.backoff.max.ms", "1000"),
     ("socket.keepalive.enable", "true"),
 ];

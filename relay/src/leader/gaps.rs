@@ -51,6 +51,13 @@ impl Term<'_> {
             return Ok(());
         };
         facts.require_ready(self.pipeline)?;
+        if let (Action::Recover(_), Some(why)) =
+            (&task.action, course::against_recovery(self.pipeline, &progress, facts))
+        {
+            return Ok(
+                Task::tell(self.session(), self.pipeline, task.id, Phase::Failed, why).await?
+            );
+        }
         tracing::info!(gap = gap.id, action = ?task.action, "running a task");
         self.recovered.set(0);
         Task::advance(self.session(), self.pipeline, task.id, (Phase::Running, 0, "")).await?;

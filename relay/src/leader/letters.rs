@@ -13,7 +13,7 @@ use outbox_crds::{
 use outbox_postgres::{
     Lsn,
     catalog::Table,
-    state::{Body, Letter, Parked, Task},
+    state::{Body, Bookmark, Letter, Parked, Task},
 };
 use tokio::time::sleep;
 
@@ -26,8 +26,12 @@ use crate::{
 
 impl Term<'_> {
     /// Fails unless the event is in the table of dead letters, so that the source may go past it.
-    /// `commit` is that of a streamed event.
-    pub(super) async fn park(&self, letter: Letter, commit: Option<Lsn>) -> Result<(), Problem> {
+    /// `source` is the transaction of a streamed event.
+    pub(super) async fn park(
+        &self,
+        letter: Letter,
+        source: Option<Bookmark>,
+    ) -> Result<(), Problem> {
         let problem = Problem::new(Reason::BadEvent, &letter.reason);
         let is_oversize = matches!(letter.body, Body::Oversize(..));
         // A message past the size limit, which no setting would park.
@@ -36,15 +40,22 @@ impl Term<'_> {
             let remedy = "Set delivery.onBadEvent: DeadLetter to park it and go on.";
             return Err(if is_oversize { problem.with_remedy(remedy) } else { problem });
         }
+        if let Some(source) = source.filter(|_| is_oversize)
+            && Letter::is_hidden(self.session(), source.xid).await?
+        {
+            let cause =
+                format!("{}; its row shows once a synchronous standby has it", problem.cause);
+            return Err(Problem::new(Reason::WaitingForStandby, cause));
+        }
         let parked = letter.park(self.session(), self.pipeline).await;
         if !parked
             .map_err(|error| error.during(format!("{}, and cannot be parked", problem.cause)))?
         {
-            let remedy = commit.map_or("Shrink or delete the row.".into(), |Lsn(commit)| {
+            let remedy = source.map_or("Shrink or delete the row.".into(), |source| {
                 format!(
                     "To give up the rest of its transaction, which opens a gap, run SELECT pg_replication_slot_advance('{}', '{}').",
                     self.pipeline.slot.as_str(),
-                    Lsn(commit + 1)
+                    Lsn(source.commit.0 + 1)
                 )
             });
             return Err(

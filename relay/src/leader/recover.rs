@@ -101,9 +101,12 @@ impl Term<'_> {
                 require_unmoved(wire, &facts.sample).await
             };
             if let Err(problem) = sent.await {
-                return Err(
-                    self.count_failure(problem, tools.outlet.dispatcher.count - count_before)
-                );
+                let dispatcher = &tools.outlet.dispatcher;
+                if dispatcher.has_lead() {
+                    tools.reread = false;
+                    return Err(problem);
+                }
+                return Err(self.count_failure(problem, dispatcher.count - count_before));
             }
             tools.reread = false;
         }
@@ -237,7 +240,7 @@ impl Term<'_> {
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let (mut position, mut held) = (Position { commit: Lsn(0), index: 1 }, None);
         loop {
-            let now = Instant::now();
+            let (now, mut has_more) = (Instant::now(), false);
             while let Some(frame) =
                 held.take().map_or_else(|| wire.buffered(), |frame| Ok(Some(frame)))?
             {
@@ -247,7 +250,11 @@ impl Term<'_> {
                         let event = Event { bytes, oversize, origin, position };
                         match shape.offer(event, outlet.parts(), now)? {
                             Offer::Taken => {}
-                            Offer::Bad(letter) => self.park(*letter, None).await?,
+                            Offer::Bad(letter) => {
+                                self.park(*letter, None).await?;
+                                (position.index, has_more) = (position.index + 1, true);
+                                break;
+                            }
                             Offer::Later | Offer::OnTrial => {
                                 held = Some(frame);
                                 break;
@@ -269,7 +276,8 @@ impl Term<'_> {
             }
             tokio::task::yield_now().await;
             tokio::select! {
-                filled = wire.fill(), if held.is_none() => filled?,
+                () = async {}, if has_more => {}
+                filled = wire.fill(), if held.is_none() && !has_more => drop(filled?),
                 heard = outlet.listen() => heard?,
                 _ = ticks.tick() => tell(outlet.dispatcher.count),
             }

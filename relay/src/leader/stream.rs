@@ -9,7 +9,7 @@ use outbox_postgres::{
     catalog::{self, Sample, Standby, Table},
     state::{Frontier, Letter, Sender},
 };
-use tokio::time::{MissedTickBehavior, interval, sleep};
+use tokio::time::{MissedTickBehavior, interval, sleep, sleep_until};
 
 use super::{Term, Tools};
 use crate::{
@@ -38,6 +38,8 @@ struct Stream<'a> {
     /// either is passed; to be connected proves nothing.
     outset: Option<(Lsn, u64)>,
     count: u64,
+    /// Nothing is read before this.
+    reads_at: Option<Instant>,
     heard_at: Instant,
     moved: ((Lsn, u64), Instant),
 }
@@ -99,6 +101,7 @@ impl Term<'_> {
             held: None,
             outset: Some((catalog::flushed(session).await?, count)),
             count,
+            reads_at: None,
             heard_at: Instant::now(),
             moved: (decoder.odometer, Instant::now()),
             decoder,
@@ -178,9 +181,10 @@ impl Stream<'_> {
             let pause = self.tools.quorum.pause(Instant::now()).unwrap_or_default();
             tokio::select! {
                 () = async {}, if has_more => self.heard_at = Instant::now(),
-                filled = self.wire.fill(), if self.held.is_none() && !has_more => {
-                    filled?;
+                filled = fill_after(&mut self.wire, self.reads_at), if self.held.is_none() && !has_more => {
                     self.heard_at = Instant::now();
+                    let pause = self.decoder.pace.after_read(filled?);
+                    self.reads_at = pause.map(|pause| self.heard_at + pause);
                 }
                 heard = self.tools.outlet.listen() => heard?,
                 () = async { sleep(pause).await }, if awaits_quorum => self.observe_standbys().await?,
@@ -199,7 +203,7 @@ impl Stream<'_> {
     }
 
     async fn park(&mut self, letter: Letter) -> Result<(), Error> {
-        self.term.park(letter, self.decoder.commit()).await?;
+        self.term.park(letter, self.decoder.source()).await?;
         let commit = catalog::flushed(self.term.session()).await?.before();
         self.tools.letter = Some(Frontier { timeline: self.timeline, commit });
         self.decoder.letter = self.tools.letter;
@@ -331,4 +335,11 @@ impl Stream<'_> {
         Ok((still >= SILENT)
             .then(|| Problem::new(Reason::StreamStalled, Reason::StreamStalled.meaning())))
     }
+}
+
+async fn fill_after(wire: &mut Wire, time: Option<Instant>) -> Result<usize, Error> {
+    if let Some(time) = time {
+        sleep_until(time.into()).await;
+    }
+    wire.fill().await
 }

@@ -219,7 +219,7 @@ async fn defaults_are_applied_and_a_new_object_does_not_look_reconciled() -> Res
         "deletionPolicy": "Delete",
         "postgres": {"stateSchema": "outbox_operator", "adopt": false, "standbys": {"quorum": 0}},
         "record": {},
-        "delivery": {},
+        "delivery": {"guarantee": "AtLeastOnce", "onBadEvent": "Halt"},
         "relay": {"replicas": 2},
     });
     for (kind, defaults) in [(PIPELINE, defaults), (TASK, json!({}))] {
@@ -280,7 +280,7 @@ fn uri(text: &str) -> Value {
 fn bad_creations() -> Vec<(&'static str, Value, &'static str)> {
     let one_source = "give either value or secretKeyRef";
     let one_ca = "give either secretName or configMapName";
-    let one_action = "give exactly one of recover, acceptGap";
+    let one_action = "give exactly one of recover, acceptGap and retryDeadLetters";
     let no_password =
         "a URI given as text may hold no password; use postgres.password or uri.secretKeyRef";
     let one_login =

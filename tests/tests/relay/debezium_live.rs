@@ -82,7 +82,7 @@ fn pieces(record: &Record) -> Vec<String> {
 }
 
 #[tokio::test]
-#[ignore = "runs Kafka Connect with four connectors"]
+#[ignore = "runs Kafka Connect with four connectors, in make test-long"]
 async fn every_type_and_mode_gives_the_bytes_that_debezium_gives() -> Result<()> {
     let (postgres, kafka) = tokio::try_join!(
         Postgres::start(

@@ -228,16 +228,20 @@ async fn the_bookmark_is_committed_again_while_idle_and_outlives_its_group() -> 
 async fn the_documented_acls_are_asked_for_and_suffice() -> Result<()> {
     let (mut stage, broker, _lane) = Stage::secured(Door::SaslTls).await?;
     stage.trust_kafka(&broker.cluster_ca)?;
-    stage.log_in_to_kafka("PLAIN", "shop", SecuredKafka::PASSWORD);
+    stage.log_in_to_kafka("PLAIN", "stranger", SecuredKafka::PASSWORD);
     stage.guarantee("ExactlyOnce");
     let relay = stage.start()?;
     assert_names(&relay.stopped_by(Reason::KafkaDenied).await?, stage.group().await?);
 
     let (prefix, topic) = (format!("outbox-operator.{SLOT}."), stage.outbox.topic());
     tokio::try_join!(
-        broker.allow_on("--transactional-id", &["shop"], "Write", &prefix),
-        broker.allow_on("--group", &["shop"], "Read", &prefix),
-        broker.allow(&["shop"], "Read", &topic),
+        broker.allow_on("--transactional-id", &["stranger"], "Write", &prefix),
+        broker.allow_on("--group", &["stranger"], "Read", &prefix),
+        broker.allow(&["stranger"], "Read", &topic),
     )?;
+    relay.ready().await?;
+    stage.write(10).await?;
+    assert_names(&relay.stopped_by(Reason::KafkaDenied).await?, &topic);
+    broker.allow(&["stranger"], "Write", &topic).await?;
     stage.flows(&relay).await?.exactly_once()
 }

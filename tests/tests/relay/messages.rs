@@ -66,7 +66,7 @@ async fn backlog(stage: &Stage) -> Result<Backlog> {
 #[tokio::test]
 async fn with_no_table_only_committed_messages_of_the_prefix_count_and_a_gap_halts() -> Result<()> {
     on_each_postgres(async |version| {
-        let stage = stage(version, None).await?;
+        let mut stage = stage(version, None).await?;
         let check = Relay::check(&stage.manifest).await?;
         assert!(check.status.success(), "{check:?}");
         assert_names(&check.stdout, r#"CREATE PUBLICATION "orders" WITH"#);
@@ -111,7 +111,12 @@ async fn with_no_table_only_committed_messages_of_the_prefix_count_and_a_gap_hal
         stage.task("accept-gap", &gap).await?;
         relay.ready().await?;
         stage.migrate(&emit("3")).await?;
-        arrive(&stage, "1 2 3").await
+        arrive(&stage, "1 2 3").await?;
+
+        stage.stop(relay).await?;
+        stage.spec(json!({"outbox": {"messagePrefix": "another"}}));
+        assert_names(&stage.start()?.stopped_by(Reason::GapHalted).await?, "was changed or removed");
+        Ok(())
     })
     .await
 }
@@ -123,6 +128,7 @@ async fn beside_a_table_they_keep_their_order_and_outlive_a_failed_first_read() 
     stage.migrate(&row("NULL")).await?;
     let relay = stage.start()?;
     relay.stopped_by(Reason::BadEvent).await?;
+    assert!(matches!(backlog(&stage).await?, Backlog::OnlyInSlot(_)));
     stage.migrate(&format!("{} UPDATE events SET id = 1", emit("2"))).await?;
     relay.ready().await?;
     stage.migrate(&[row("3"), emit("4"), row("5"), emit("6")].concat()).await?;
@@ -138,7 +144,20 @@ async fn beside_a_table_they_keep_their_order_and_outlive_a_failed_first_read() 
     let gap = relay.halted().await?;
     assert_names(&relay.stopped_by(Reason::GapHalted).await?, "messagePrefix");
     stage.task("recover", &gap).await?;
-    arrive(&stage, "1 2 3 4 5 6 7 8").await
+    arrive(&stage, "1 2 3 4 5 6 7 8").await?;
+
+    // No recover task throws away a message that the slot can still give.
+    stage.stop(relay).await?;
+    stage.migrate(&emit("9")).await?;
+    stage.migrate("DROP PUBLICATION orders").await?;
+    let relay = stage.start()?;
+    let gap = relay.halted().await?;
+    assert_names(
+        &stage.task("recover", &gap).await.unwrap_err().to_string(),
+        "would drop the slot",
+    );
+    stage.task("accept-gap", &gap).await?;
+    arrive(&stage, "1 2 3 4 5 6 7 8 9").await
 }
 
 #[tokio::test]

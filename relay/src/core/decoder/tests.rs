@@ -129,7 +129,8 @@ fn bookmarked(commit: u64, xid: u32) -> Rig {
     rig.dispatcher = Dispatcher::transactional(None);
     rig.reconnect();
     let (commit, unix_millis) = (Lsn(commit), 946_684_800_000);
-    rig.decoder.skipping_to = Some(Bookmark { commit, xid, unix_millis, index: 1, letter: None });
+    rig.decoder.skipping_to =
+        Some(Bookmark { commit, xid, unix_millis, index: 1, prefix: 0, letter: None });
     rig
 }
 
@@ -150,6 +151,15 @@ fn what_is_skipped_is_delivered_only_once_the_bookmark_has_appeared_and_what_is_
     assert_eq!(due.bookmark.map(|last| (last.commit, last.index)), Some((Lsn(20), 2)));
     rig.dispatcher.committed();
     assert_eq!(rig.dispatcher.delivered(), Lsn(21));
+}
+
+#[test]
+fn a_bookmark_that_counted_other_messages_skips_nothing_of_its_transaction() {
+    let mut rig = bookmarked(20, 0);
+    rig.decoder.skipping_to.as_mut().unwrap().prefix = 7;
+    rig.transaction(10, "a");
+    rig.transaction(20, "b");
+    assert_eq!(rig.sent, ["b"]);
 }
 
 #[test]

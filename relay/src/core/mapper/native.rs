@@ -111,6 +111,9 @@ impl Native {
         if !row.render(&self.id, id) {
             return Err("has no id, since a column of record.id is NULL".into());
         }
+        if id.is_empty() {
+            return Err("has an empty id, so consumers would take it for a repeat".into());
+        }
         if !row.render(&self.topic, topic) {
             return Err("has no topic, since a column of record.topic is NULL".into());
         }
