@@ -5,14 +5,15 @@ THREADS ?= 6
 # Only the tests whose names hold this text.
 FILTER ?=
 
-DEV := $(or $(CARGO_TARGET_DIR),target)/debug/outbox-dev
+TARGET := $(or $(CARGO_TARGET_DIR),target)
+DEV := $(TARGET)/debug/outbox-dev
 # Always the whole workspace: cargo picks other features for one package, and builds everything again.
 CARGO_FLAGS := --workspace --locked
 TEST := cargo test $(CARGO_FLAGS) --no-fail-fast
 TEST_ARGS = -- --test-threads=$(THREADS) $(FILTER)
 BUILD_PACKAGES := g++ make pkg-config libssl-dev zlib1g-dev libcurl4-openssl-dev
 
-.PHONY: test test-long test-local test-cluster lint format-check generate demo build build-packages
+.PHONY: bench test test-long test-local test-cluster lint format-check generate demo build build-packages
 .NOTPARALLEL:
 
 test: format-check lint test-local test-cluster
@@ -21,6 +22,7 @@ test-long: export OUTBOX_TEST_LONG = 1
 test-long: export OUTBOX_TEST_POSTGRES = 14,15,16,17,18
 test-long: test
 	$(TEST) --test patroni $(TEST_ARGS)
+	$(TEST) --test relay $(TEST_ARGS) --ignored
 
 test-local: build
 	$(TEST) $(TEST_ARGS)
@@ -32,6 +34,13 @@ test-cluster: build
 	  echo "These tests were left out:"; \
 	  $(TEST) --quiet --test cluster -- --list $(FILTER) && [ "$$CI" != true ]; \
 	fi
+
+# Rewrites the figures of docs/performance.md. Nothing else should run meanwhile.
+bench: build-packages
+	cargo bench $(CARGO_FLAGS) --bench decode
+	cargo build $(CARGO_FLAGS) --release
+	$(TARGET)/release/outbox-bench
+	$(TARGET)/release/outbox-dev node $(TARGET)/release/outbox-bench operator
 
 format-check:
 	cargo fmt --all --check

@@ -90,6 +90,18 @@ impl Debezium {
         Ok(())
     }
 
+    /// Has the running worker start a connector.
+    pub async fn add(&self, connector: &Value) -> Result<()> {
+        let name = connector["name"].as_str().context("the connector has no name")?;
+        let path = format!("{name}/config");
+        let attempt = || self.rest("PUT", &path, connector.clone());
+        self.process()?.until("it takes the connector", attempt).await.map(drop)
+    }
+
+    pub async fn remove(&self, name: &str) -> Result<()> {
+        self.rest("DELETE", name, Value::Null).await.map(drop)
+    }
+
     /// Waits until a connector has made its snapshot and streams from `slot`.
     pub async fn streams(&self, postgres: &Postgres, slot: &str) -> Result<()> {
         let query = format!(

@@ -51,12 +51,12 @@ pub use certificates::{Authority, Identity};
 pub use checker::Report;
 pub use cluster::{Cluster, Namespace, node};
 pub use debezium::Debezium;
-pub use kafka::{Door, Kafka, Lane, Record, SecuredKafka, TokenEndpoint};
+pub use kafka::{Door, Kafka, Lane, Record, SecuredKafka, TlsListener, TokenEndpoint};
 pub use manifest::Manifest;
 pub use outbox::Outbox;
 pub use port::{Port, host};
 pub use postgres::{Backup, Dump, PgBouncer, Postgres, SlotSync, connect};
-pub use process::{Finished, Process, hide_logs};
+pub use process::{Finished, Process, hide_logs, peak_memory};
 pub use proxy::{Proxy, Trap};
 pub use relay::Relay;
 pub use scenario::{

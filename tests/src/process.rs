@@ -27,6 +27,13 @@ pub fn hide_logs() {
     SHOW_LOGS.store(false, Ordering::Relaxed);
 }
 
+/// The most memory that a process has had resident, in bytes. Linux only.
+pub fn peak_memory(pid: i32) -> Result<u64> {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status"))?;
+    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
+    Ok(peak.context("the kernel reports no VmHWM")?.trim().parse::<u64>()? * 1024)
+}
+
 pub(crate) fn logs_are_shown() -> bool {
     SHOW_LOGS.load(Ordering::Relaxed)
 }

@@ -209,9 +209,7 @@ impl Relay {
     /// The most memory that the running relay has had resident, in bytes. Linux only.
     pub fn peak_memory(&self) -> Result<u64> {
         self.process.ensure_running()?;
-        let status = std::fs::read_to_string(format!("/proc/{}/status", self.process.id()))?;
-        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
-        Ok(peak.context("the kernel reports no VmHWM")?.trim().parse::<u64>()? * 1024)
+        crate::peak_memory(self.process.id())
     }
 }
 

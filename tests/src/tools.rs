@@ -4,6 +4,7 @@ use std::env;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, bail, ensure};
 use futures::future::try_join_all;
@@ -21,6 +22,15 @@ const KUBERNETES: &[&str] = &["kubernetes-server=1.34", "kubernetes-node=1.34", 
 /// The JVMs of tests are short-lived and share few cores, so they are tuned to start cheaply.
 pub const QUICK_JVM: &[&str] =
     &["-Xmx768m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-XX:-UsePerfData"];
+
+/// Those of Kafka's own start script.
+const SERVER_JVM: &[&str] = &["-Xms1g", "-Xmx1g", "-XX:+UseG1GC", "-XX:MaxGCPauseMillis=20"];
+static USES_SERVER_JVM: AtomicBool = AtomicBool::new(false);
+
+/// Has the brokers of this process run at full speed, for a benchmark.
+pub fn use_server_jvm() {
+    USES_SERVER_JVM.store(true, Ordering::Relaxed);
+}
 
 /// Installs ahead of use what the tests need, other than for a node.
 pub async fn install() -> Result<()> {
@@ -98,7 +108,7 @@ pub async fn typescript(program: &str) -> Result<Command> {
 
 /// A JVM with Kafka's broker and tools on its class path. Add a main class and its arguments.
 pub async fn kafka() -> Result<Command> {
-    kafka_with(QUICK_JVM).await
+    kafka_with(if USES_SERVER_JVM.load(Ordering::Relaxed) { SERVER_JVM } else { QUICK_JVM }).await
 }
 
 /// Like [`kafka`], with other options for the JVM. Kafka's tools bring Kafka Connect with them.

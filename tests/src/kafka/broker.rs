@@ -132,7 +132,7 @@ fn properties(direct: SocketAddr, index: usize, voters: &[SocketAddr], lanes: &L
     let mut protocols = String::from("PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT");
     for Route { name, door, inner, outer, .. } in lanes.routes() {
         listeners += &format!(",{name}://{}", inner.address());
-        advertised += &format!(",{name}://{}", outer.address());
+        advertised += &format!(",{name}://{}", outer.as_ref().unwrap_or(inner).address());
         protocols += &format!(",{name}:{}", door.protocol());
     }
     format!(

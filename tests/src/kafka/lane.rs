@@ -19,8 +19,8 @@ pub(super) struct Route {
     pub(super) door: Door,
     /// Where the broker listens.
     pub(super) inner: Port,
-    /// What it tells clients of that listener.
-    pub(super) outer: Port,
+    /// What it tells clients of that listener. `None` where no proxy may come between.
+    pub(super) outer: Option<Port>,
     /// Stays bound between leases, since a dropped proxy's task lets go of it only later.
     listener: Arc<Mutex<TcpListener>>,
 }
@@ -33,9 +33,16 @@ impl Lanes {
         let route = |(index, &door)| {
             let (inner, outer) = (Port::reserve()?, Port::reserve()?);
             let listener = Arc::new(Mutex::new(TcpListener::bind(outer.address())?));
-            Ok(Route { name: format!("LANE{index}"), door, inner, outer, listener })
+            Ok(Route { name: format!("LANE{index}"), door, inner, outer: Some(outer), listener })
         };
         doors.iter().enumerate().map(route).collect::<Result<_>>().map(Self)
+    }
+
+    /// One listener that clients reach directly, and that is not for lease.
+    pub(super) fn direct(door: Door) -> Result<Self> {
+        let mut lanes = Self::reserve(&[door])?;
+        lanes.0[0].outer = None;
+        Ok(lanes)
     }
 
     pub(super) fn routes(&self) -> &[Route] {

@@ -14,7 +14,7 @@ use tokio::sync::OnceCell;
 
 use self::broker::Broker;
 pub use self::lane::Lane;
-pub use self::secured::{Door, SecuredKafka};
+pub use self::secured::{Door, SecuredKafka, TlsListener};
 pub use self::tokens::TokenEndpoint;
 pub use self::topics::Record;
 

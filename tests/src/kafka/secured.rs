@@ -165,6 +165,28 @@ impl SecuredKafka {
     }
 }
 
+/// A TLS listener with no proxy before it.
+pub struct TlsListener {
+    pub bootstrap: String,
+    pub authority: Authority,
+    pub identity: Identity,
+}
+
+impl Kafka {
+    /// A private broker with no authorizer, which frees a deleted topic's disk at once.
+    pub async fn with_tls() -> Result<(Self, TlsListener)> {
+        let (authority, scratch) = (Authority::new("cluster")?, Scratch::new("kafka")?);
+        let (identity, lanes) =
+            (authority.server(&[&host().to_string()])?, Lanes::direct(Door::Tls)?);
+        scratch.write("right.pem", keystore(&identity))?;
+        let route = &lanes.routes()[0];
+        let bootstrap = route.inner.address().to_string();
+        let settings = listener(route) + "ssl.keystore.type=PEM\nlog.segment.delete.delay.ms=100\n";
+        let broker = Arc::new(Broker::start_with(lanes, scratch, &settings).await?);
+        Ok((Self { broker, others: Vec::new() }, TlsListener { bootstrap, authority, identity }))
+    }
+}
+
 impl Deref for SecuredKafka {
     type Target = Kafka;
 

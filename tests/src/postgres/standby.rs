@@ -27,6 +27,22 @@ impl Postgres {
         Ok(standby)
     }
 
+    /// Waits until this standby has a usable copy of a slot, which a reader must be moving on.
+    pub async fn has_copy_of(&self, slot: &str, primary: &Self) -> Result<()> {
+        let usable = format!(
+            "SELECT synced AND NOT temporary AND invalidation_reason IS NULL
+             FROM pg_replication_slots WHERE slot_name = '{slot}'"
+        );
+        let attempt = || async {
+            // Unprompted, the primary writes this record every 15 s, and the standby looks every 30 s.
+            primary.execute("SELECT pg_log_standby_snapshot()").await?;
+            self.execute("SELECT pg_reload_conf()").await?;
+            anyhow::ensure!(self.value::<bool>(&usable).await?, "it is still temporary");
+            Ok(())
+        };
+        self.running()?.until("it has a copy of the slot", attempt).await
+    }
+
     /// Makes a standby the primary, and waits until it takes writes.
     pub async fn promote(&self) -> Result<()> {
         self.execute("SELECT pg_promote(wait => false)").await?;

@@ -101,15 +101,7 @@ impl Stage {
 
     /// Waits until `standby` has a usable copy of the slot, which a relay must be moving on.
     pub async fn slot_is_copied_to(&self, standby: &Postgres) -> Result<()> {
-        let usable = slot_is("synced AND NOT temporary AND invalidation_reason IS NULL");
-        eventually("the standby has a copy of the slot", DEADLINE, || async {
-            // Unprompted, the primary writes this record every 15 s, and the standby looks every 30 s.
-            self.postgres.execute("SELECT pg_log_standby_snapshot()").await?;
-            standby.execute("SELECT pg_reload_conf()").await?;
-            ensure!(standby.value::<bool>(&usable).await?, "it is still temporary");
-            Ok(())
-        })
-        .await
+        standby.has_copy_of(SLOT, &self.postgres).await
     }
 
     /// Crashes the primary and promotes `standby`, which it changes places with.

@@ -1,0 +1,104 @@
+//! What the table and the relay ask of the database, and the write rate that the relay keeps up with.
+
+use std::{
+    fs,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result};
+use outbox_tests::*;
+use tokio::time::sleep;
+
+use crate::{
+    gauges::{Tap, cpu_seconds, millis},
+    rig::{Bench, PADDING, Rig},
+};
+
+const INSERTS: u32 = 50_000;
+const IDLE: Duration = Duration::from_secs(15);
+
+pub async fn measure(bench: &Bench) -> Result<()> {
+    tables(bench).await?;
+    let rig = Rig::new(bench).await?;
+    let relay = Relay::start(&rig.manifest)?;
+    relay.ready().await?;
+    // The heartbeat is quick at first.
+    sleep(IDLE / 3).await;
+    for _ in 0..bench.runs {
+        idle(&rig).await?;
+    }
+    for _ in 0..bench.runs {
+        keep_up(&rig, "15,000 a second", Duration::from_millis(10)).await?;
+        keep_up(&rig, "As fast as one connection can", Duration::ZERO).await?;
+    }
+    rig.check().await?.exactly_once()
+}
+
+async fn wal_bytes(postgres: &Postgres) -> Result<f64> {
+    postgres.value("SELECT (pg_current_wal_insert_lsn() - '0/0')::float8").await
+}
+
+async fn tables(bench: &Bench) -> Result<()> {
+    for is_ours in [true, false] {
+        let rig = Rig::new(bench).await?;
+        let client = rig.postgres.client().await?;
+        if !is_ours {
+            client.batch_execute("DROP TABLE outbox_events").await?;
+            rig.outbox.create_plain_table(&client).await?;
+        }
+        let subject =
+            if is_ours { "The table of `outbox.create`" } else { "A plain table with a uuid key" };
+        let pid = client.query_one("SELECT pg_backend_pid()", &[]).await?.try_get(0)?;
+        for _ in 0..bench.runs {
+            let (cpu, wal) = (cpu_seconds(pid)?, wal_bytes(&rig.postgres).await?);
+            client.batch_execute(&rig.writing(INSERTS, 1, PADDING)).await?;
+            let count = f64::from(INSERTS);
+            bench.note("insert cpu", subject, (cpu_seconds(pid)? - cpu) / count * 1e6);
+            bench.note("insert wal", subject, (wal_bytes(&rig.postgres).await? - wal) / count);
+        }
+    }
+    Ok(())
+}
+
+async fn idle(rig: &Rig<'_>) -> Result<()> {
+    let backends = "SELECT ARRAY(SELECT pid FROM pg_stat_activity WHERE application_name LIKE 'outbox-relay%')";
+    let pids: Vec<i32> = rig.postgres.value(backends).await?;
+    let nanoseconds = |pid: &i32| -> Result<f64> {
+        let counts = fs::read_to_string(format!("/proc/{pid}/schedstat"))?;
+        Ok(counts.split(' ').next().context("an empty schedstat")?.parse()?)
+    };
+    let cpu = || pids.iter().map(nanoseconds).sum::<Result<f64>>();
+    let (cpu_before, wal) = (cpu()?, wal_bytes(&rig.postgres).await?);
+    sleep(IDLE).await;
+    let seconds = IDLE.as_secs_f64();
+    rig.bench.note("idle", "Database CPU, in % of a core", (cpu()? - cpu_before) / 1e7 / seconds);
+    rig.bench.note(
+        "idle",
+        "WAL, in bytes a second",
+        (wal_bytes(&rig.postgres).await? - wal) / seconds,
+    );
+    Ok(())
+}
+
+/// Commits 150 events, one by one, in each `period` for four seconds.
+async fn keep_up(rig: &Rig<'_>, subject: &str, period: Duration) -> Result<()> {
+    let (client, statement) = (rig.postgres.client().await?, rig.writing(150, 1, PADDING));
+    let tap = Tap::new(&rig.bench.kafka, &rig.outbox.topic()).await?;
+    let (began, mut rounds) = (Instant::now(), 0);
+    while began.elapsed() < Duration::from_secs(4) {
+        client.batch_execute(&statement).await?;
+        rounds += 1;
+        if let Some(early) = (period * rounds).checked_sub(began.elapsed()) {
+            sleep(early).await;
+        }
+    }
+    let ended = Instant::now();
+    let last = rig.outbox.insert(&client, "last").await?;
+    rig.bench.note(
+        "written",
+        subject,
+        (f64::from(150 * rounds) / (ended - began).as_secs_f64()).round(),
+    );
+    rig.bench.note("behind", subject, millis(tap.arrival(&last).await? - ended));
+    Ok(())
+}

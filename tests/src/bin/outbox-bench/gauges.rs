@@ -1,0 +1,111 @@
+//! Watches readers from outside, through Kafka and the kernel, so that none reports on itself.
+
+use std::{
+    collections::HashMap,
+    fs,
+    sync::{Arc, Mutex, PoisonError},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, ensure};
+use outbox_tests::{DEADLINE, Kafka, eventually};
+use rdkafka::{
+    ClientConfig, Message, Offset, TopicPartitionList,
+    consumer::{BaseConsumer, Consumer},
+    message::Headers,
+};
+use tokio::task::spawn_blocking;
+
+use crate::rig::PARTITIONS;
+
+/// In user and system mode, over all threads that the process has had.
+pub fn cpu_seconds(pid: i32) -> Result<f64> {
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat"))?;
+    let (_, fields) = stat.rsplit_once(')').context("a malformed stat")?;
+    let ticks = fields.split_whitespace().skip(11).take(2).map(str::parse::<f64>);
+    Ok(ticks.sum::<Result<f64, _>>()? / 100.0)
+}
+
+pub fn peak_mebibytes(pid: i32) -> Result<f64> {
+    Ok(outbox_tests::peak_memory(pid)? as f64 / f64::from(1 << 20))
+}
+
+pub fn millis(span: Duration) -> f64 {
+    span.as_secs_f64() * 1000.0
+}
+
+fn consumer(kafka: &Kafka) -> Result<BaseConsumer> {
+    let mut config = ClientConfig::new();
+    config.set("bootstrap.servers", kafka.bootstrap()).set("group.id", "bench");
+    Ok(config.set("enable.auto.commit", "false").set("enable.metrics.push", "false").create()?)
+}
+
+fn partitions(topic: &str) -> Result<TopicPartitionList> {
+    let mut all = TopicPartitionList::new();
+    all.add_partition_range(topic, 0, PARTITIONS - 1);
+    all.set_all_offsets(Offset::End)?;
+    Ok(all)
+}
+
+pub struct Pace {
+    pub per_second: f64,
+    pub cpu_seconds_per_million: f64,
+}
+
+/// Waits until the topic's end offsets reach `count`, and gives the pace from a tenth of the way on.
+pub async fn pace(kafka: &Kafka, topic: &str, count: u32, pid: i32) -> Result<Pace> {
+    let (consumer, topic, count) = (consumer(kafka)?, topic.to_owned(), f64::from(count));
+    spawn_blocking(move || {
+        let (began, mut start) = (Instant::now(), None);
+        loop {
+            let ends = consumer.offsets_for_times(partitions(&topic)?, DEADLINE)?;
+            let sent =
+                ends.elements().iter().flat_map(|end| end.offset().to_raw()).sum::<i64>() as f64;
+            let (now, cpu) = (Instant::now(), cpu_seconds(pid)?);
+            if sent >= count {
+                let (then, before, cpu_before): (Instant, f64, f64) =
+                    start.context("too short a run")?;
+                return Ok(Pace {
+                    per_second: (sent - before) / (now - then).as_secs_f64(),
+                    cpu_seconds_per_million: (cpu - cpu_before) / (sent - before) * 1e6,
+                });
+            } else if sent >= count / 10.0 {
+                start.get_or_insert((now, sent, cpu));
+            }
+            ensure!(now - began < 5 * DEADLINE, "only {sent} of {count} records have come");
+            std::thread::sleep(Duration::from_millis(25));
+        }
+    })
+    .await?
+}
+
+/// A `read_committed` consumer that notes when each id first arrives.
+pub struct Tap(Arc<Mutex<HashMap<String, Instant>>>);
+
+impl Tap {
+    pub async fn new(kafka: &Kafka, topic: &str) -> Result<Self> {
+        let (consumer, mut from) = (consumer(kafka)?, TopicPartitionList::new());
+        for (partition, end) in kafka.end_offsets(topic).await? {
+            from.add_partition_offset(topic, partition, Offset::Offset(end))?;
+        }
+        consumer.assign(&from)?;
+        let tap = Self(Arc::default());
+        let arrivals = Arc::downgrade(&tap.0);
+        std::thread::spawn(move || {
+            while let Some(arrivals) = arrivals.upgrade() {
+                let Some(Ok(message)) = consumer.poll(Duration::from_millis(100)) else { continue };
+                let now = Instant::now();
+                let mut headers = message.headers().into_iter().flat_map(Headers::iter);
+                let id = headers.find(|header| header.key == "id").and_then(|header| header.value);
+                let id = String::from_utf8_lossy(id.unwrap_or_default()).into_owned();
+                arrivals.lock().unwrap_or_else(PoisonError::into_inner).entry(id).or_insert(now);
+            }
+        });
+        Ok(tap)
+    }
+
+    pub async fn arrival(&self, id: &str) -> Result<Instant> {
+        let look = || self.0.lock().unwrap_or_else(PoisonError::into_inner).get(id).copied();
+        eventually("the event arrives", DEADLINE, || async { look().context("it has not") }).await
+    }
+}

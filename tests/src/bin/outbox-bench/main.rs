@@ -1,0 +1,83 @@
+//! The benchmark. docs/performance.md has its method, and gets its figures from here.
+
+mod chart;
+mod costs;
+mod drain;
+mod figures;
+mod gauges;
+mod handover;
+mod latency;
+mod operator;
+mod page;
+mod readers;
+mod rig;
+
+use anyhow::{Result, ensure};
+use clap::{Parser, ValueEnum};
+use outbox_tests::{Kafka, hide_logs, tools};
+
+use crate::{figures::Figures, rig::Bench};
+
+#[derive(Parser)]
+struct Cli {
+    /// Unset: all but `operator`, which runs inside `outbox-dev node`.
+    parts: Vec<Part>,
+    #[arg(long, default_value_t = 3)]
+    runs: usize,
+    /// The size of a backlog.
+    #[arg(long, default_value_t = 400_000)]
+    events: u32,
+    /// Measures only the subjects whose names hold this text, and records nothing.
+    #[arg(long)]
+    only: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+enum Part {
+    Drain,
+    Scale,
+    Latency,
+    Start,
+    Costs,
+    Handover,
+    Operator,
+    /// Measures nothing, and writes the page from the recorded figures.
+    Page,
+}
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    let Cli { mut parts, runs, events, only } = Cli::parse();
+    ensure!(
+        !cfg!(debug_assertions) || only.is_some(),
+        "figures come from a release build; run `make bench`"
+    );
+    if parts.is_empty() {
+        parts = Part::value_variants().to_vec();
+        parts.retain(|part| *part != Part::Operator);
+    }
+    if parts == [Part::Page] {
+        return page::write(&Figures::load()?);
+    }
+    hide_logs();
+    tools::use_server_jvm();
+    let (kafka, tls) = Kafka::with_tls().await?;
+    let bench = Bench { kafka, tls, runs, events, only, figures: Figures::default().into() };
+    for part in parts {
+        eprintln!("== {part:?}");
+        match part {
+            Part::Drain => drain::compare(&bench).await?,
+            Part::Scale => drain::scale(&bench).await?,
+            Part::Latency => latency::compare(&bench).await?,
+            Part::Start => handover::start(&bench).await?,
+            Part::Costs => costs::measure(&bench).await?,
+            Part::Handover => handover::measure(&bench).await?,
+            Part::Operator => operator::measure(&bench).await?,
+            Part::Page => {}
+        }
+        if bench.only.is_none() {
+            page::write(&bench.figures.take().save()?)?;
+        }
+    }
+    Ok(())
+}

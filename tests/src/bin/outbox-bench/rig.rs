@@ -1,0 +1,131 @@
+//! The servers, the outbox and the events that all subjects share.
+
+use std::{cell::RefCell, process::Stdio};
+
+use anyhow::{Result, ensure};
+use outbox_tests::*;
+use serde_json::json;
+
+use crate::figures::Figures;
+
+pub const PARTITIONS: i32 = 6;
+pub const PUBLICATION: &str = "events";
+/// Makes a payload of about 480 bytes.
+pub const PADDING: u32 = 450;
+
+/// Commits `count` events, `batch` to a transaction.
+const WRITE: &str = "
+    CREATE SEQUENCE ranks CACHE 1000;
+    CREATE PROCEDURE write(kind text, count int, batch int, padding int) LANGUAGE plpgsql AS $$ BEGIN
+        FOR done IN 1..count BY batch LOOP
+            INSERT INTO outbox_events (id, aggregate_type, aggregate_id, event_type, payload)
+            SELECT gen_random_uuid(), kind, 'order-' || (done + n) % 10000, 'Created',
+                jsonb_build_object('rank', nextval('ranks'), 'padding', repeat('x', padding))
+            FROM generate_series(1, batch) n;
+            COMMIT;
+        END LOOP;
+    END $$";
+
+pub struct Bench {
+    pub kafka: Kafka,
+    pub tls: TlsListener,
+    pub runs: usize,
+    pub events: u32,
+    pub only: Option<String>,
+    pub figures: RefCell<Figures>,
+}
+
+impl Bench {
+    pub fn wants(&self, subject: &str) -> bool {
+        self.only.as_ref().is_none_or(|only| subject.contains(only))
+    }
+
+    pub fn note(&self, measure: &str, subject: &str, value: f64) {
+        self.figures.borrow_mut().add(measure, subject, value);
+    }
+}
+
+/// A database with the table and publication that the relay makes, and an empty topic.
+pub struct Rig<'a> {
+    pub bench: &'a Bench,
+    pub postgres: Postgres,
+    pub outbox: Outbox,
+    /// Its slot, `base`, has everything that is written.
+    pub manifest: Manifest,
+}
+
+impl<'a> Rig<'a> {
+    pub async fn new(bench: &'a Bench) -> Result<Self> {
+        let settings = [
+            ("shared_buffers", "1GB"),
+            ("max_wal_size", "20GB"),
+            ("autovacuum", "off"),
+            ("plan_cache_mode", "force_generic_plan"),
+        ];
+        let mut postgres = Postgres::start(NEWEST_POSTGRES, &settings).await?;
+        postgres.stop().await?;
+        let mut reset = postgres.program("pg_resetwal");
+        ensure!(
+            reset
+                .arg("--wal-segsize=16")
+                .arg(postgres.data())
+                .stdout(Stdio::null())
+                .status()?
+                .success()
+        );
+        postgres.start_again().await?;
+        postgres.enable_tls(&bench.tls.identity, &bench.tls.authority).await?;
+        let manifest =
+            Manifest::new(&format!("{}?sslmode=disable", postgres.uri()), &bench.kafka.bootstrap())
+                .spec(json!({"postgres": {"slot": "base", "publication": PUBLICATION}}));
+        let rig = Self { bench, postgres, outbox: Outbox::unique("orders"), manifest };
+        rig.bench.kafka.create_topic(&rig.outbox.topic(), PARTITIONS, &[]).await?;
+        let relay = Relay::start(&rig.manifest)?;
+        relay.ready().await?;
+        relay.terminate().await?;
+        rig.postgres.client().await?.batch_execute(WRITE).await?;
+        Ok(rig)
+    }
+
+    /// The statement that writes `count` events.
+    pub fn writing(&self, count: u32, batch: u32, padding: u32) -> String {
+        format!("CALL write('{}', {count}, {batch}, {padding})", self.outbox.aggregate_type)
+    }
+
+    pub async fn with_backlog(
+        bench: &'a Bench,
+        count: u32,
+        batch: u32,
+        padding: u32,
+    ) -> Result<Self> {
+        let rig = Self::new(bench).await?;
+        rig.postgres.execute(&rig.writing(count, batch, padding)).await?;
+        rig.postgres.execute("VACUUM ANALYZE").await?;
+        rig.postgres.execute("CHECKPOINT").await?;
+        // Or the kernel would write it out during the first runs.
+        nix::unistd::sync();
+        Ok(rig)
+    }
+
+    /// A new slot with all that `base` has.
+    pub async fn copy_slot(&self) -> Result<String> {
+        let slot = unique("run");
+        self.postgres
+            .execute(&format!("SELECT pg_copy_logical_replication_slot('base', '{slot}')"))
+            .await?;
+        Ok(slot)
+    }
+
+    /// Drops a slot that nobody reads any more, and empties the topic.
+    pub async fn clean_up(&self, slot: &str) -> Result<()> {
+        eventually("the slot is dropped", DEADLINE, || self.postgres.drop_slot(slot)).await?;
+        self.bench.kafka.delete_topic(&self.outbox.topic()).await?;
+        self.bench.kafka.create_topic(&self.outbox.topic(), PARTITIONS, &[]).await
+    }
+
+    /// The checker's report, once Kafka has every event.
+    pub async fn check(&self) -> Result<Report> {
+        let client = self.postgres.superuser().await?;
+        self.outbox.delivered_within(&client, &self.bench.kafka, 5 * DEADLINE).await
+    }
+}
