@@ -25,7 +25,7 @@ struct Cli {
     #[arg(long, default_value_t = 3)]
     runs: usize,
     /// The size of a backlog.
-    #[arg(long, default_value_t = 400_000)]
+    #[arg(long, default_value_t = 300_000)]
     events: u32,
     /// Measures only the subjects whose names hold this text, and records nothing.
     #[arg(long)]
