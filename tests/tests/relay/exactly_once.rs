@@ -159,18 +159,16 @@ async fn a_bookmark_from_a_lost_history_skips_nothing() -> Result<()> {
         let relay = stage.stream().await?;
         stage.slot_is_copied_to(&standby).await?;
         standby.stop_within(DEADLINE).await?;
-        for _ in 0..5 {
-            stage.write(20).await?;
-        }
+        stage.write(2000).await?;
         stage.delivered().await?;
         relay.kill().await?;
 
         stage.fail_over_to_stopped(&mut standby).await?;
-        for _ in 0..100 {
-            stage.write(10).await?;
+        for _ in 0..50 {
+            stage.write(100).await?;
         }
         let mut report = stage.flows(&stage.start()?).await?;
-        assert_eq!(std::mem::take(&mut report.phantom).len(), 100);
+        assert_eq!(std::mem::take(&mut report.phantom).len(), 2000);
         report.exactly_once()
     })
     .await
