@@ -1,4 +1,4 @@
-//! Decodes, maps and dispatches ordinary events with no I/O, and fails if that allocates.
+//! Decodes, maps, dispatches and counts ordinary events with no I/O, and fails if that allocates.
 
 #[expect(unused, reason = "the core is private to the relay, and this uses a part of it")]
 #[path = "../src/core/mod.rs"]
@@ -8,7 +8,9 @@ use std::{hint::black_box, time::Instant};
 
 use outbox_crds::{TableName, spec::RecordSpec};
 
-use crate::core::{Decoder, Dispatcher, Fed, Quorum, Record, Refusal, Sink, pgoutput::write};
+use crate::core::{
+    Clock, Decoder, Dispatcher, Fed, Quorum, Record, Refusal, Sink, Tally, pgoutput::write,
+};
 
 const TABLE: u32 = 7;
 const EVENTS: u64 = if cfg!(debug_assertions) { 1000 } else { 2_000_000 };
@@ -46,6 +48,8 @@ fn main() -> anyhow::Result<()> {
     let (mut dispatcher, mut quorum, mut drain) =
         (Dispatcher::default(), Quorum::new(0, None), Drain(0));
     let now = Instant::now();
+    let (mut clock, mut tally) = (Clock::default(), Tally::default());
+    clock.set(0, now, now);
     dispatcher.learn("events.order", Ok(12), now);
     let relation = write::relation(TABLE, &names);
     decoder.feed((&relation, None), &mut quorum, (&mut dispatcher, &mut drain), now)?;
@@ -62,6 +66,9 @@ fn main() -> anyhow::Result<()> {
                 assert_eq!(fed, Ok(Fed::Taken));
             }
             dispatcher.report(drain.0, Ok(()), now);
+            for receipt in dispatcher.receipts() {
+                tally.add(&receipt, receipt.committed.and_then(|time| clock.since(time, now)));
+            }
         }
     };
     // The first sizes the buffers.
@@ -70,6 +77,6 @@ fn main() -> anyhow::Result<()> {
     let allocations = allocation_counter::measure(|| run(&transactions[1..])).count_total;
     let nanos = began.elapsed().as_nanos() / u128::from(EVENTS);
     println!("decode and map: {nanos} ns an event, {allocations} allocations in {EVENTS} events");
-    assert_eq!((allocations, dispatcher.count), (0, EVENTS + 1));
+    assert_eq!((allocations, tally.events), (0, EVENTS + 1));
     Ok(())
 }

@@ -1,22 +1,33 @@
-//! The probes and `/status`.
+//! The probes, `/status` and `/metrics`.
 
-use axum::{Json, Router, extract::State, http::StatusCode, routing::get};
+use axum::{
+    Json, Router,
+    extract::State,
+    http::{StatusCode, header::CONTENT_TYPE},
+    routing::get,
+};
 use outbox_crds::status::Role;
 use tokio::net::TcpListener;
 
-use crate::board::Board;
+use crate::{board::Board, telemetry::Metrics};
 
 /// A halted relay is alive and ready: a restart would mend nothing, and its replacement must be let in.
-pub async fn serve(listener: TcpListener, board: Board) -> std::io::Result<()> {
+pub async fn serve(listener: TcpListener, board: Board, metrics: Metrics) -> std::io::Result<()> {
     let ready = async |State(board): State<Board>| match board.status() {
         status if status.role == Role::Starting => {
             (StatusCode::SERVICE_UNAVAILABLE, format!("{}\n", status.activity.detail))
         }
         _ => (StatusCode::OK, "ok\n".into()),
     };
+    let scrape = move |State(board): State<Board>| {
+        let page = metrics.encode(board.status().role == Role::Leader);
+        let answer = page.map(|page| ([(CONTENT_TYPE, Metrics::CONTENT_TYPE)], page));
+        std::future::ready(answer.map_err(|_| StatusCode::INTERNAL_SERVER_ERROR))
+    };
     let routes = Router::new()
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(ready))
+        .route("/metrics", get(scrape))
         .route("/status", get(async |State(board): State<Board>| Json(board.status())));
     axum::serve(listener, routes.with_state(board)).await
 }

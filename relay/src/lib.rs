@@ -18,6 +18,7 @@ mod leader;
 mod maintenance;
 mod replica;
 mod rotation;
+mod telemetry;
 mod walsender;
 
 pub use commands::main;

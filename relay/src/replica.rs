@@ -16,13 +16,17 @@ use outbox_postgres::{
 use tokio::{sync::Notify, time::sleep};
 use tokio_util::sync::CancellationToken;
 
-use crate::{board::Board, config::Config, kafka::Outlet, leader, rotation, walsender};
+use crate::{
+    board::Board, config::Config, core::Backlog, kafka::Outlet, leader, rotation,
+    telemetry::Metrics, walsender,
+};
 
 const POLL: Duration = Duration::from_millis(250);
 
 pub struct Replica {
     pub config: Config,
     pub board: Board,
+    pub metrics: Metrics,
     /// Who holds the lease, as status shows it.
     pub name: String,
     /// How a person runs a task for this pipeline.
@@ -52,7 +56,9 @@ impl Replica {
         let mut backoff = Backoff::default();
         loop {
             let started = Instant::now();
-            let problem = match self.serve().await {
+            let outcome = self.serve().await;
+            self.metrics.figures().backlog.interrupt();
+            let problem = match outcome {
                 Err(problem) => problem,
                 Ok(()) if self.stop.is_cancelled() => return,
                 Ok(()) => continue,
@@ -85,7 +91,7 @@ impl Replica {
             let target = self.config.target(&secrets)?;
             let session = target.connect().await?;
             // Made before it is needed, since a producer's first send would otherwise delay a takeover.
-            let outlet = Outlet::new(&self.config.pipeline, &secrets)?;
+            let outlet = Outlet::new(&self.config.pipeline, &secrets)?.observed_by(&self.metrics);
             self.await_row(&session, &target).await?;
             let (lease, row) = self.stand_by(&session).await?;
             let office =
@@ -168,6 +174,7 @@ impl Replica {
         let report = row.fresh_report();
         let silent =
             || Problem::new(Reason::RelayUnavailable, "the relay that holds the lease is silent");
+        self.metrics.figures().backlog = Backlog::default();
         self.board.post_role(Role::Standby);
         self.board.post(
             report.map_or_else(|| Activity::stopped(silent()), |report| report.activity.clone()),

@@ -96,6 +96,25 @@ impl Relay {
         timeout(HTTP_TIMEOUT, exchange).await.with_context(|| format!("no answer to GET {path}"))?
     }
 
+    /// The value of the first series at `/metrics` that is called `outbox_relay_` and `name`.
+    pub async fn metric(&self, name: &str) -> Result<f64> {
+        let (page, start) = (self.get("/metrics").await?.1, format!("outbox_relay_{name}{{"));
+        let line = page.lines().find(|line| line.starts_with(&start));
+        let value = line.and_then(|line| line.rsplit(' ').next()?.parse().ok());
+        value.with_context(|| format!("no {name} in {page}"))
+    }
+
+    /// Waits until a [`metric`](Self::metric) has a value that is `wanted`, and returns that.
+    pub async fn measures(&self, name: &str, wanted: impl Fn(f64) -> bool) -> Result<f64> {
+        self.process
+            .until(&format!("{name} is as wanted"), || async {
+                let value = self.metric(name).await?;
+                ensure!(wanted(value), "it is {value}");
+                Ok(value)
+            })
+            .await
+    }
+
     /// The answer of `/status`.
     pub async fn status(&self) -> Result<RelayStatus> {
         let (code, body) = self.get("/status").await?;

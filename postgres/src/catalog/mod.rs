@@ -12,7 +12,7 @@ mod table;
 pub use defaults::Declared;
 pub use identity::identify;
 pub(crate) use publication::Publication;
-pub use sample::{Fingerprint, Sample, flushed};
+pub use sample::{Fingerprint, Sample, flushed, unix_micros};
 pub use server::{Server, Writer};
 pub use slot::Slot;
 pub use standbys::{Standby, awaited_standbys};

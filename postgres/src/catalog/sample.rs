@@ -169,3 +169,8 @@ impl Sample {
 pub async fn flushed(session: &Session) -> Result<Lsn> {
     session.value("pg_current_wal_flush_lsn()", &[]).await
 }
+
+/// The time by the clock that stamps commits.
+pub async fn unix_micros(session: &Session) -> Result<i64> {
+    session.value("(extract(epoch FROM clock_timestamp()) * 1000000)::bigint", &[]).await
+}

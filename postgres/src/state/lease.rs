@@ -17,6 +17,8 @@ use crate::{Error, Result, Session, Wire};
 #[derive(Debug)]
 pub struct Lease {
     epoch: i64,
+    /// From the report of the holder before.
+    pub undelivered_since: Option<i64>,
 }
 
 impl Lease {
@@ -36,20 +38,22 @@ impl Lease {
         session.batch("SET idle_session_timeout = '20s'").await?;
         let [slot, namespace, name, uid] = identity(pipeline);
         let statement = format!(
-            "UPDATE {}.pipelines SET epoch = epoch + 1, holder = $5, report = NULL, heartbeat_at = now(), {}
-             WHERE {OURS} AND NOT released RETURNING epoch",
+            "UPDATE {0}.pipelines SET epoch = epoch + 1, holder = $5, report = NULL, heartbeat_at = now(), {1}
+             WHERE {OURS} AND NOT released RETURNING epoch,
+                (SELECT report -> 'undelivered_since' FROM {0}.pipelines WHERE slot = $1) AS undelivered_since",
             pipeline.state_schema,
             stamp()
         );
         #[derive(serde::Deserialize)]
         struct Taken {
             epoch: i64,
+            undelivered_since: Option<i64>,
         }
         let taken: Option<Taken> =
             session.optional(&statement, &[&slot, &namespace, &name, &uid, &holder]).await?;
         let (taken, row) = taken.zip(Row::read(session, pipeline).await?).ok_or_else(lost)?;
         Self::evict(session, pipeline).await?;
-        Ok(Some((Self { epoch: taken.epoch }, row)))
+        Ok(Some((Self { epoch: taken.epoch, undelivered_since: taken.undelivered_since }, row)))
     }
 
     /// The heartbeat. Fails if the lease has passed to another, or the row is no longer as we left it.

@@ -102,6 +102,8 @@ pub struct Report {
     pub revision: String,
     pub activity: Activity,
     pub frontier: Option<Frontier>,
+    /// Kafka has every event committed before this, in Unix milliseconds of the database's clock.
+    pub undelivered_since: Option<i64>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]

@@ -40,7 +40,7 @@ enum Command {
     Run {
         #[command(flatten)]
         manifest: Manifest,
-        /// Where to serve /healthz, /readyz and /status, such as 127.0.0.1:8080.
+        /// Where to serve /healthz, /readyz, /status and /metrics, such as 127.0.0.1:8080.
         #[arg(long, value_name = "ADDR")]
         listen: Option<SocketAddr>,
         /// Leaves provisioning to the operator, and lets the URI use no file, socket or environment.

@@ -17,7 +17,9 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use crate::{board::Board, config::Config, http, maintenance, replica::Replica};
+use crate::{
+    board::Board, config::Config, http, maintenance, replica::Replica, telemetry::Metrics,
+};
 
 /// How long a stop may take. What is not acknowledged by then is sent again by the next leader.
 const GRACE: Duration = Duration::from_secs(20);
@@ -31,16 +33,18 @@ pub async fn run(
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let board = Board::new(&config.revision);
+    let metrics = Metrics::new(&config.pipeline.owner);
     if let Some(address) = listen {
         let listener = TcpListener::bind(address).await;
         let listener = listener
             .with_context(|| format!("cannot listen on {address}; give another --listen"))?;
-        tokio::spawn(http::serve(listener, board.clone()));
+        tokio::spawn(http::serve(listener, board.clone(), metrics.clone()));
     }
     tracing::info!(pipeline = %config.pipeline.owner, slot = config.pipeline.slot.as_str(), "starting");
     let replica = Replica {
         config,
         board,
+        metrics,
         name: env::var("POD_NAME").unwrap_or_else(|_| format!("pid {}", process::id())),
         task_command,
         stop: CancellationToken::new(),

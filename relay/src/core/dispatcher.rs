@@ -15,6 +15,7 @@ use outbox_postgres::{Lsn, state::Bookmark};
 use super::{
     Record,
     ledger::{Ledger, MAX_RECORDS, Marks, Position},
+    receipts::{Receipt, Receipts},
     routes::{Miss, Routes},
     transactions::{Commit, Transactions},
 };
@@ -66,6 +67,7 @@ struct Trial {
 #[derive(Default)]
 pub struct Dispatcher {
     ledger: Ledger,
+    receipts: Receipts,
     routes: Routes,
     transactions: Option<Transactions>,
     /// The streamed event that is being offered.
@@ -151,7 +153,9 @@ impl Dispatcher {
             transactions.add(self.source);
         }
         let ticket = self.ledger.next_ticket();
-        self.ledger.push(position, route, size);
+        let committed = self.source.map(|source| source.unix_millis);
+        let receipt = Receipt { ticket, bytes: record.bytes(), committed };
+        self.ledger.push(position, route, size, receipt);
         self.routes.sent(route, now);
         self.due_since.get_or_insert(now);
         self.oldest_since.get_or_insert(now);
@@ -172,7 +176,12 @@ impl Dispatcher {
             self.routes.acknowledged(route, size, now);
             self.suspects.remove(&position);
             let was_oldest = ticket == self.ledger.first_ticket();
-            self.ledger.acknowledge(ticket);
+            if let Some(receipt) = self.ledger.acknowledge(ticket) {
+                self.receipts.add(receipt);
+            }
+            if self.transactions.is_none() {
+                self.receipts.settle();
+            }
             self.due_since = (!self.is_idle()).then_some(now);
             if was_oldest {
                 self.oldest_since = self.due_since;
@@ -249,6 +258,7 @@ impl Dispatcher {
 
     fn abandon(&mut self) {
         self.ledger.abandon();
+        self.receipts.void();
         if let Some(marks) = self.transactions.as_mut().and_then(Transactions::abort) {
             self.ledger.marks = marks;
         }
@@ -290,6 +300,7 @@ impl Dispatcher {
 
     pub fn committed(&mut self) {
         self.count += self.transactions.as_mut().map_or(0, Transactions::commit);
+        self.receipts.settle();
         (self.due_since, self.oldest_since) = (None, None);
     }
 
@@ -316,6 +327,16 @@ impl Dispatcher {
     pub fn delivered(&self) -> Lsn {
         let committed = self.transactions.as_ref().and_then(Transactions::marks);
         committed.unwrap_or(self.ledger.marks).delivered
+    }
+
+    /// One for each record that has been acknowledged since the last call. They pile up until they are taken.
+    pub fn receipts(&mut self) -> impl ExactSizeIterator<Item = Receipt> {
+        self.receipts.take_settled()
+    }
+
+    /// The commit time of the oldest streamed event that was sent and is not yet delivered.
+    pub fn oldest_commit(&self) -> Option<i64> {
+        self.receipts.oldest_unsettled().into_iter().chain(self.ledger.oldest_commit()).min()
     }
 
     /// No event up to here is to be offered again, unless the producer fails.

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 
 use outbox_postgres::Lsn;
 
-use super::routes::Route;
+use super::{receipts::Receipt, routes::Route};
 
 /// With one event in hand and the producer's copy of it, these keep the relay under 64 MiB.
 const MAX_BYTES: usize = 8 << 20;
@@ -22,7 +22,8 @@ struct Entry {
     position: Position,
     route: Route,
     bytes: usize,
-    acknowledged: bool,
+    /// Given up when Kafka acknowledges the record.
+    receipt: Option<Receipt>,
     /// What is delivered once this and all before it are.
     completes: Lsn,
 }
@@ -61,13 +62,13 @@ impl Ledger {
         self.first_ticket.wrapping_add(self.entries.len())
     }
 
-    pub fn push(&mut self, position: Position, route: Route, bytes: usize) {
+    pub fn push(&mut self, position: Position, route: Route, bytes: usize, receipt: Receipt) {
         self.bytes += bytes;
         self.entries.push_back(Entry {
             position,
             route,
             bytes,
-            acknowledged: false,
+            receipt: Some(receipt),
             completes: Lsn(0),
         });
     }
@@ -85,16 +86,20 @@ impl Ledger {
         Some((entry.position, entry.route, entry.bytes))
     }
 
-    pub fn acknowledge(&mut self, ticket: usize) {
-        if let Some(entry) = self.entries.get_mut(ticket.wrapping_sub(self.first_ticket)) {
-            entry.acknowledged = true;
-        }
-        while let Some(entry) = self.entries.pop_front_if(|entry| entry.acknowledged) {
+    /// The commit time of the oldest outstanding record.
+    pub fn oldest_commit(&self) -> Option<i64> {
+        self.entries.front()?.receipt?.committed
+    }
+
+    pub fn acknowledge(&mut self, ticket: usize) -> Option<Receipt> {
+        let receipt = self.entries.get_mut(ticket.wrapping_sub(self.first_ticket))?.receipt.take();
+        while let Some(entry) = self.entries.pop_front_if(|entry| entry.receipt.is_none()) {
             self.first_ticket = self.first_ticket.wrapping_add(1);
             self.bytes -= entry.bytes;
             self.marks.acknowledged = entry.position;
             self.marks.delivered = self.marks.delivered.max(entry.completes);
         }
+        receipt
     }
 
     /// Gives up on all that is outstanding.

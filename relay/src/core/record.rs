@@ -22,10 +22,15 @@ pub struct Record<'a> {
 }
 
 impl Record<'_> {
+    /// The memory that it takes.
     pub fn size(&self) -> usize {
+        self.bytes() + self.headers.spans.len() * HEADER_BYTES
+    }
+
+    /// The length of its key, value and headers.
+    pub fn bytes(&self) -> usize {
         let fields = [self.key, self.value].map(|field| field.map_or(0, <[u8]>::len));
-        let Headers { names, values, spans } = self.headers;
-        fields.iter().sum::<usize>() + names.len() + values.len() + spans.len() * HEADER_BYTES
+        fields.iter().sum::<usize>() + self.headers.names.len() + self.headers.values.len()
     }
 }
 

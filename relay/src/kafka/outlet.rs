@@ -13,7 +13,10 @@ use super::{
     topics::{self, Found},
     transactions::{Outcome, Transactor},
 };
-use crate::core::{Dispatcher, Sink};
+use crate::{
+    core::{Dispatcher, Sink},
+    telemetry::Metrics,
+};
 
 /// With nothing to send, Kafka is asked this often whether it is there, so that `Ready` stays true to fact.
 const PROBE: Duration = Duration::from_secs(10);
@@ -27,6 +30,7 @@ pub struct Outlet {
     create_topics: Option<CreateTopics>,
     producer: Producer,
     pub dispatcher: Dispatcher,
+    metrics: Option<Metrics>,
     lookup: Option<JoinHandle<Result<Found, Problem>>>,
     transactor: Option<Transactor>,
     /// When Kafka last answered, unless something has failed since.
@@ -44,11 +48,17 @@ impl Outlet {
             settings,
             create_topics: pipeline.spec.kafka.create_topics.clone(),
             dispatcher: Dispatcher::default(),
+            metrics: None,
             lookup: None,
             transactor: None,
             heard_at: None,
             lost_at: None,
         })
+    }
+
+    /// Has what Kafka acknowledges counted.
+    pub fn observed_by(self, metrics: &Metrics) -> Self {
+        Self { metrics: Some(metrics.clone()), ..self }
     }
 
     /// Makes an unused outlet transactional. Its first use fences whoever last had `name`.
@@ -108,7 +118,7 @@ impl Outlet {
             () = self.producer.reported() => {
                 let now = *self.heard_at.insert(Instant::now());
                 self.lost_at = None;
-                self.producer.report_to(&mut self.dispatcher, now);
+                self.take_reports(now);
             }
             Some(found) = async { Some(self.lookup.as_mut()?.await) } => {
                 self.lookup = None;
@@ -130,10 +140,28 @@ impl Outlet {
         self.dispatcher.failure().cloned().map_or(Ok(()), Err)
     }
 
+    fn take_reports(&mut self, now: Instant) {
+        self.producer.report_to(&mut self.dispatcher, now);
+        self.count(now);
+    }
+
+    fn count(&mut self, now: Instant) {
+        let receipts = self.dispatcher.receipts();
+        let Some(metrics) = &self.metrics else { return };
+        let mut figures = metrics.figures();
+        for receipt in receipts {
+            let latency = receipt.committed.and_then(|time| figures.clock.since(time, now));
+            figures.tally.add(&receipt, latency);
+        }
+    }
+
     fn conclude(&mut self, outcome: Result<Outcome, Problem>, preparing: bool) {
         match outcome {
             Ok(Outcome::Unchanged) => {}
-            Ok(Outcome::Committed) => self.dispatcher.committed(),
+            Ok(Outcome::Committed) => {
+                self.dispatcher.committed();
+                self.count(Instant::now());
+            }
             Ok(Outcome::Moved(bookmark)) => {
                 self.dispatcher.set_bookmark(bookmark);
                 if !preparing {
@@ -180,7 +208,7 @@ impl Outlet {
     pub async fn prepare(&mut self) -> Result<(), Problem> {
         if self.dispatcher.failure().is_some() {
             // The rest of a refused batch are suspects too.
-            self.producer.report_to(&mut self.dispatcher, Instant::now());
+            self.take_reports(Instant::now());
             // A topic's size limit applies to whole batches.
             let shrink = if self.producer.met_size_limit() { 4 } else { 1 };
             self.replace_producer((self.producer.batch_bytes() / shrink).max(1))?;

@@ -1,7 +1,10 @@
 //! Writes the row, come what may. The write keeps the lease, and gives the stream something to pass: on an
 //! idle database, keepalives can stay short of a sample's position for good.
 
-use std::{convert::Infallible, time::Duration};
+use std::{
+    convert::Infallible,
+    time::{Duration, Instant},
+};
 
 use outbox_crds::Problem;
 use outbox_postgres::{
@@ -21,7 +24,9 @@ impl Term<'_> {
     pub(super) async fn beat(&self) -> Result<Infallible, Problem> {
         let mut quiet_beats = 0_u8;
         loop {
+            let time = self.read_clock().await?;
             let sample = Sample::read(self.session(), self.pipeline).await?;
+            self.replica.metrics.figures().backlog.probe(sample.lsn, time);
             self.checkpoints.borrow_mut().offer(sample);
             {
                 let _turn = self.writing.lock().await;
@@ -47,6 +52,14 @@ impl Term<'_> {
         }
     }
 
+    /// Gives the database's time in Unix milliseconds.
+    async fn read_clock(&self) -> Result<i64, Problem> {
+        let asked = Instant::now();
+        let micros = catalog::unix_micros(self.session()).await?;
+        self.replica.metrics.figures().clock.set(micros, asked, Instant::now());
+        Ok(micros / 1000)
+    }
+
     pub(super) async fn store(&self) -> Result<(), Problem> {
         let _turn = self.writing.lock().await;
         self.write().await.map(drop)
@@ -58,6 +71,7 @@ impl Term<'_> {
             revision: self.replica.config.revision.clone(),
             activity: board.activity(),
             frontier: self.replica.frontier.get(),
+            undelivered_since: self.replica.metrics.figures().backlog.since(),
         };
         self.office.lease.store(self.session(), self.pipeline, &progress, &report).await?;
         board.post_gap(progress.gap.as_ref());

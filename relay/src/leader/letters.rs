@@ -62,6 +62,7 @@ impl Term<'_> {
                 problem.with_remedy(format!("It has no single row to be parked by. {remedy}"))
             );
         }
+        self.replica.metrics.figures().dead_letters += 1;
         let news = Problem::new(Reason::DeadLettered, problem.cause);
         tracing::warn!(reason = %news.reason, "{}", news.message());
         self.replica.survey_wanted.notify_one();
@@ -98,7 +99,8 @@ impl Term<'_> {
             }
             Task::tell(session, pipeline, task.id, Phase::Running, "").await?;
         }
-        let mut outlet = Outlet::new(pipeline, &self.office.secrets)?;
+        let mut outlet =
+            Outlet::new(pipeline, &self.office.secrets)?.observed_by(&self.replica.metrics);
         let table = Table::read(session, pipeline).await?;
         let (mut seq, mut left, mut last_reason) = (0, 0, String::new());
         while let Some(parked) = Parked::next(session, pipeline, (task.id, ids), seq).await? {

@@ -128,6 +128,8 @@ impl Term<'_> {
         tracing::info!(events = self.recovered.get(), position = %start, "the slot is ready");
         tools.outlet.dispatcher.rewind();
         self.record(|all| all.reset(start, Some(snapshot), &facts.sample, facts.timeline)).await?;
+        self.replica.metrics.figures().recoveries +=
+            u64::from(progress.gap.is_some() && rows != Rows::None);
         self.news.notify_one();
         Ok(())
     }

@@ -109,6 +109,7 @@ impl Term<'_> {
         };
         let outcome = stream.run().await;
         stream.account();
+        self.replica.metrics.figures().backlog.interrupt();
         let Stream { wire, .. } = stream;
         wire.close().await;
         if outcome
@@ -265,6 +266,8 @@ impl Stream<'_> {
     fn account(&mut self) {
         let (term, dispatcher) = (self.term, &self.tools.outlet.dispatcher);
         term.account(dispatcher);
+        let oldest = dispatcher.oldest_commit().or(self.decoder.source().map(|it| it.unix_millis));
+        term.replica.metrics.figures().backlog.advance(dispatcher.delivered(), oldest);
         if let Some(commit) = self.decoder.frontier {
             term.replica.frontier.set(Some(Frontier { timeline: self.timeline, commit }));
         }

@@ -1,11 +1,13 @@
 //! An event that cannot be sent stops the pipeline and names itself. Nothing passes it.
 
+use std::time::Instant;
+
 use anyhow::Result;
 use outbox_crds::Reason;
 use outbox_tests::*;
 use serde_json::{Value, json};
 
-use crate::stage::*;
+use crate::{metrics::*, stage::*};
 
 pub fn payload_of(bytes: usize) -> Value {
     json!({"confidential": "x".repeat(bytes)})
@@ -76,10 +78,15 @@ async fn an_event_with_no_valid_topic_halts_until_the_template_is_changed() -> R
     let relay = stage.stream().await?;
     let odd = Outbox { aggregate_type: "no such topic!".into(), ..stage.outbox.clone() };
 
+    let before = Instant::now();
     let bad = odd.insert(&stage.postgres.client().await?, "key").await?;
+    let written = Instant::now();
     stage.write(10).await?;
     assert_names(&relay.stopped_by(Reason::BadEvent).await?, &bad);
     assert_eq!(stage.records().await?, []);
+    relay.measures(AGE, |age| age > 2.0).await?;
+    let age = assert_waits_since(&relay, written).await?;
+    assert!(age < before.elapsed().as_secs_f64() + 0.01, "{age} s is from before the event");
 
     relay.terminate().await?;
     stage.spec(json!({"record": {"topic": stage.outbox.topic()}}));

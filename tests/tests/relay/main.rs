@@ -24,6 +24,7 @@ mod harness;
 mod kafka_security;
 mod lease;
 mod messages;
+mod metrics;
 mod money;
 mod ownership;
 mod partitions;

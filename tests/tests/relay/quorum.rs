@@ -1,12 +1,14 @@
 //! With `standbys.quorum`, Kafka gets nothing that a failover could undo.
 
+use std::time::Instant;
+
 use anyhow::Result;
 use outbox_crds::Reason;
 use outbox_crds::status::{Kind, Truth};
 use outbox_tests::*;
 use serde_json::json;
 
-use crate::stage::*;
+use crate::{metrics::*, stage::*};
 
 async fn stage_with_quorum(version: u32) -> Result<(Stage, Postgres)> {
     let mut stage = Stage::new(version, Table::Created).await?;
@@ -56,6 +58,7 @@ async fn neither_a_wal_archiver_nor_a_logical_consumer_counts_as_a_standby() -> 
 
     standby.stop().await?;
     stage.write(20).await?;
+    let written = Instant::now();
     let position = postgres.wal_position().await?;
     let both_have_it = format!(
         "SELECT count(*) = 2 FROM pg_stat_replication
@@ -65,6 +68,7 @@ async fn neither_a_wal_archiver_nor_a_logical_consumer_counts_as_a_standby() -> 
     stage.heartbeats(1).await?;
     relay.stopped_by(Reason::WaitingForStandby).await?;
     assert_eq!(stage.records().await?, []);
+    assert_waits_since(&relay, written).await?;
 
     standby.start_again().await?;
     stage.flows(&relay).await?.exactly_once()

@@ -34,6 +34,7 @@ fn findings(spec: Value, report: Option<(&str, Activity)>) -> Findings {
         revision: revision.into(),
         activity,
         frontier: None,
+        undelivered_since: None,
     });
     Findings {
         report,
