@@ -17,8 +17,13 @@ use tokio::{sync::Notify, time::sleep};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    board::Board, config::Config, core::Backlog, kafka::Outlet, leader, rotation,
-    telemetry::Metrics, walsender,
+    board::Board,
+    config::Config,
+    core::Backlog,
+    kafka::Outlet,
+    leader, rotation,
+    telemetry::{Metrics, Tracer},
+    walsender,
 };
 
 const POLL: Duration = Duration::from_millis(250);
@@ -27,6 +32,7 @@ pub struct Replica {
     pub config: Config,
     pub board: Board,
     pub metrics: Metrics,
+    pub tracer: Option<Tracer>,
     /// Who holds the lease, as status shows it.
     pub name: String,
     /// How a person runs a task for this pipeline.

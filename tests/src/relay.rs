@@ -249,9 +249,11 @@ fn command_on(subcommand: &str, text: &str, scratch: &Scratch) -> Result<Command
     let mut command = Command::new(tools::built("outbox-relay")?);
     command.arg(subcommand).arg(scratch.write("pipeline.yaml", text)?);
     command.arg("--secrets-dir").arg(scratch.join("secrets"));
-    // A developer's own libpq settings must not steer a test.
-    let is_libpq = |name: &OsString| name.as_encoded_bytes().starts_with(b"PG");
-    for name in std::env::vars_os().map(|(name, _)| name).filter(is_libpq) {
+    // A developer's own settings for libpq or OpenTelemetry must not steer a test.
+    let steers = |name: &OsString| {
+        ["PG", "OTEL_"].iter().any(|start| name.as_encoded_bytes().starts_with(start.as_bytes()))
+    };
+    for name in std::env::vars_os().map(|(name, _)| name).filter(steers) {
         command.env_remove(name);
     }
     Ok(command)

@@ -4,6 +4,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use super::SecretSource;
+
 #[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct RelaySpec {
@@ -39,6 +41,22 @@ pub struct RelaySpec {
     /// More annotations for the Pods.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pod_annotations: Option<BTreeMap<String, String>>,
+    /// Gives each event with a sampled traceparent a span from its commit to Kafka's acknowledgement.
+    /// This sets the Pods' OTEL_ variables. Without Kubernetes, set those yourself.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tracing: Option<TracingSpec>,
+}
+
+#[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TracingSpec {
+    /// The http or https URL of a collector of OTLP over HTTP, such as http://collector.monitoring:4318.
+    /// Spans go to /v1/traces below it. It may hold no user or password.
+    #[schemars(length(max = 2048), regex(pattern = r"^https?://[^/?#@$\s]+(/[^?#$\s]*)?$"))]
+    pub endpoint: String,
+    /// Headers for the collector, as name=value with commas between. A Pod reads them when it starts,
+    /// and goes without if they are missing.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub headers: Option<SecretSource>,
 }
 
 impl Default for RelaySpec {
@@ -54,6 +72,7 @@ impl Default for RelaySpec {
             service_account_name: None,
             pod_labels: None,
             pod_annotations: None,
+            tracing: None,
         }
     }
 }

@@ -195,10 +195,7 @@ fn container(pipeline: &Pipeline, image: &Image) -> Value {
             format!("--secrets-dir={SECRETS_DIRECTORY}"),
             format!("--listen=0.0.0.0:{PORT}"),
         ],
-        "env": [
-            {"name": "LOG_FORMAT", "value": "json"},
-            {"name": "POD_NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
-        ],
+        "env": environment(pipeline),
         "ports": [{"name": "http", "containerPort": PORT, "protocol": "TCP"}],
         "livenessProbe": {"httpGet": {"path": "/healthz", "port": "http"}, "timeoutSeconds": 5},
         "readinessProbe": {
@@ -217,6 +214,23 @@ fn container(pipeline: &Pipeline, image: &Image) -> Value {
             {"name": "secrets", "mountPath": SECRETS_DIRECTORY, "readOnly": true},
         ],
     })
+}
+
+fn environment(pipeline: &Pipeline) -> Vec<Value> {
+    let mut all = vec![
+        json!({"name": "LOG_FORMAT", "value": "json"}),
+        json!({"name": "POD_NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}),
+    ];
+    if let Some(tracing) = &pipeline.spec.relay.tracing {
+        all.push(json!({"name": "OTEL_EXPORTER_OTLP_ENDPOINT", "value": tracing.endpoint}));
+        all.extend(tracing.headers.iter().map(|source| {
+            // Events must not wait for a Secret that only spans need.
+            let mut from = json!(source);
+            from["secretKeyRef"]["optional"] = true.into();
+            json!({"name": "OTEL_EXPORTER_OTLP_HEADERS", "valueFrom": from})
+        }));
+    }
+    all
 }
 
 /// Where the relay's ConfigMap holds the certificates of every `ca*.crt` of an object.

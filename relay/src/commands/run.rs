@@ -18,7 +18,11 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    board::Board, config::Config, http, maintenance, replica::Replica, telemetry::Metrics,
+    board::Board,
+    config::Config,
+    http, maintenance,
+    replica::Replica,
+    telemetry::{Exporter, Metrics},
 };
 
 /// How long a stop may take. What is not acknowledged by then is sent again by the next leader.
@@ -41,11 +45,14 @@ pub async fn run(
         tokio::spawn(http::serve(listener, board.clone(), metrics.clone()));
     }
     tracing::info!(pipeline = %config.pipeline.owner, slot = config.pipeline.slot.as_str(), "starting");
+    let name = env::var("POD_NAME").unwrap_or_else(|_| format!("pid {}", process::id()));
+    let (exporter, tracer) = Exporter::start(&config.pipeline.owner, &name).unzip();
     let replica = Replica {
         config,
         board,
         metrics,
-        name: env::var("POD_NAME").unwrap_or_else(|_| format!("pid {}", process::id())),
+        tracer,
+        name,
         task_command,
         stop: CancellationToken::new(),
         survey_wanted: Notify::new(),
@@ -67,6 +74,10 @@ pub async fn run(
         () = replica.run() => {}
         never = maintain => match never {},
         () = overdue => tracing::warn!("could not drain in time; the next leader may repeat events"),
+    }
+    drop(replica);
+    if let Some(exporter) = exporter {
+        exporter.finish().await;
     }
     Ok(ExitCode::SUCCESS)
 }

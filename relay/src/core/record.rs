@@ -10,7 +10,6 @@ const HEADER_BYTES: usize = 64;
 pub struct Record<'a> {
     pub topic: &'a str,
     /// The header is among `headers`.
-    #[cfg_attr(not(test), expect(dead_code))]
     pub id: &'a [u8],
     pub key: Option<&'a [u8]>,
     pub value: Option<&'a [u8]>,

@@ -1,6 +1,6 @@
 //! A producer, and the dispatcher that it reports to.
 
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use outbox_crds::{Pipeline, Problem, Reason, Secrets, spec::CreateTopics};
 use outbox_postgres::state::Bookmark;
@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     core::{Dispatcher, Sink},
-    telemetry::Metrics,
+    telemetry::{Metrics, Tracer},
 };
 
 /// With nothing to send, Kafka is asked this often whether it is there, so that `Ready` stays true to fact.
@@ -59,6 +59,11 @@ impl Outlet {
     /// Has what Kafka acknowledges counted.
     pub fn observed_by(self, metrics: &Metrics) -> Self {
         Self { metrics: Some(metrics.clone()), ..self }
+    }
+
+    /// Gives a span to each streamed event that is sampled.
+    pub fn trace(&mut self, tracer: Option<Tracer>) {
+        self.producer.traces.tracer = tracer;
     }
 
     /// Makes an unused outlet transactional. Its first use fences whoever last had `name`.
@@ -148,10 +153,11 @@ impl Outlet {
     fn count(&mut self, now: Instant) {
         let receipts = self.dispatcher.receipts();
         let Some(metrics) = &self.metrics else { return };
-        let mut figures = metrics.figures();
+        let (mut figures, wall_time) = (metrics.figures(), SystemTime::now());
         for receipt in receipts {
             let latency = receipt.committed.and_then(|time| figures.clock.since(time, now));
             figures.tally.add(&receipt, latency);
+            self.producer.traces.end(receipt.ticket, latency, wall_time);
         }
     }
 
@@ -179,7 +185,9 @@ impl Outlet {
 
     fn replace_producer(&mut self, batch_bytes: usize) -> Result<(), Problem> {
         let name = self.transactor.as_mut().map(Transactor::start_over);
-        self.producer = Producer::new(&self.settings, batch_bytes, name)?;
+        let producer = Producer::new(&self.settings, batch_bytes, name)?;
+        let tracer = std::mem::replace(&mut self.producer, producer).traces.tracer;
+        self.trace(tracer);
         self.dispatcher.start_over();
         (self.lookup, self.lost_at) = (None, None);
         Ok(())

@@ -18,7 +18,10 @@ use rdkafka::{
 use tokio::{sync::Notify, task::spawn_blocking};
 
 use super::security;
-use crate::core::{Dispatcher, Record, Refusal, Sink, TRANSACTION_TIMEOUT};
+use crate::{
+    core::{Dispatcher, Record, Refusal, Sink, TRANSACTION_TIMEOUT},
+    telemetry::Traces,
+};
 
 pub(super) type Client = Arc<ThreadedProducer<Inbox>>;
 
@@ -141,6 +144,7 @@ pub struct Producer {
     inbox: Arc<Inbox>,
     spare: Vec<(usize, Option<Code>)>,
     batch_bytes: usize,
+    pub(super) traces: Traces,
 }
 
 impl Producer {
@@ -178,6 +182,7 @@ impl Producer {
             _in_use,
             spare: Vec::new(),
             batch_bytes,
+            traces: Traces::default(),
         })
     }
 
@@ -223,6 +228,7 @@ impl Sink for Producer {
         partition: usize,
         record: &Record<'_>,
     ) -> Result<(), Refusal> {
+        self.traces.begin(ticket, partition, record);
         let headers = record.headers.iter().fold(OwnedHeaders::new(), |headers, (key, value)| {
             headers.insert(Header { key, value })
         });

@@ -86,6 +86,7 @@ pub async fn lead(replica: &Replica, office: Office, mut outlet: Outlet) -> Resu
         let name = format!("outbox-operator.{}.{}", pipeline.slot.as_str(), office.row.id);
         outlet.transact(name, office.row.progress.bookmark)?;
     }
+    outlet.trace(replica.tracer.clone());
     replica.metrics.figures().backlog.resume(office.lease.undelivered_since);
     let term = Term {
         replica,

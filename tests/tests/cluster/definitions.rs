@@ -31,6 +31,7 @@ fn examples(kind: &str) -> Vec<Value> {
         "serviceAccountName": "relay",
         "podLabels": {"team": "shop"},
         "podAnnotations": {"note": "text"},
+        "tracing": {"endpoint": "https://collector.example:4318/otlp", "headers": secret},
     });
     let text = json!({"value": "text"});
     let ca = json!([{"secretName": "ca", "key": "ca.crt"}, {"configMapName": "roots"}]);

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use outbox_crds::{Reason, status::Kind};
-use outbox_tests::{Postgres, SlotSync};
+use outbox_tests::{Collector, Postgres, SlotSync};
 use serde_json::{Value, json};
 
 use crate::shop::{PIPELINE, RELAY, Shop, assert_names};
@@ -32,8 +32,26 @@ async fn the_smallest_pipeline_delivers_and_its_deletion_leaves_only_the_table()
 
     // Applied again, it sends what was written meanwhile.
     shop.write(8).await?;
-    shop.stream(json!({"relay": {"replicas": 1}})).await?;
+    let collector = Collector::start().await?;
+    shop.manifest = shop.manifest.clone().secret("otlp", "headers", "x-token=s3cret\n");
+    let tracing = json!({
+        "endpoint": format!("http://{}", collector.address()),
+        "headers": {"secretKeyRef": {"name": "otlp", "key": "headers"}},
+    });
+    shop.stream(json!({"relay": {"replicas": 1, "tracing": tracing}})).await?;
+    let sampled = format!("00-{:032x}-{:016x}-01", 1, 2);
+    let trace = format!("ALTER TABLE outbox_events ALTER traceparent SET DEFAULT '{sampled}'");
+    shop.postgres.execute(&trace).await?;
     shop.flows().await?.at_least_once()?;
+    let received = collector.wait_for(8).await?.remove(0);
+    assert_eq!(received.headers["x-token"], "s3cret");
+    assert_eq!(received.attribute("service.instance.id"), Some(shop.status("leader").await?));
+    let log = shop.kubectl(&format!("logs {RELAY}")).await?;
+    assert!(
+        log.contains("Streaming") && log.lines().all(|line| line.parse::<Value>().is_ok()),
+        "{log}"
+    );
+    shop.audit().await?;
 
     // With the slot lost there is nothing to wait for, but something to say.
     shop.apply(json!({"suspend": true})).await?;

@@ -39,5 +39,6 @@ mod rotation;
 mod shutdown;
 mod tls;
 mod topics;
+mod traces;
 mod trust;
 mod wal;
