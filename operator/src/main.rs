@@ -5,7 +5,7 @@ use std::{
 
 use clap::{Parser, Subcommand, ValueEnum};
 use outbox_operator::Settings;
-use tracing_subscriber::EnvFilter;
+use tracing_subscriber::{EnvFilter, filter::filter_fn, prelude::*};
 
 /// Looks after the OutboxPipelines of a Kubernetes cluster.
 #[derive(Parser)]
@@ -36,9 +36,10 @@ async fn main() -> ExitCode {
     let filter = EnvFilter::try_from_default_env()
         .unwrap_or_else(|_| EnvFilter::new("warn,outbox_operator=info,outbox_postgres=info"));
     let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(stderr);
+    let discreet = filter_fn(|line| outbox_postgres::may_log(line.target()));
     match log_format {
-        LogFormat::Text => logs.with_ansi(stderr().is_terminal()).init(),
-        LogFormat::Json => logs.json().flatten_event(true).init(),
+        LogFormat::Text => logs.with_ansi(stderr().is_terminal()).finish().with(discreet).init(),
+        LogFormat::Json => logs.json().flatten_event(true).finish().with(discreet).init(),
     }
     match outbox_operator::run(settings).await {
         Ok(()) => ExitCode::SUCCESS,

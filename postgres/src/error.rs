@@ -18,7 +18,7 @@ pub struct Error {
 }
 
 impl Error {
-    /// The server's detail is left out, since it can quote a row.
+    /// The server's detail is left out, since it can quote a row, and so is any part of the message that may.
     pub(crate) fn server(code: SqlState, message: &str) -> Self {
         let reason = match code.code() {
             "28000" | "28P01" => Reason::AuthenticationFailed,
@@ -33,6 +33,16 @@ impl Error {
             }
             _ => Reason::DatabaseError,
         };
+        let message = match code.code() {
+            // About a setting.
+            "22023" => message,
+            // The rest is the value, in the quotation marks of the server's language.
+            code if code.starts_with("22") => {
+                message.split([':', '"', '«', '»', '„', '“']).next().unwrap_or_default().trim_end()
+            }
+            code if code.starts_with("P0") => "a trigger or function failed; its log has the text",
+            _ => message,
+        };
         let cause = format!("PostgreSQL said: {message} (SQLSTATE {})", code.code());
         Self { problem: Problem::new(reason, cause), code: Some(code) }
     }
@@ -44,6 +54,15 @@ impl Error {
     /// The server sent something that PostgreSQL would not.
     pub fn protocol(what: impl fmt::Display) -> Self {
         Self::new(Reason::DatabaseError, format!("PostgreSQL's answer makes no sense: {what}"))
+    }
+
+    /// A row is not of the form that we write. Serde's own text would quote the value.
+    pub(crate) fn misshapen(error: serde_json::Error) -> Self {
+        let text = error.to_string();
+        match text.rsplit_once(", expected ") {
+            Some((_, expected)) => Self::protocol(format!("a value is not {expected}")),
+            None => Self::protocol(text),
+        }
     }
 
     pub fn is(&self, code: &SqlState) -> bool {
@@ -94,4 +113,23 @@ pub(crate) async fn within<T, E: Into<Error>>(
         Error::new(Reason::DatabaseUnreachable, cause)
     };
     tokio::time::timeout(limit, call).await.map_err(silent)?.map_err(Into::into)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_value_that_the_server_quotes_is_left_out() {
+        for (message, kept) in [
+            (
+                r#"invalid input syntax for type uuid: "secret""#,
+                "invalid input syntax for type uuid",
+            ),
+            ("la valeur « secret » est en dehors des limites", "la valeur"),
+        ] {
+            let cause = Error::server(SqlState::INVALID_TEXT_REPRESENTATION, message).problem.cause;
+            assert_eq!(cause, format!("PostgreSQL said: {kept} (SQLSTATE 22P02)"));
+        }
+    }
 }

@@ -26,3 +26,9 @@ pub use lsn::Lsn;
 pub use reread::Reread;
 pub use snapshot::Snapshot;
 pub use tokio_postgres::error::SqlState;
+
+/// Whether a log line of this target may be written at any level. The driver's own hold statements, the values
+/// bound to them and the server's notices, and so the payload of a dead letter.
+pub fn may_log(target: &str) -> bool {
+    !target.starts_with("tokio_postgres")
+}

@@ -81,7 +81,7 @@ impl Session {
         let as_json = format!("WITH result AS ({statement}) SELECT to_json(result) FROM result");
         let rows = within(CALL_TIMEOUT, self.client.query(&as_json, parameters)).await?;
         let read = |row: tokio_postgres::Row| {
-            serde_json::from_value(row.try_get(0)?).map_err(Error::protocol)
+            serde_json::from_value(row.try_get(0)?).map_err(Error::misshapen)
         };
         rows.into_iter().map(read).collect()
     }

@@ -127,7 +127,7 @@ impl Pass<'_> {
                 LOCK TABLE {name} IN SHARE MODE NOWAIT;
                 IF NOT EXISTS (SELECT FROM pg_inherits WHERE inhrelid = {oid} AND inhparent = {table}
                     AND inhrelid = {literal}::regclass AND NOT inhdetachpending)
-                THEN RAISE 'it has just been detached or renamed'; END IF;
+                THEN RAISE 'it has just been detached or renamed' USING ERRCODE = '55000'; END IF;
                 block := pg_relation_size({oid}::oid) / current_setting('block_size')::int;
                 {by_index}
                 WHILE block > 0 LOOP

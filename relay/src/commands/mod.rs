@@ -13,7 +13,7 @@ use std::{
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use outbox_crds::Problem;
-use tracing_subscriber::EnvFilter;
+use tracing_subscriber::{EnvFilter, filter::filter_fn, prelude::*};
 
 use crate::config::{Config, PROGRAM};
 
@@ -101,12 +101,16 @@ pub fn main() -> ExitCode {
         .with_env_filter(filter)
         .with_writer(io::stderr)
         .with_target(false);
+    let discreet = filter_fn(|line| outbox_postgres::may_log(line.target()));
     match cli.log_format {
-        LogFormat::Text => log.with_ansi(io::stderr().is_terminal()).init(),
-        LogFormat::Json => log.json().flatten_event(true).init(),
+        LogFormat::Text => log.with_ansi(io::stderr().is_terminal()).finish().with(discreet).init(),
+        LogFormat::Json => log.json().flatten_event(true).finish().with(discreet).init(),
     }
     execute(cli.command).unwrap_or_else(|error| {
-        eprintln!("{PROGRAM}: {error:#}");
+        match cli.log_format {
+            LogFormat::Text => eprintln!("{PROGRAM}: {error:#}"),
+            LogFormat::Json => tracing::error!("{error:#}"),
+        }
         ExitCode::FAILURE
     })
 }

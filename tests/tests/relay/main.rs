@@ -23,6 +23,7 @@ mod halts;
 mod harness;
 mod kafka_security;
 mod lease;
+mod logs;
 mod messages;
 mod metrics;
 mod money;

@@ -74,7 +74,7 @@ async fn a_sampled_event_gets_a_span_from_its_commit_and_every_traceparent_passe
     assert_eq!(span.trace_state, "a=1");
     let (start, end) = (u128::from(span.start_time_unix_nano), u128::from(span.end_time_unix_nano));
     // A late reading of the database's clock moves the start a little towards the end.
-    assert!(before - 2_000_000 < start && start - before < end - start + (committed - before));
+    assert!(before - 2_000_000 < start && start < committed.midpoint(end), "{span:?}");
     assert!(committed < end && end < nanos());
     for (key, value) in [
         ("messaging.system", "kafka"),

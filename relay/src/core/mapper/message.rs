@@ -34,8 +34,11 @@ impl MessageMapper {
         let place = match self.shapes.iter().position(|(known, _)| known == columns) {
             Some(place) => place,
             None => {
-                let mapper = Mapper::new(&self.spec, columns, None)
-                    .map_err(|problem| format!("cannot be mapped: {}", problem.cause))?;
+                let mapper = Mapper::new(&self.spec, columns, None).map_err(|problem| {
+                    // The list of columns that follows is here a part of the content.
+                    let cause = problem.cause.split(", and the table ").next().unwrap_or_default();
+                    format!("cannot be mapped: {cause}")
+                })?;
                 self.shapes.truncate(MAX_SHAPES - 1);
                 self.shapes.insert(0, (columns.clone(), mapper));
                 0
@@ -208,7 +211,8 @@ mod tests {
     fn a_misspelt_payload_is_no_tombstone_and_the_message_keeps_its_id() {
         let (mut mapper, content) =
             (MessageMapper::new(&RecordSpec::default()), message(r#""paylod": 1"#));
-        assert!(mapper.map(&content, ORIGIN).err().unwrap().contains(r#""payload""#));
+        let why = mapper.map(&content, ORIGIN).err().unwrap();
+        assert!(why.contains(r#""payload""#) && !why.contains("paylod"), "{why}");
         assert_eq!(mapper.id(&content), Some(b"7".into()));
     }
 }
