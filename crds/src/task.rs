@@ -1,5 +1,6 @@
 //! `OutboxTask`: a request that runs once, however often it is applied.
 
+use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
@@ -7,10 +8,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Problem, Reason};
 
-const ONE_ACTION: &str = "give exactly one of recover, acceptGap and retryDeadLetters";
+const ONE_ACTION: &str =
+    "give exactly one of recover, acceptGap, retryDeadLetters, replay and cancel";
+const BACKWARDS: &str = "from must be before to";
 
 /// The pipeline, and one thing to do to it. Immutable.
-#[derive(CustomResource, KubeSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(CustomResource, KubeSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[kube(
     group = "outbox-operator.io",
     version = "v1",
@@ -26,7 +29,7 @@ const ONE_ACTION: &str = "give exactly one of recover, acceptGap and retryDeadLe
 )]
 #[x_kube(
     validation = Rule::new("self == oldSelf").message("a task's spec is immutable; create another task"),
-    validation = Rule::new("[has(self.recover), has(self.acceptGap), has(self.retryDeadLetters)].exists_one(given, given)").message(ONE_ACTION)
+    validation = Rule::new("[has(self.recover), has(self.acceptGap), has(self.retryDeadLetters), has(self.replay), has(self.cancel)].exists_one(given, given)").message(ONE_ACTION)
 )]
 #[serde(rename_all = "camelCase")]
 pub struct TaskSpec {
@@ -42,6 +45,60 @@ pub struct TaskSpec {
     /// Sends dead letters again, under the present spec.record. One that Kafka takes is removed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub retry_dead_letters: Option<LetterRefs>,
+    /// Sends the table's events of a time range again, with their ids, beside the live ones.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub replay: Option<Replay>,
+    /// Stops a replay. Deleting its task does not.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cancel: Option<TaskRef>,
+}
+
+#[derive(KubeSchema, Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[x_kube(validation = Rule::new("!has(self.to) || self.from < self.to").message(BACKWARDS))]
+pub struct Replay {
+    /// The earliest value of outbox.timeColumn to send, such as 2026-03-01T08:00:00Z.
+    #[schemars(with = "String", extend("format" = "date-time"))]
+    pub from: Timestamp,
+    /// Only events from before this are sent. Unset: the time at which the task is recorded.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>", extend("format" = "date-time"))]
+    pub to: Option<Timestamp>,
+    /// Only the events with this record key. With record.debezium, the text of the key's column.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 1024))]
+    pub key: Option<String>,
+    /// Sends every event to this topic. Unset: each goes to its own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 249), regex(pattern = r"^[a-zA-Z0-9._-]+$"))]
+    pub topic: Option<String>,
+}
+
+impl Replay {
+    /// What the schema checks, for where there is no API server, and what it cannot.
+    pub fn check(&self) -> Result<(), Problem> {
+        let is_topic = |name: &str| {
+            name.len() <= 249
+                && !matches!(name, "" | "." | "..")
+                && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte))
+        };
+        let (field, why) = if self.to.is_some_and(|to| to <= self.from) {
+            ("replay", BACKWARDS)
+        } else if self.topic.as_deref().is_some_and(|name| !is_topic(name)) {
+            ("replay.topic", "a topic has 1 to 249 of a-z, A-Z, 0-9, ., _ and -")
+        } else if self.key.as_ref().is_some_and(|key| key.contains('\0')) {
+            ("replay.key", "it may hold no NUL")
+        } else {
+            return Ok(());
+        };
+        Err(Problem::invalid(field, why).with_remedy("Correct the task, and create it again."))
+    }
+}
+
+#[derive(JsonSchema, Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TaskRef {
+    /// The name of the replay's task, which need not exist any more.
+    #[schemars(length(min = 1, max = 253))]
+    pub task: String,
 }
 
 #[derive(JsonSchema, Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -66,6 +123,8 @@ pub enum Action {
     Recover(GapRef),
     AcceptGap(GapRef),
     RetryDeadLetters(LetterRefs),
+    Replay(Replay),
+    Cancel(TaskRef),
 }
 
 impl Action {
@@ -73,7 +132,7 @@ impl Action {
     pub fn gap(&self) -> Option<&str> {
         match self {
             Self::Recover(named) | Self::AcceptGap(named) => Some(&named.gap),
-            Self::RetryDeadLetters(_) => None,
+            Self::RetryDeadLetters(_) | Self::Replay(_) | Self::Cancel(_) => None,
         }
     }
 }
@@ -84,7 +143,10 @@ impl TaskSpec {
             self.recover.clone().map(Action::Recover),
             self.accept_gap.clone().map(Action::AcceptGap),
             self.retry_dead_letters.clone().map(Action::RetryDeadLetters),
+            self.replay.clone().map(Action::Replay),
+            self.cancel.clone().map(Action::Cancel),
         ];
+        self.replay.as_ref().map_or(Ok(()), Replay::check)?;
         match <[Action; 1]>::try_from(Vec::from_iter(given.into_iter().flatten())) {
             Ok([action]) => Ok(action),
             Err(_) => Err(Problem::new(Reason::InvalidSpec, ONE_ACTION)),

@@ -51,6 +51,9 @@ async fn mirror(
         let earlier = conditions::find(&before.conditions, Kind::Ready);
         if earlier.is_none_or(|earlier| earlier.reason != finding.reason.to_string()) {
             operator.events.publish(resource, finding.into()).await;
+        } else if status.phase == Some(Phase::Running) {
+            // The write asks for another pass at once, which would find yet another count to write.
+            tokio::time::sleep(pass::SOON).await;
         }
     }
     Ok(Action::requeue(if found.is_ok() { 2 * pass::SOON } else { pass::PERIOD }))
@@ -129,7 +132,16 @@ mod tests {
 
     fn status(found: Result<Phase, Reason>, before: &TaskStatus) -> TaskStatus {
         let action = Action::Recover(GapRef { gap: "a".into() });
-        let task = |phase| Task { id: 1, action, phase, events: 7, message: String::new() };
+        let task = |phase| Task {
+            id: 1,
+            name: "task".into(),
+            action,
+            created_at: Timestamp::UNIX_EPOCH,
+            phase,
+            events: 7,
+            message: String::new(),
+            tally: None,
+        };
         let found = found.map(task).map_err(|reason| Problem::new(reason, "cause"));
         conclude(&found, before, 1, Timestamp::UNIX_EPOCH).0
     }

@@ -13,6 +13,7 @@ mod error;
 mod health;
 mod lsn;
 mod provision;
+pub mod replay;
 mod reread;
 mod snapshot;
 pub mod state;

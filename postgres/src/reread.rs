@@ -14,11 +14,11 @@ const UNORDERED: [&str; 12] = [
 ];
 
 pub struct Reread {
-    /// Quoted.
-    table: String,
-    partitioned: bool,
+    /// What follows `FROM`.
+    pub(crate) source: String,
     by_commit_time: bool,
-    order: Option<Column>,
+    pub(crate) time: Option<Column>,
+    pub(crate) order: Option<Column>,
     /// The column that holds each row's top-level transaction.
     tx: Option<Column>,
 }
@@ -53,8 +53,13 @@ impl Reread {
             return Err(Problem::new(Reason::ColumnUnsupported, cause));
         }
         Ok(Self {
-            table: pipeline.outbox(),
-            partitioned: table.partitioned,
+            // The stream has no rows of a table that merely inherits.
+            source: format!(
+                "{}{} outbox",
+                if table.partitioned { "" } else { "ONLY " },
+                pipeline.outbox()
+            ),
+            time: time.cloned(),
             by_commit_time: tracks_commit_time,
             order: order.cloned(),
             tx: table.tx().cloned(),
@@ -96,11 +101,9 @@ impl Reread {
             Some("outbox.tableoid, outbox.ctid".into()),
         ];
         format!(
-            "SELECT {} FROM {}{} outbox WHERE {} ORDER BY {}",
+            "SELECT {} FROM {} WHERE {} ORDER BY {}",
             columns.join(", "),
-            // The stream has no rows of a table that merely inherits.
-            if self.partitioned { "" } else { "ONLY " },
-            self.table,
+            self.source,
             since.map_or("true".into(), |since| self.uncovered(since, reading)),
             order.into_iter().flatten().collect::<Vec<_>>().join(", "),
         )

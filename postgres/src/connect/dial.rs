@@ -112,6 +112,11 @@ impl Target {
         Ok(same_primary(opened?, beside)?.0)
     }
 
+    /// A plain connection to the very server that `beside` talks to, for rows of any size.
+    pub(crate) async fn wire(&self, beside: &Session) -> Result<Wire> {
+        Ok(same_primary(self.open(&beside.peer.endpoint, false).await?, beside)?.0)
+    }
+
     /// An SQL session with the very server that `beside` talks to.
     pub(super) async fn join(&self, beside: &Session, password: &Secret) -> Result<Session> {
         let mut endpoint = beside.peer.endpoint.clone();

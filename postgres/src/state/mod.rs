@@ -19,4 +19,4 @@ pub(crate) use removals::Removals;
 pub use row::{Bookmark, Frontier, Progress, Recovery, Report, Row, Rows, Timeline, record_fork};
 pub(crate) use row::{claim, note_publication, release};
 pub(crate) use schema::{FORMAT_VERSION, Presence, ddl};
-pub use tasks::Task;
+pub use tasks::{Tally, Task};

@@ -43,6 +43,7 @@ CREATE TABLE {schema}.tasks (
     phase text NOT NULL DEFAULT 'Pending',
     events bigint NOT NULL DEFAULT 0,
     message text NOT NULL DEFAULT '',
+    tally jsonb,
     created_at timestamptz NOT NULL DEFAULT now()
 );
 CREATE UNIQUE INDEX ON {schema}.tasks (slot, name, jsonb_hash_extended(action, 0));

@@ -1,22 +1,39 @@
 //! Requests to the relay. One is recorded by name and action, so it runs once however often it is made.
 
+use jiff::Timestamp;
 use outbox_crds::{
     Pipeline,
     task::{Action, Phase},
 };
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use tokio_postgres::types::Json;
 
-use crate::{Result, Session};
+use crate::{Result, Session, replay::Mark};
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 pub struct Task {
     pub id: i64,
+    pub name: String,
     pub action: Action,
+    pub created_at: Timestamp,
     pub phase: Phase,
     pub events: i64,
-    /// What came of it, once it has ended.
+    /// What it is doing or waits for, and then what came of it.
     pub message: String,
+    pub tally: Option<Tally>,
+}
+
+/// How far a replay has come.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tally {
+    /// How many events it has found, sent or not.
+    pub found: u64,
+    pub oldest: Option<Timestamp>,
+    pub bad: u64,
+    /// What was wrong with the last bad event.
+    pub last_bad: String,
+    /// Kafka has acknowledged all that is not bad, up to this row.
+    pub mark: Option<Mark>,
 }
 
 impl Task {
@@ -33,11 +50,52 @@ impl Task {
         if let Some(known) = session.optional(&select, &[&slot, &name, &action]).await? {
             return Ok(known);
         }
-        let insert = format!(
-            "INSERT INTO {schema}.tasks (slot, name, action) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING"
-        );
-        session.execute(&insert, &[&slot, &name, &action]).await?;
+        if let Action::Cancel(other) = action.0 {
+            Self::cancel(session, pipeline, (name, action.0), &other.task).await?;
+        } else {
+            let insert = format!(
+                "INSERT INTO {schema}.tasks (slot, name, action) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING"
+            );
+            session.execute(&insert, &[&slot, &name, &action]).await?;
+        }
         session.row(&select, &[&slot, &name, &action]).await
+    }
+
+    /// Done as it is recorded, so that it needs no relay, and none can begin the replay first.
+    async fn cancel(
+        session: &Session,
+        pipeline: &Pipeline,
+        (name, action): (&str, &Action),
+        replay: &str,
+    ) -> Result<()> {
+        let statement = format!(
+            "WITH stopped AS (UPDATE {0}.tasks SET phase = 'Failed', message = 'The replay was cancelled.'
+                WHERE slot = $1 AND name = $4 AND action ? 'replay' AND phase IN ('Pending', 'Running') RETURNING id)
+             INSERT INTO {0}.tasks (slot, name, action, phase, message)
+             SELECT $1, $2, $3, CASE WHEN count(*) > 0 THEN 'Succeeded' ELSE 'Failed' END,
+                format(CASE WHEN count(*) > 0 THEN 'The replay %s is cancelled.'
+                    ELSE 'No replay named %s is pending or running.' END, to_json($4::text))
+             FROM stopped ON CONFLICT DO NOTHING",
+            pipeline.state_schema
+        );
+        let slot = pipeline.slot.as_str();
+        session.execute(&statement, &[&slot, &name, &Json(action), &replay]).await.map(drop)
+    }
+
+    /// Stores the progress of a replay. One that was cancelled meanwhile stays so, with a true count.
+    pub async fn count(
+        session: &Session,
+        pipeline: &Pipeline,
+        id: i64,
+        (events, tally, message): (u64, &Tally, &str),
+    ) -> Result<()> {
+        let statement = format!(
+            "UPDATE {}.tasks SET events = $2, tally = $3, message = CASE phase WHEN 'Running' THEN $4 ELSE message END
+             WHERE id = $1",
+            pipeline.state_schema
+        );
+        let events = i64::try_from(events).unwrap_or(i64::MAX);
+        session.execute(&statement, &[&id, &events, &Json(tally), &message]).await.map(drop)
     }
 
     /// The tasks that have not ended, oldest first. Those of a newer version are left for it.

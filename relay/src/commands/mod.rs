@@ -58,7 +58,8 @@ enum Command {
         #[command(flatten)]
         manifest: Manifest,
         /// A task is recorded by name and action. Give another name to try a failed one again.
-        /// Unset: outbox-relay for a task on a gap, and a new name for any other.
+        /// Unset: outbox-relay for a task on a gap, a name that follows from the request for a replay,
+        /// and a new name for any other.
         #[arg(long, global = true)]
         name: Option<String>,
         #[command(subcommand)]

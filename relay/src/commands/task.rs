@@ -1,10 +1,17 @@
 //! `outbox-relay task`.
 
-use std::{process::ExitCode, time::Duration};
+use std::{
+    process::ExitCode,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, bail};
 use clap::{Args, Subcommand};
-use outbox_crds::task::{Action, GapRef, LetterRefs, Phase};
+use jiff::Timestamp;
+use outbox_crds::{
+    manifest,
+    task::{Action, GapRef, LetterRefs, Phase, Replay, TaskRef},
+};
 use outbox_postgres::state::{Row, Task};
 
 use crate::config::{Config, PROGRAM};
@@ -20,6 +27,27 @@ pub enum Request {
         /// The id of an event; may be repeated. With none, every dead letter is sent.
         #[arg(long = "id", value_name = "ID")]
         ids: Vec<String>,
+    },
+    /// Sends the table's events of a time range again, with their ids, beside the live ones.
+    Replay {
+        /// The earliest value of outbox.timeColumn to send, such as 2026-03-01T08:00:00Z.
+        #[arg(long, value_name = "TIME")]
+        from: Timestamp,
+        /// Only events from before this are sent. Unset: now.
+        #[arg(long, value_name = "TIME")]
+        to: Option<Timestamp>,
+        /// Only the events with this record key.
+        #[arg(long)]
+        key: Option<String>,
+        /// Sends every event to this topic.
+        #[arg(long)]
+        topic: Option<String>,
+    },
+    /// Stops a replay. Interrupting the command that asked for it does not.
+    Cancel {
+        /// The name of the replay's task.
+        #[arg(long, value_name = "NAME")]
+        task: String,
     },
 }
 
@@ -39,37 +67,66 @@ pub async fn run(
         Request::Recover(Gap { gap }) => Action::Recover(GapRef { gap }),
         Request::AcceptGap(Gap { gap }) => Action::AcceptGap(GapRef { gap }),
         Request::RetryDeadLetters { ids } => Action::RetryDeadLetters(LetterRefs { ids }),
+        Request::Replay { from, to, key, topic } => {
+            let replay = Replay { from, to, key, topic };
+            replay.check()?;
+            Action::Replay(replay)
+        }
+        Request::Cancel { task } => Action::Cancel(TaskRef { task }),
     };
-    // A gap's id is never used twice, but the same letters may well be retried again.
-    let name = &name.unwrap_or_else(|| match action.gap() {
-        Some(_) => PROGRAM.into(),
-        None => format!("{PROGRAM}-{}", jiff::Timestamp::now()),
-    });
+    let name = &name.unwrap_or_else(|| default_name(&action));
     let pipeline = &config.pipeline;
     let session = config.target(&config.secrets()?)?.connect().await?;
-    let mut shown = String::new();
+    let mut shown: Option<(String, Instant)> = None;
     loop {
         let row = Row::read(&session, pipeline).await?.with_context(|| {
             format!("this database has no pipeline with the slot {}; give the manifest that the relay runs", pipeline.slot)
         })?;
         let task = Task::submit(&session, pipeline, name, &action).await?;
+        if shown.is_none() && matches!(action, Action::Replay(_)) {
+            match task.phase.is_final() {
+                true => eprintln!(
+                    "The task {name} has ended before. To replay again, give another --name."
+                ),
+                false => eprintln!("The task's name, which cancel takes, is {name}."),
+            }
+        }
         let news = match (task.phase, row.fresh_report()) {
             (Phase::Failed, _) => bail!("the task failed. {}", task.message),
+            (Phase::Succeeded, _) if matches!(action, Action::Cancel(_)) => {
+                println!("{}", task.message);
+                return Ok(ExitCode::SUCCESS);
+            }
             (Phase::Succeeded, _) => {
                 println!("{} {} events were sent.", task.message, task.events);
                 return Ok(ExitCode::SUCCESS);
             }
             (_, None) => "The task is recorded, and waits for a relay to run.".into(),
-            (Phase::Pending, _) => "The task is recorded.".into(),
+            (Phase::Pending, _) => format!("The task is recorded. {}", task.message),
+            (Phase::Running, _) if matches!(action, Action::Replay(_)) => task.message,
             (Phase::Running, _) if action.gap().is_none() => {
                 format!("{} events are sent. {}", task.events, task.message)
             }
             (Phase::Running, Some(report)) => report.activity.detail.to_string(),
         };
-        if news != shown {
-            eprintln!("{news}");
-            shown = news;
+        if shown.as_ref().is_none_or(|(last, at)| *last != news && at.elapsed().as_secs() >= 1) {
+            eprintln!("{}", news.trim_end());
+            shown = Some((news, Instant::now()));
         }
         tokio::time::sleep(Duration::from_millis(250)).await;
+    }
+}
+
+/// A gap's id is never used twice, and a replay that is asked for again is most likely still running.
+/// But the same letters may well be retried again.
+fn default_name(action: &Action) -> String {
+    match action {
+        Action::Recover(_) | Action::AcceptGap(_) => PROGRAM.into(),
+        Action::Replay(replay) => {
+            format!("replay-{}", manifest::revision(&serde_json::json!(replay).to_string()))
+        }
+        Action::RetryDeadLetters(_) | Action::Cancel(_) => {
+            format!("{PROGRAM}-{}", Timestamp::now())
+        }
     }
 }

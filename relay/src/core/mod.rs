@@ -14,6 +14,7 @@ pub mod pgoutput;
 mod quorum;
 mod receipts;
 mod record;
+pub mod replay;
 mod routes;
 mod shape;
 mod transactions;

@@ -75,6 +75,8 @@ pub struct Shape {
     encoding: Encoding,
     names: Vec<String>,
     cells: Vec<Option<Range<usize>>>,
+    /// Takes the place of each record's own.
+    pub topic: Option<String>,
 }
 
 impl Shape {
@@ -84,7 +86,13 @@ impl Shape {
         table: Option<&Table>,
     ) -> Result<Self, Problem> {
         let names = columns.iter().map(|column| column.name.clone()).collect();
-        Ok(Self { mapper: Mapper::new(spec, columns, table)?, encoding, names, cells: Vec::new() })
+        Ok(Self {
+            mapper: Mapper::new(spec, columns, table)?,
+            encoding,
+            names,
+            cells: Vec::new(),
+            topic: None,
+        })
     }
 
     /// The shape and the bytes of a parked row, whose columns have the types that `table` now gives them.
@@ -119,7 +127,10 @@ impl Shape {
         let row = Row { bytes: event.bytes, cells: &self.cells };
         let offer = match event.too_large().map_or_else(|| self.mapper.map(row, event.origin), Err)
         {
-            Ok(record) => dispatcher.offer(event.position, &record, sink, now)?,
+            Ok(mut record) => {
+                record.topic = self.topic.as_deref().unwrap_or(record.topic);
+                dispatcher.offer(event.position, &record, sink, now)?
+            }
             Err(why) => Offer::Bad(why),
         };
         Ok(offer.map(|why| event.letter(self.mapper.id(row), &why, self.body(row, event))))

@@ -83,7 +83,10 @@ impl Term<'_> {
     pub(super) async fn settle_tasks(&self, stored: &Progress) -> Result<(), Problem> {
         for task in Task::open(self.session(), self.pipeline).await? {
             let Some(id) = task.action.gap() else {
-                self.chores.notify_one();
+                match task.action {
+                    Action::Replay(_) => self.replays.notify_one(),
+                    _ => self.chores.notify_one(),
+                }
                 continue;
             };
             let is_open = stored.gap.as_ref().is_some_and(|gap| gap.id == id);

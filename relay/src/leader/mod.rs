@@ -5,6 +5,7 @@ mod gaps;
 mod heartbeat;
 mod letters;
 mod recover;
+mod replay;
 mod stream;
 
 use std::{
@@ -60,8 +61,10 @@ struct Term<'a> {
     writing: Mutex<()>,
     /// Asks for a heartbeat at once.
     news: Notify,
-    /// Says that a task waits to send events again.
+    /// Says that a task waits to send dead letters again.
     chores: Notify,
+    /// The same for a replay.
+    replays: Notify,
     /// Events were delivered since the last heartbeat.
     busy: Cell<bool>,
     /// How many events the present or last recovery has sent.
@@ -96,6 +99,7 @@ pub async fn lead(replica: &Replica, office: Office, mut outlet: Outlet) -> Resu
         writing: Mutex::new(()),
         news: Notify::new(),
         chores: Notify::new(),
+        replays: Notify::new(),
         busy: Cell::new(true),
         recovered: Cell::new(0),
     };
@@ -109,6 +113,7 @@ pub async fn lead(replica: &Replica, office: Office, mut outlet: Outlet) -> Resu
         outcome = term.work(&mut tools) => outcome?,
         Err(problem) = term.beat() => return Err(problem),
         Err(problem) = term.retry_letters() => return Err(problem),
+        Err(problem) = term.run_replays() => return Err(problem),
         error = term.session().closed() => return Err(error.during(term.session().server()).into()),
     }
     term.post(Activity::stopped(Problem::new(Reason::Starting, "the leader is handing over")));

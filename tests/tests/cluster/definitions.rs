@@ -17,6 +17,10 @@ fn examples(kind: &str) -> Vec<Value> {
             task("recover"),
             task("acceptGap"),
             json!({"pipeline": "orders", "retryDeadLetters": {"ids": ["7"]}}),
+            json!({"pipeline": "orders", "replay": {
+                "from": "2026-03-01T08:00:00Z", "to": "2026-03-01T10:00:00.5+01:00", "key": "42", "topic": "a.b",
+            }}),
+            json!({"pipeline": "orders", "cancel": {"task": "mistake"}}),
         ];
     }
     let secret = json!({"secretKeyRef": {"name": "shop-app", "key": "some.key"}});
@@ -281,7 +285,8 @@ fn uri(text: &str) -> Value {
 fn bad_creations() -> Vec<(&'static str, Value, &'static str)> {
     let one_source = "give either value or secretKeyRef";
     let one_ca = "give either secretName or configMapName";
-    let one_action = "give exactly one of recover, acceptGap and retryDeadLetters";
+    let one_action = "give exactly one of recover, acceptGap, retryDeadLetters, replay and cancel";
+    let backwards = json!({"from": "2026-03-01T08:00:00Z", "to": "2026-03-01T08:30:00+01:00"});
     let no_password =
         "a URI given as text may hold no password; use postgres.password or uri.secretKeyRef";
     let one_login =
@@ -316,6 +321,7 @@ fn bad_creations() -> Vec<(&'static str, Value, &'static str)> {
         (PIPELINE, uri("postgresql://db/app?user=app&sslpassword=s3cret"), no_password),
         (TASK, json!({"recover": null}), one_action),
         (TASK, json!({"acceptGap": {"gap": "0a1b"}}), one_action),
+        (TASK, json!({"recover": null, "replay": backwards}), "from must be before to"),
     ]
 }
 

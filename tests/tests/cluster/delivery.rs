@@ -137,6 +137,15 @@ async fn a_halt_ends_with_the_command_that_status_gives() -> Result<()> {
     shop.namespace.apply_object(&done).await?;
     shop.namespace.until(created, "it is known", |task| task["status"]["events"] == events).await?;
     assert_eq!(shop.postgres.value::<i64>("SELECT count(*) FROM outbox_operator.tasks").await?, 2);
+
+    let copy = unique("copy");
+    let replay = json!({"from": "2001-01-01T00:00:00+02:00", "key": "bulk-0", "topic": copy});
+    let mut again = task("again", "");
+    again["spec"] = json!({"pipeline": "orders", "replay": replay});
+    shop.namespace.apply_object(&again).await?;
+    shop.kubectl("wait outboxtask/again --for=condition=Ready --timeout=2m").await?;
+    assert_eq!(shop.namespace.get("outboxtask/again").await?["status"]["events"], 15);
+    assert_eq!(shop.kafka.count(&copy).await?, 15);
     shop.audit().await
 }
 

@@ -34,6 +34,7 @@ mod publication;
 mod quorum;
 mod records;
 mod recovery;
+mod replay;
 mod retention;
 mod roles;
 mod rotation;

@@ -1,0 +1,34 @@
+//! What a replay says when it has been through its range.
+
+use jiff::Timestamp;
+use outbox_crds::{Pipeline, task::Phase};
+use outbox_postgres::state::Tally;
+
+pub fn outcome(
+    pipeline: &Pipeline,
+    (from, to): (Timestamp, Timestamp),
+    sent: u64,
+    tally: &Tally,
+    now: Timestamp,
+) -> (Phase, String) {
+    let Tally { found, oldest, bad, last_bad, .. } = tally;
+    let retention = pipeline.spec.outbox.retention;
+    let cutoff = retention.and_then(|retention| now.checked_sub(retention.get()).ok());
+    let gone = found.saturating_sub(sent + bad);
+    let sentences = [
+        Some(match oldest {
+            Some(oldest) => {
+                format!("From {from} to {to} the table had {found} events, the oldest of {oldest}.")
+            }
+            None => format!("From {from} to {to} the table had no such event."),
+        }),
+        cutoff.filter(|cutoff| *cutoff > from).map(|cutoff| {
+            format!("Retention may have removed the events from before {cutoff:.0}.")
+        }),
+        (gone > 0).then(|| format!("{gone} were removed or changed before their turn.")),
+        pipeline.message_prefix().map(|_| "Logical messages cannot be replayed.".into()),
+        (*bad > 0).then(|| format!("{bad} are bad, and were passed over. The last: {last_bad}.")),
+    ];
+    let phase = if *bad > 0 { Phase::Failed } else { Phase::Succeeded };
+    (phase, Vec::from_iter(sentences.into_iter().flatten()).join(" "))
+}

@@ -1,0 +1,225 @@
+//! A time range is sent again, in order and with its ids, while live events flow.
+
+use anyhow::Result;
+use outbox_crds::RESEND_HEADER;
+use outbox_tests::*;
+use serde_json::json;
+
+use crate::{bad_events::payload_of, dated::*, stage::*};
+
+const EVER: &str = "--from=1970-01-01T00:00:00Z";
+
+impl Stage {
+    async fn replay(&self, arguments: &[&str]) -> Result<Finished> {
+        Relay::task(&self.manifest, &[&["replay"], arguments].concat()).await
+    }
+
+    async fn replayed(&self, topic: &str) -> Result<Vec<Record>> {
+        let mut records = self.kafka.read(topic).await?;
+        records.retain(|record| record.header(RESEND_HEADER) == Some("replay"));
+        Ok(records)
+    }
+
+    async fn task_has(&self, name: &str, condition: &str) -> Result<()> {
+        self.postgres
+            .until(&format!("SELECT {condition} FROM outbox_operator.tasks WHERE name = '{name}'"))
+            .await
+    }
+}
+
+#[tokio::test]
+async fn a_deleted_topic_gets_its_events_back_and_the_same_request_repeats_nothing() -> Result<()> {
+    // The topic is made again by a person, with fewer partitions, and by the relay.
+    let scenario = async |guarantee: &str, by_hand: bool| {
+        let mut stage = Stage::new(NEWEST_POSTGRES, Table::Created).await?;
+        stage.spec(json!({
+            "kafka": {"createTopics": {"partitions": 3}}, "delivery": {"guarantee": guarantee},
+        }));
+        let (relay, topic) = (stage.stream().await?, stage.outbox.topic());
+        stage.write_on([-3, -2], 5).await?;
+        stage.write(5000).await?;
+        stage.delivered().await?.exactly_once()?;
+
+        stage.kafka.delete_topic(&topic).await?;
+        if by_hand {
+            stage.kafka.create_topic(&topic, 2, &[]).await?;
+        }
+        let to = format!("--to={}", jiff::Timestamp::now());
+        let writers = stage.load();
+        let from = format!("--from={}T12:00:00Z", day(-2));
+        for again in [false, true] {
+            let finished = stage.replay(&[&from, &to]).await?;
+            assert_names(&finished.stdout, "5005 events were sent");
+            assert_eq!(finished.stderr.contains("has ended before"), again, "{finished:?}");
+        }
+        stage.replay(&[EVER, &format!("--to={}T12:00:00Z", day(-2))]).await?;
+        writers.stop().await?;
+        assert_eq!(stage.replayed(&topic).await?.len(), 5010);
+        stage.flows(&relay).await?.exactly_once()
+    };
+    tokio::try_join!(scenario("AtLeastOnce", true), scenario("ExactlyOnce", false)).map(drop)
+}
+
+#[tokio::test]
+async fn a_replay_holds_no_lock_and_outlasts_a_rewrite_and_a_takeover() -> Result<()> {
+    const EVENTS: usize = 12_000;
+    on_each_postgres(async |version| {
+        let mut stage = Stage::bare(version, json!({"existingRows": "Skip"})).await?;
+        // No index, and times that tie, are not in the order of storage, and have no zone.
+        stage
+            .migrate(&format!(
+                "CREATE TABLE outbox_events (id text, created_at timestamp DEFAULT now(),
+                    aggregate_type text, aggregate_id text, event_type text, payload jsonb);
+                 INSERT INTO outbox_events SELECT 'it''s ' || n, '2001-01-01'::timestamp + n / 70 * interval '1 s',
+                    '{}', 'old-' || n % 8, 'Created', jsonb_build_object('rank', n, 'padding', repeat('x', 200))
+                 FROM generate_series(1, 2 * {EVENTS}) n ORDER BY md5((n / 70)::text), n;
+                 DELETE FROM outbox_events WHERE (payload -> 'rank')::int % 2 = 0",
+                stage.outbox.aggregate_type
+            ))
+            .await?;
+        let direct = stage.manifest.clone();
+        let lane = stage.kafka_lane().await?;
+        let (first, second) = (stage.stream().await?, Relay::start(&direct)?);
+        let writers = stage.load();
+        lane.throttle(1 << 20);
+
+        let trouble = async {
+            stage.task_has("old", "events > 1000").await?;
+            lane.freeze();
+            let client = stage.postgres.client().await?;
+            client.batch_execute("SET lock_timeout = '3s'").await?;
+            client.batch_execute("VACUUM FULL outbox_events").await?;
+            lane.heal();
+            lane.throttle(1 << 20);
+            stage.task_has("old", "events BETWEEN 5000 AND 10000").await?;
+            first.kill().await?;
+            let live = stage.records().await?.into_iter().filter(|r| r.header(RESEND_HEADER).is_none());
+            assert_ne!(live.count(), 0);
+            anyhow::Ok(())
+        };
+        let arguments = ["--name=old", EVER, "--to=2002-01-01T00:00:00Z"];
+        let (finished, ()) = tokio::try_join!(stage.replay(&arguments), trouble)?;
+        assert!(finished.status.success() && !finished.stdout.contains("removed"), "{finished:?}");
+        writers.stop().await?;
+        stage.flows(&second).await?.at_least_once()?;
+        // One page for the kill, and the events of one time for the rewrite.
+        let repeats = stage.replayed(&stage.outbox.topic()).await?.len() - EVENTS;
+        assert!(repeats <= 1000 + 35, "{repeats} were repeated");
+        Ok(())
+    })
+    .await
+}
+
+#[tokio::test]
+async fn one_key_goes_to_a_topic_that_comes_later_and_what_is_not_sent_is_named() -> Result<()> {
+    let mut stage = Stage::new(NEWEST_POSTGRES, Table::Created).await?;
+    stage.spec(json!({
+        "outbox": {"retention": "30d"},
+        "record": {"key": "$(event_type)'$(aggregate_id)"},
+        "kafka": {"createTopics": {"replicationFactor": 3}},
+    }));
+    let (outbox, client) = (&stage.outbox, stage.postgres.client().await?);
+    let _relay = stage.stream().await?;
+    stage.write(20).await?;
+    let mut ids = Vec::new();
+    for bytes in [10, 30_000, 10].into_iter().chain([10; 17]) {
+        ids.push(outbox.insert_payload(&client, "é", &payload_of(bytes)).await?);
+    }
+    let (topic, bad, removed) = (unique("copy"), ids.remove(1), ids.pop().unwrap());
+
+    let mend = async {
+        stage.task_has("one", "message LIKE 'TopicMissing%'").await?;
+        stage.migrate(&format!("DELETE FROM outbox_events WHERE id = '{removed}'")).await?;
+        stage.kafka.create_topic(&topic, 1, &[("max.message.bytes", "20000")]).await
+    };
+    let arguments = ["--name=one", EVER, "--key=Created'é", "--topic", &topic];
+    let (finished, ()) = tokio::try_join!(stage.replay(&arguments), mend)?;
+    assert!(!finished.status.success());
+    for part in ["had 20 events", "Retention may have removed", "1 were removed", "1 are bad", &bad]
+    {
+        assert_names(&finished.stderr, part);
+    }
+    let records = stage.replayed(&topic).await?;
+    assert_eq!(Vec::from_iter(records.iter().filter_map(|record| record.header("id"))), ids);
+    assert_eq!(stage.replayed(&outbox.topic()).await?, []);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_replay_overtakes_no_event_that_is_held_back_and_can_be_cancelled() -> Result<()> {
+    let mut stage = Stage::new(NEWEST_POSTGRES, Table::Created).await?;
+    stage.stream_and_stop().await?;
+    let odd = Outbox { aggregate_type: "no topic".into(), ..stage.outbox.clone() };
+    let (topic, quorum) = (stage.outbox.topic(), |count| json!({"standbys": {"quorum": count}}));
+    odd.insert(&stage.postgres.client().await?, "bulk-0").await?;
+    stage.write(8).await?;
+
+    // Behind a bad event, and then without the standby.
+    for (name, spec) in [
+        ("halted", json!({})),
+        ("alone", json!({"postgres": quorum(1), "record": {"topic": topic}})),
+    ] {
+        stage.spec(spec);
+        let relay = stage.start()?;
+        let cancel = async {
+            stage.task_has(name, "message LIKE 'It waits until%' OR events > 0").await?;
+            Relay::task(&stage.manifest, &["cancel", "--task", name]).await
+        };
+        let arguments = ["--name", name, EVER];
+        let (replay, cancel) = tokio::try_join!(stage.replay(&arguments), cancel)?;
+        assert_eq!(stage.records().await?.len(), 10);
+        assert_names(&cancel.stdout, "is cancelled");
+        assert_names(&replay.stderr, "was cancelled");
+        relay.logged("the replay has ended").await?;
+        stage.stop(relay).await?;
+    }
+    let late = Relay::task(&stage.manifest, &["cancel", "--task=alone"]).await?;
+    assert_names(&late.stderr, r#"No replay named "alone""#);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_replay_gives_the_records_of_debezium_and_says_what_it_cannot_do() -> Result<()> {
+    let mut stage = Stage::bare(NEWEST_POSTGRES, json!({"existingRows": "Skip"})).await?;
+    let topic = stage.outbox.topic();
+    stage.spec(json!({"outbox": {"orderColumn": "turn"}, "record": {"debezium": {
+        "transforms": "outbox",
+        "transforms.outbox.type": "io.debezium.transforms.outbox.EventRouter",
+        "transforms.outbox.route.topic.replacement": topic,
+        "key.converter": "org.apache.kafka.connect.json.JsonConverter",
+        "value.converter": "org.apache.kafka.connect.storage.StringConverter",
+    }}}));
+    // More rows of one time than an index is stepped through by, and an order with NULLs.
+    stage
+        .migrate(
+            "CREATE TABLE outbox_events (id text, aggregatetype text, aggregateid text, payload text,
+                created_at date, turn varchar(9));
+             CREATE INDEX ON outbox_events (created_at);
+             INSERT INTO outbox_events SELECT n, 'a', n % 1000, n, '2001-01-01', CASE WHEN n > 30000 THEN n END
+             FROM generate_series(1, 70000) n",
+        )
+        .await?;
+    let relay = stage.stream().await?;
+    assert_names(&stage.replay(&[EVER, "--key=7"]).await?.stdout, "70 events were sent");
+    let records = stage.replayed(&topic).await?;
+    let values =
+        Vec::from_iter(records.iter().filter_map(|record| record.value_text()?.parse().ok()));
+    assert_eq!(values, Vec::from_iter((30..70).chain(0..30).map(|n: u32| n * 1000 + 7)));
+    assert_names(records[0].key_text().unwrap(), r#""payload":"7""#);
+
+    assert_names(&stage.replay(&[EVER, "--topic=a b"]).await?.stderr, "replay.topic");
+    assert_names(&stage.replay(&[EVER, "--to=1960-01-01T00:00:00Z"]).await?.stderr, "before to");
+    stage.stop(relay).await?;
+
+    let wal_only = json!({"table": null, "messagePrefix": "p", "orderColumn": null});
+    let others = [(json!({"timeColumn": "id"}), r#""id" is text"#), (wal_only, "has no table")];
+    let refuse = async |name, (outbox, complaint)| {
+        let manifest = stage.sibling(name, json!({"outbox": outbox}));
+        let relay = Relay::start(&manifest)?;
+        relay.ready().await?;
+        assert_names(&Relay::task(&manifest, &["replay", EVER]).await?.stderr, complaint);
+        anyhow::Ok(())
+    };
+    let [timeless, wal_only] = others;
+    tokio::try_join!(refuse("timeless", timeless), refuse("walonly", wal_only)).map(drop)
+}
