@@ -61,6 +61,14 @@ generate: build-packages
 	OUTBOX_GENERATE=1 $(TEST) --test generated
 	OUTBOX_GENERATE=1 $(TEST) --test packaging generated
 
+# Writes the upgrade fixture of this version.
+fixture: export OUTBOX_FIXTURE = 1
+fixture: build
+	$(TEST) --test relay --test packaging -- upgrade::
+	$(DEV) node $(TEST) --test cluster -- upgrade::
+
+.PHONY: fixture
+
 demo: build-packages
 	cargo build $(CARGO_FLAGS)
 	@$(DEV) demo

@@ -34,6 +34,7 @@ mod checker;
 mod cluster;
 mod collector;
 mod debezium;
+pub mod fixtures;
 mod kafka;
 mod manifest;
 mod outbox;

@@ -96,13 +96,15 @@ impl Pass<'_> {
             self.tell(Problem::new(Reason::Provisioned, format!("Done: {done}"))).await;
         }
         let sources = self.memory.sources.clone();
+        // Our relays could not take the place of a later version's.
+        let is_newer = survey.as_ref().is_err_and(|problem| problem.reason == Reason::StateTooNew);
         let mut findings = Findings::new(Some(pipeline), survey);
         findings.revision = manifest::revision(&children::manifest(pipeline));
         findings.hindrance =
             pipeline.check().and_then(|()| sources.require_for_relay(&pipeline.spec)).err();
         if self.has_finalizer() {
             // Pods that lack a Secret or a valid spec could not start, so the ones that run are left alone.
-            if findings.hindrance.is_none() || pipeline.spec.suspend {
+            if (findings.hindrance.is_none() && !is_newer) || pipeline.spec.suspend {
                 findings.hindrance = self.deploy(pipeline, &sources).await?.err();
             }
             if !findings.is_current() {

@@ -9,7 +9,7 @@ use outbox_crds::{Pipeline, Reason};
 use tokio_postgres::types::Json;
 
 use super::{
-    Progress, Report, Row,
+    FORMAT_VERSION, Progress, Report, Row,
     row::{OURS, identity, stamp},
 };
 use crate::{Error, Result, Session, Wire};
@@ -39,7 +39,7 @@ impl Lease {
         let [slot, namespace, name, uid] = identity(pipeline);
         let statement = format!(
             "UPDATE {0}.pipelines SET epoch = epoch + 1, holder = $5, report = NULL, heartbeat_at = now(), {1}
-             WHERE {OURS} AND NOT released RETURNING epoch,
+             WHERE {OURS} AND NOT released AND format_version <= {FORMAT_VERSION} RETURNING epoch,
                 (SELECT report -> 'undelivered_since' FROM {0}.pipelines WHERE slot = $1) AS undelivered_since",
             pipeline.state_schema,
             stamp()
@@ -72,7 +72,8 @@ impl Lease {
                 fingerprint = CASE WHEN old.fingerprint = new.fingerprint THEN old.fingerprint ELSE new.fingerprint END,
                 report = $4, heartbeat_at = now(), writer = pg_current_xact_id()::xid
              FROM jsonb_populate_record(NULL::{0}.pipelines, $3) new
-             WHERE old.slot = $1 AND old.epoch = $2 AND old.writer = old.xmin",
+             WHERE old.slot = $1 AND old.epoch = $2 AND old.writer = old.xmin
+                AND old.format_version <= {FORMAT_VERSION}",
             pipeline.state_schema
         );
         let slot = pipeline.slot.as_str();

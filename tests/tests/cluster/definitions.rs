@@ -10,7 +10,7 @@ const PIPELINE: &str = "OutboxPipeline";
 const TASK: &str = "OutboxTask";
 
 /// Specs that between them set every field.
-fn examples(kind: &str) -> Vec<Value> {
+pub fn examples(kind: &str) -> Vec<Value> {
     if kind == TASK {
         let task = |action: &str| json!({"pipeline": "orders", action: {"gap": "0a1b"}});
         return vec![

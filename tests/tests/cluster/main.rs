@@ -14,4 +14,5 @@ mod import;
 mod node;
 mod pods;
 mod shop;
+mod upgrade;
 mod upkeep;

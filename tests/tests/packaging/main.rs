@@ -2,6 +2,7 @@
 
 mod generated;
 mod gitops;
+mod upgrade;
 mod values;
 
 use std::process::Command;

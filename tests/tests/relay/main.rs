@@ -43,4 +43,5 @@ mod tls;
 mod topics;
 mod traces;
 mod trust;
+mod upgrade;
 mod wal;

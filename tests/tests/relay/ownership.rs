@@ -130,21 +130,3 @@ async fn a_physical_slot_of_the_same_name_is_left_alone() -> Result<()> {
     stage.postgres.drop_slot(SLOT).await?;
     stage.flows(&relay).await?.exactly_once()
 }
-
-#[tokio::test]
-async fn a_row_of_a_newer_format_is_left_alone() -> Result<()> {
-    let stage = Stage::new(NEWEST_POSTGRES, Table::Created).await?;
-    stage.stream_and_stop().await?;
-    stage.migrate("UPDATE outbox_operator.pipelines SET format_version = 2").await?;
-    let row = async || stage.postgres.value::<String>(&row_has("pipelines::text")).await;
-    let before = row().await?;
-    stage.write(5).await?;
-
-    let relay = stage.start()?;
-    relay.stopped_by(Reason::StateTooNew).await?;
-    relay.terminate().await?;
-
-    assert_eq!(row().await?, before);
-    assert_eq!(stage.report().await?.missing.len(), 5);
-    Ok(())
-}

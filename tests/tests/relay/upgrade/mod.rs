@@ -1,0 +1,175 @@
+//! This version goes on from what each release stored, and leaves alone what a later one did.
+//!
+//! A dump voids the checkpoint, so the numbers that belong to one server are replaced with this one's:
+//! OIDs, the row's writer and positions in the WAL. The snapshot and the form of everything stay as stored.
+
+mod record;
+
+use std::{fs, path::Path};
+
+use anyhow::{Context, Result};
+use outbox_crds::{RESEND_HEADER, Reason, status::Role};
+use outbox_postgres::Lsn;
+use outbox_tests::*;
+use rdkafka::{
+    ClientConfig, Offset, TopicPartitionList,
+    consumer::{BaseConsumer, CommitMode, Consumer},
+};
+use serde_json::{Value, json};
+
+use crate::stage::*;
+
+const FINISHED_REPLAY: &[&str] = &["replay", "--from=2000-01-01T00:00:00.5Z", "--key=bulk-1"];
+const UNDELIVERED: &str =
+    "NOT pg_visible_in_snapshot(tx, (SELECT snapshot FROM outbox_operator.pipelines))";
+
+const GRAFT: &str = "
+UPDATE outbox_operator.pipelines SET writer = pg_current_xact_id()::xid,
+    fingerprint = jsonb_set(jsonb_set(jsonb_set(jsonb_set(fingerprint,
+        '{publication}', (SELECT jsonb_build_array(oid::bigint, xmin::text::bigint) FROM pg_publication), false),
+        '{tables,0,oid}', to_jsonb('outbox_events'::regclass::oid::bigint), false),
+        '{tables,0,entries}', (SELECT jsonb_agg(oid::bigint) FROM pg_publication_rel), false),
+        '{tables,0,partitions}', (SELECT jsonb_agg(inhrelid::bigint ORDER BY inhrelid) FROM pg_inherits
+            WHERE inhparent = 'outbox_events'::regclass), false);
+UPDATE outbox_operator.removals SET writer = pg_current_xact_id()::xid, outbox = 'outbox_events'::regclass::oid";
+
+fn group_member(kafka: &Kafka, group: &str) -> Result<BaseConsumer> {
+    Ok(ClientConfig::new()
+        .set("bootstrap.servers", kafka.bootstrap())
+        .set("group.id", group)
+        .create()?)
+}
+
+/// The stage, and the ids of the events that the release had yet to deliver.
+async fn load(fixture: &Path) -> Result<(Stage, Vec<String>)> {
+    let mut stage = Stage::new(NEWEST_POSTGRES, Table::Created).await?;
+    stage.manifest.pipeline =
+        serde_saphyr::from_str(&fs::read_to_string(fixture.join("pipeline.yaml"))?)?;
+    stage.spec(json!({
+        "kafka": {"bootstrapServers": {"value": stage.kafka.bootstrap()}},
+        "record": {"topic": stage.outbox.topic(), "key": "$(event_type)"},
+    }));
+    // This server must be past every transaction that the fixture knows.
+    stage
+        .postgres
+        .execute("DO $$ BEGIN WHILE pg_current_xact_id() < '5000' LOOP COMMIT; END LOOP; END $$")
+        .await?;
+    stage.migrate(&fs::read_to_string(fixture.join("database.sql"))?).await?;
+    stage.postgres.execute(GRAFT).await?;
+    let ids = format!(
+        "SELECT ARRAY(SELECT id::text FROM outbox_events WHERE {UNDELIVERED} ORDER BY seq)"
+    );
+    let ids: Vec<String> = stage.postgres.value(&ids).await?;
+    assert_eq!(ids.len(), 5);
+    Ok((stage, ids))
+}
+
+/// Runs a relay until the open tasks are done. Gives the ids of all other records, which must be marked `resend`.
+async fn go_on(stage: &Stage, resend: Option<&str>) -> Result<Vec<String>> {
+    let _relay = stage.stream().await?;
+    let done = "SELECT count(*) = 2 FROM outbox_operator.tasks WHERE name IN ('halfway', 'waiting') AND phase = 'Succeeded'";
+    stage.postgres.until(done).await?;
+    assert_names(&Relay::task(&stage.manifest, FINISHED_REPLAY).await?.stderr, "has ended before");
+    let records = stage.records().await?;
+    let ids = |resend: Option<&str>| {
+        let marked = records.iter().filter(|record| record.header(RESEND_HEADER) == resend);
+        Vec::from_iter(marked.filter_map(|record| record.header("id").map(String::from)))
+    };
+    // The replay had 8 to go, and repeats the last that it sent, since the dump has moved that row.
+    assert_eq!([ids(Some("retry")).len(), ids(Some("replay")).len()], [1, 9]);
+    assert_eq!(records.len(), 10 + ids(resend).len());
+    Ok(ids(resend))
+}
+
+async fn with_the_slot_lost(fixture: &Path) -> Result<()> {
+    let (mut stage, undelivered) = load(fixture).await?;
+    // The two scenarios would fence each other.
+    stage.spec(json!({"delivery": {"guarantee": "AtLeastOnce"}}));
+    assert_eq!(go_on(&stage, Some("recovery")).await?, undelivered);
+    Ok(())
+}
+
+/// The undelivered events are in the slot, and by the bookmark Kafka has the first 3 of them.
+async fn with_the_slot_and_the_bookmark(fixture: &Path) -> Result<()> {
+    let (stage, undelivered) = load(fixture).await?;
+    let postgres = &stage.postgres;
+    postgres
+        .execute(&format!("SELECT pg_create_logical_replication_slot('{SLOT}', 'pgoutput')"))
+        .await?;
+    postgres
+        .execute(&format!(
+            "UPDATE outbox_operator.pipelines SET delivered = ({}), writer = pg_current_xact_id()::xid;
+             WITH moved AS (DELETE FROM outbox_events WHERE {UNDELIVERED} RETURNING *)
+             INSERT INTO outbox_events OVERRIDING SYSTEM VALUE SELECT * FROM moved ORDER BY seq",
+            slot_is("confirmed_flush_lsn")
+        ))
+        .await?;
+    let begin: Vec<u8> = postgres
+        .value(&format!(
+            "SELECT data FROM pg_logical_slot_peek_binary_changes('{SLOT}', NULL, NULL,
+                'proto_version', '1', 'publication_names', '{SLOT}') LIMIT 1"
+        ))
+        .await?;
+    let number = |bytes: &[u8]| bytes.iter().fold(0, |number, byte| number << 8 | u64::from(*byte));
+
+    let stored: Value = serde_json::from_slice(&fs::read(fixture.join("bookmark.json"))?)?;
+    let text = |name: &str| stored[name].as_str().with_context(|| format!("no {name}"));
+    let mut metadata: Value = serde_json::from_str(text("metadata")?)?;
+    metadata["commit"] = Lsn(number(&begin[1..9])).to_string().into();
+    metadata["unix_millis"] = (number(&begin[9..17]) / 1000 + 946_684_800_000).into();
+    metadata["xid"] = number(&begin[17..21]).into();
+    let (mut offsets, member) =
+        (TopicPartitionList::new(), group_member(&stage.kafka, text("group")?)?);
+    let mut element = offsets.add_partition(&stage.outbox.topic(), 0);
+    element.set_offset(Offset::Offset(stored["offset"].as_i64().context("no offset")?))?;
+    element.set_metadata(metadata.to_string());
+    // A broker makes its topic of offsets at the first use.
+    eventually("the bookmark is in Kafka", DEADLINE, || async {
+        Ok(member.commit(&offsets, CommitMode::Sync)?)
+    })
+    .await?;
+
+    assert_eq!(go_on(&stage, None).await?, undelivered[3..]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_state_of_every_release_is_opened_and_its_work_finished() -> Result<()> {
+    if let Some(directory) = fixtures::requested()? {
+        record::write(&directory).await?;
+    }
+    for fixture in fixtures::all()? {
+        tokio::try_join!(with_the_slot_lost(&fixture), with_the_slot_and_the_bookmark(&fixture))
+            .with_context(|| format!("opening {}", fixture.display()))?;
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn state_of_a_newer_format_is_left_alone_by_leader_standby_newcomer_and_commands()
+-> Result<()> {
+    let stage = Stage::new(NEWEST_POSTGRES, Table::Created).await?;
+    let (leader, standby) = (stage.stream().await?, stage.start()?);
+    standby.role(Role::Standby).await?;
+    stage.flows(&leader).await?;
+    let state = "(pipelines.*, (SELECT count(*) FROM outbox_operator.tasks))::text";
+    let before: String = stage
+        .postgres
+        .value(&format!(
+            "UPDATE outbox_operator.pipelines SET format_version = format_version + 1,
+                writer = pg_current_xact_id()::xid RETURNING {state}"
+        ))
+        .await?;
+    stage.postgres.until("SELECT count(*) = 0 FROM pg_replication_slots WHERE active").await?;
+    stage.write(5).await?;
+
+    for relay in [leader, standby, stage.start()?] {
+        assert_names(&relay.stopped_by(Reason::StateTooNew).await?, "Run that version");
+        relay.terminate().await?;
+    }
+    assert_names(&Relay::task(&stage.manifest, FINISHED_REPLAY).await?.stderr, "StateTooNew");
+    assert!(!Relay::check(&stage.manifest).await?.status.success());
+    assert_eq!(stage.postgres.value::<String>(&row_has(state)).await?, before);
+    assert_eq!(stage.report().await?.missing.len(), 5);
+    Ok(())
+}
