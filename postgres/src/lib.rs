@@ -10,6 +10,7 @@
 pub mod catalog;
 mod connect;
 mod error;
+pub mod figures;
 mod health;
 mod lsn;
 mod provision;

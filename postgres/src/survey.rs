@@ -4,6 +4,7 @@ use outbox_crds::{Pipeline, Problem, spec::RecordSpec, status::Verdict};
 
 use crate::{
     Result, Session, Target,
+    figures::{Figures, SlotFigures},
     health::{failover, wal},
     provision::{self, Observation, Plan},
     state::Row,
@@ -26,6 +27,7 @@ pub struct Survey {
     /// `WalHealthy` and `FailoverSafe`, once the pipeline has its row, and `PartitionsReady` if it has
     /// partitions or retention to look after.
     pub verdicts: Vec<Verdict>,
+    pub figures: Figures,
 }
 
 /// Looks, and changes nothing.
@@ -76,6 +78,11 @@ async fn conclude(
     if seen.row.is_some() || !pending.is_empty() {
         pending.extend(upkeep.pending);
     }
+    let figures = seen.row.as_ref().map(|row| Figures {
+        slot: seen.slot.as_ref().map(SlotFigures::from),
+        dead_letters: Some(row.dead_letters),
+        partitions: upkeep.figures,
+    });
     Ok(Survey {
         problems: plan.problems,
         pending,
@@ -84,5 +91,6 @@ async fn conclude(
         record: plan.layout,
         recovery_order: plan.recovery_order,
         verdicts,
+        figures: figures.unwrap_or_default(),
     })
 }

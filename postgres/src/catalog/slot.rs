@@ -21,6 +21,8 @@ pub struct Slot {
     /// WAL since `restart_lsn`, which an open transaction holds back however much is confirmed.
     pub(crate) retained_bytes: i64,
     pub(crate) unconfirmed_bytes: i64,
+    /// `None` with no `max_slot_wal_keep_size`, and once the slot is lost. Negative past the limit.
+    pub(crate) safe_bytes: Option<i64>,
     pub(crate) idle_seconds: Option<i64>,
 }
 
@@ -32,7 +34,7 @@ impl Slot {
                 coalesce(newer ->> 'invalidation_reason', CASE WHEN wal_status = 'lost' THEN 'wal_removed' END) AS invalidated,
                 (newer ->> 'failover')::bool IS TRUE AS failover, (newer ->> 'synced')::bool IS TRUE AS synced,
                 coalesce(head - restart_lsn, 0)::bigint AS retained_bytes,
-                coalesce(head - confirmed_flush_lsn, 0)::bigint AS unconfirmed_bytes,
+                coalesce(head - confirmed_flush_lsn, 0)::bigint AS unconfirmed_bytes, safe_wal_size AS safe_bytes,
                 extract(epoch FROM now() - (newer ->> 'inactive_since')::timestamptz)::bigint AS idle_seconds
             FROM pg_replication_slots s, to_jsonb(s) newer,
                 (SELECT CASE WHEN NOT pg_is_in_recovery() THEN pg_current_wal_lsn() END AS head) wal

@@ -4,6 +4,8 @@ use jiff::{SignedDuration, Timestamp};
 use outbox_crds::spec::{Interval, PartitionsSpec};
 use serde::Deserialize;
 
+use crate::figures::PartitionFigures;
+
 const HOUR: i64 = 3600;
 const DAY: i64 = 24 * HOUR;
 
@@ -93,6 +95,14 @@ impl Calendar {
         }
         missing.retain(|range| range.from < range.to && range.to.as_second() > self.now);
         missing
+    }
+
+    /// How far `taken`, which is in order, reaches from now without a hole.
+    pub fn figures(self, taken: &[Range]) -> PartitionFigures {
+        let now = Timestamp::from_second(self.now).unwrap_or_default();
+        let present = merged(taken).into_iter().find(|run| run.from <= now && now < run.to);
+        let horizon = present.map_or(now, |run| run.to);
+        PartitionFigures { horizon, ahead_seconds: self.ahead_seconds }
     }
 }
 

@@ -34,7 +34,9 @@ use self::{
     readers::Readers,
     shape::{Partition, Shape},
 };
-use crate::{Error, Result, Session, provision::Observation, state::Notes};
+use crate::{
+    Error, Result, Session, figures::PartitionFigures, provision::Observation, state::Notes,
+};
 
 /// After this long, each kind of work leaves the rest to the next pass.
 const TURN: Duration = Duration::from_secs(1);
@@ -44,6 +46,7 @@ const LOCK: i32 = 1_869_968_483;
 #[derive(Debug, Default)]
 pub(crate) struct Outcome {
     pub verdict: Option<Verdict>,
+    pub figures: Option<PartitionFigures>,
     pub pending: Vec<String>,
     pub done: Vec<String>,
 }
@@ -215,6 +218,7 @@ fn conclude(pipeline: &Pipeline, seen: &Observation, sight: Result<Option<Sight>
     });
     Outcome {
         verdict: verdict::judge(&sight, &plan).filter(|_| is_claimed(pipeline, seen)),
+        figures: sight.policy.calendar.map(|calendar| calendar.figures(&sight.ranges())),
         pending: plan.missing.iter().map(attach).chain(sweep).chain(drops).collect(),
         done: Vec::new(),
     }

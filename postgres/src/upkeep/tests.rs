@@ -73,6 +73,18 @@ fn new_partitions_fill_exactly_what_others_leave() {
 }
 
 #[test]
+fn the_horizon_is_the_first_hole() {
+    let pipeline = outbox(json!({"partitions": {"ahead": "3d"}}));
+    let horizon = |partitions: &[(&str, &str, &str)]| {
+        let sight = sight(&pipeline, partitions);
+        sight.policy.calendar.unwrap().figures(&sight.ranges()).horizon.to_string()
+    };
+    let days = [("a", "10T00", "11T00"), ("b", "11T00", "12T00"), ("d", "13T00", "14T00")];
+    assert_eq!(horizon(&days), "2030-03-12T00:00:00Z");
+    assert_eq!(horizon(&days[1..]), NOW);
+}
+
+#[test]
 fn the_next_period_is_always_made() {
     let pipeline = outbox(json!({"partitions": {"interval": "Hour", "ahead": "0s"}}));
     let missing = Plan::new(&sight(&pipeline, &[("a", "10T12", "10T13")])).missing;

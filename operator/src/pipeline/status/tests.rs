@@ -29,6 +29,7 @@ fn findings(spec: Value, report: Option<(&str, Activity)>) -> Findings {
         record: None,
         recovery_order: None,
         verdicts: vec![Verdict::of(Kind::WalHealthy, &problem(Reason::WalWithinLimits))],
+        figures: Default::default(),
     };
     let report = report.map(|(revision, activity)| Report {
         revision: revision.into(),
