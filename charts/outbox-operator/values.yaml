@@ -35,6 +35,35 @@ serviceAccount:
   name: ""
   annotations: {}
 
+# The first two need the CRDs of the Prometheus Operator.
+monitoring:
+  # Scrapes the operator, and the relays of every watched namespace.
+  podMonitor:
+    enabled: false
+    # What your Prometheus selects by, such as {release: kube-prometheus-stack}.
+    labels: {}
+    # A minute at most, or the alerts that wait for two would rest on one sample.
+    interval: 30s
+  # The alerts of docs/alerts.md. They cover every pipeline that Prometheus sees, so one release is enough.
+  prometheusRule:
+    enabled: false
+    labels: {}
+    # Where your people read this project's docs/ directory. Empty: runbook_url is a path in the repository.
+    docsUrl: ""
+    # Added to every alert, such as {team: data}.
+    alertLabels: {}
+    # The names of alerts to leave out.
+    disabled: []
+    # Merged into the rule of that name, such as {OutboxSlotInactive: {for: 5m, labels: {severity: warning}}}.
+    overrides: {}
+  # A ConfigMap that holds the dashboard, for Grafana's sidecar to find.
+  dashboard:
+    enabled: false
+    # Empty: the release's.
+    namespace: ""
+    labels: {grafana_dashboard: "1"}
+    annotations: {}
+
 # Takes the place of the name that is derived from the release's.
 fullnameOverride: ""
 

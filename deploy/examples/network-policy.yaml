@@ -13,6 +13,11 @@ spec:
             matchLabels: {kubernetes.io/metadata.name: outbox-system}
           podSelector:
             matchLabels: {app.kubernetes.io/name: outbox-operator}
+        # Prometheus, for /metrics.
+        - namespaceSelector:
+            matchLabels: {kubernetes.io/metadata.name: monitoring}
+          podSelector:
+            matchLabels: {app.kubernetes.io/name: prometheus}
       ports: [{port: http}]
   egress:
     # PostgreSQL, standbys included. It must also let in the operator.

@@ -13,6 +13,7 @@ mod conditions;
 mod database;
 mod election;
 mod events;
+mod metrics;
 mod pass;
 mod pipeline;
 mod settings;
@@ -20,7 +21,7 @@ mod sources;
 mod task;
 mod watch;
 
-use std::sync::Arc;
+use std::{future::ready, sync::Arc};
 
 use anyhow::{Context, Result, bail};
 use axum::{Router, routing::get};
@@ -32,7 +33,7 @@ use tokio::{
 };
 
 pub use crate::settings::Settings;
-use crate::{database::Databases, election::Election, events::Events};
+use crate::{database::Databases, election::Election, events::Events, metrics::Metrics};
 
 /// The field manager, the reporter of Events, and the `application_name` in PostgreSQL.
 const NAME: &str = "outbox-operator";
@@ -43,6 +44,7 @@ struct Operator {
     settings: Settings,
     databases: Databases,
     events: Events,
+    metrics: Arc<Metrics>,
 }
 
 /// Runs until a signal asks it to stop, and fails if it can no longer be sure that it leads.
@@ -51,7 +53,8 @@ pub async fn run(settings: Settings) -> Result<()> {
     let client = Client::try_default().await.context("no Kubernetes cluster is configured")?;
     let election = Election::new(&client, &settings);
     let events = Events::new(&client, &settings.identity);
-    let operator = Arc::new(Operator { client, settings, databases: Databases::default(), events });
+    let (databases, metrics) = (Databases::default(), Arc::default());
+    let operator = Arc::new(Operator { client, settings, databases, events, metrics });
     let outcome = tokio::select! {
         outcome = serve(&operator, election.as_ref()) => outcome,
         _ = terminate.recv() => Ok(()),
@@ -73,7 +76,11 @@ async fn serve(operator: &Arc<Operator>, election: Option<&Election>) -> Result<
         TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
     // A replica that stands by is ready too, or a rollout would never finish.
     let probes = Router::new().route("/healthz", get("ok")).route("/readyz", get("ok"));
+    let metrics = operator.metrics.clone();
+    let routes = probes.route("/metrics", get(move || ready(metrics.respond())));
     let control = async {
+        // A replica that stops leading ends, so nothing sets this back.
+        operator.metrics.leader.set(1);
         select_all(scopes.iter().map(|scope| Box::pin(watch::run(operator, *scope)))).await;
         bail!("a watch has ended")
     };
@@ -84,7 +91,7 @@ async fn serve(operator: &Arc<Operator>, election: Option<&Election>) -> Result<
         }
     };
     tokio::select! {
-        outcome = axum::serve(listener, probes).into_future() => Ok(outcome?),
+        outcome = axum::serve(listener, routes).into_future() => Ok(outcome?),
         outcome = lead => outcome,
     }
 }

@@ -26,14 +26,19 @@ pub enum Error {
     TimedOut,
 }
 
+impl Error {
+    /// The pass worked from a version that has since changed or gone.
+    pub fn is_conflict(&self) -> bool {
+        matches!(self, Self::Kubernetes(kube::Error::Api(status)) if [404, 409].contains(&status.code))
+    }
+}
+
 pub async fn bounded(pass: impl Future<Output = kube::Result<Action>>) -> Result<Action, Error> {
     Ok(tokio::time::timeout(TIMEOUT, pass).await.map_err(|_| Error::TimedOut)??)
 }
 
 pub fn retry<K: Resource<DynamicType = ()>>(resource: &K, error: &Error) -> Action {
-    // The pass worked from a version that has since changed or gone.
-    if matches!(error, Error::Kubernetes(kube::Error::Api(status)) if [404, 409].contains(&status.code))
-    {
+    if error.is_conflict() {
         return Action::requeue(SOON);
     }
     tracing::warn!(kind = %K::kind(&()), name = full_name(resource.meta()), %error, "pass failed");

@@ -11,7 +11,7 @@ pub struct Settings {
     /// Serves only this namespace. Repeat it for several. Unset: all.
     #[arg(long = "namespace", value_name = "NAME", value_parser = NonEmpty::new())]
     namespaces: Vec<String>,
-    /// Where to serve /healthz and /readyz.
+    /// Where to serve /healthz, /readyz and /metrics.
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:8080")]
     pub(crate) listen: SocketAddr,
     /// Where the replicas keep their Lease. Unset: no election, so run only one.

@@ -88,19 +88,26 @@ pub async fn run(operator: &Arc<Operator>, scope: Option<&str>) {
     let watches = Watches { client, scope, memories: &memories };
 
     let pipelines = Controller::new(api::<Guarded>(client, scope), all());
+    operator.metrics.pipelines.follow(pipelines.store());
     let pipelines = watches.add::<Secret>(pipelines, all(), Some(Store::Secret));
     let pipelines = watches.add::<ConfigMap>(pipelines, all(), Some(Store::ConfigMap));
     let pipelines = watches.add::<Deployment>(pipelines, all().labels(children::MANAGED), None);
     let pipelines =
         watches.add::<PodDisruptionBudget>(pipelines, all().labels(children::MANAGED), None);
     let pipelines = pipelines.with_config(config.clone()).run(
-        |resource, operator| pipeline::reconcile(resource, operator, memories.clone()),
+        |resource, operator| {
+            let metrics = operator.metrics.clone();
+            metrics.count::<Guarded, _>(pipeline::reconcile(resource, operator, memories.clone()))
+        },
         |resource, error, _| pass::retry(&*resource, error),
         operator.clone(),
     );
     let tasks = Controller::new(api::<DeserializeGuard<OutboxTask>>(client, scope), all());
     let tasks = tasks.with_config(config).run(
-        task::reconcile,
+        |resource, operator| {
+            let metrics = operator.metrics.clone();
+            metrics.count::<OutboxTask, _>(task::reconcile(resource, operator))
+        },
         |resource, error, _| pass::retry(&*resource, error),
         operator.clone(),
     );

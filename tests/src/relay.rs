@@ -3,13 +3,8 @@
 use std::ffi::OsString;
 use std::path::Path;
 use std::process::{Command, ExitStatus, Stdio};
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use http_body_util::{BodyExt, Empty};
-use hyper::body::Bytes;
-use hyper_util::client::legacy::Client;
-use hyper_util::rt::TokioExecutor;
 use nix::sys::signal::Signal;
 use outbox_crds::Reason;
 use outbox_crds::status::{Kind, RelayStatus, Role, Truth, Verdict};
@@ -17,9 +12,7 @@ use serde_json::json;
 use tokio::time::timeout;
 
 use crate::process::finish;
-use crate::{DEADLINE, Finished, Manifest, Port, Process, Scratch, tools};
-
-const HTTP_TIMEOUT: Duration = Duration::from_secs(10);
+use crate::{DEADLINE, Finished, Manifest, Port, Process, Scratch, http, tools};
 
 /// One process of `outbox-relay run`, killed when dropped. To restart it, start another.
 #[derive(Debug)]
@@ -86,14 +79,7 @@ impl Relay {
 
     /// The status code and body of a GET, such as of `/healthz` or `/readyz`.
     pub async fn get(&self, path: &str) -> Result<(u16, String)> {
-        let uri = format!("http://{}{path}", self.port.address()).parse()?;
-        let client = Client::builder(TokioExecutor::new()).build_http::<Empty<Bytes>>();
-        let exchange = async {
-            let (head, body) = client.get(uri).await?.into_parts();
-            let body = String::from_utf8(body.collect().await?.to_bytes().into())?;
-            Ok((head.status.as_u16(), body))
-        };
-        timeout(HTTP_TIMEOUT, exchange).await.with_context(|| format!("no answer to GET {path}"))?
+        http::get(self.port.address(), path).await
     }
 
     /// The value of the first series at `/metrics` that is called `outbox_relay_` and `name`.

@@ -67,6 +67,34 @@ pub async fn program(name: &str) -> Result<PathBuf> {
     Ok(conda(name, &[package]).await?.join(name))
 }
 
+/// The directory of `prometheus` and `promtool`. conda-forge has no promtool, so they are Debian's.
+/// They are unpacked and not installed, which would start a server.
+pub async fn prometheus() -> Result<PathBuf> {
+    let entry = cache::entry("prometheus", "apt", |directory| async move {
+        ensure!(find("apt-get").is_some(), "the tests take Prometheus from Debian or Ubuntu");
+        let _lock = cache::lock("apt").await?;
+        // Later releases have promtool in a package of its own.
+        for name in ["prometheus", "promtool"] {
+            if !directory.join("usr/bin").join(name).exists() {
+                unpack(name, &directory).await?;
+            }
+        }
+        Ok(())
+    });
+    Ok(entry.await?.join("usr/bin"))
+}
+
+async fn unpack(package: &str, directory: &Path) -> Result<()> {
+    let script = r#"apt-get download "$0" && dpkg-deb --extract "$0"_*.deb . && rm "$0"_*.deb"#;
+    let mut command = Command::new("sh");
+    command.current_dir(directory).args(["-c", script, package]);
+    if run(&mut command).await.is_err() {
+        update_apt().await;
+        run(&mut command).await?;
+    }
+    Ok(())
+}
+
 /// A program of this workspace, from the target directory that holds the running executable.
 pub fn built(name: &str) -> Result<PathBuf> {
     let executable = env::current_exe()?;
@@ -215,16 +243,20 @@ pub async fn debian(packages: &[(&str, &str)]) -> Result<()> {
         "missing system packages: {names}. On Debian or Ubuntu: sudo apt-get install {names}"
     );
     eprintln!("installing {names}");
-    // One unreachable source fails the update, yet may not be needed: the install decides.
-    if let Err(error) = run(Command::new("apt-get").arg("update")).await {
-        eprintln!("{error:#}");
-    }
+    update_apt().await;
     let mut install = Command::new("apt-get");
     install
         .env("DEBIAN_FRONTEND", "noninteractive")
         .args(["install", "--yes", "--no-install-recommends"])
         .args(missing);
     run(&mut install).await.map(drop)
+}
+
+/// One unreachable source fails the update, yet may not be needed: what follows decides.
+async fn update_apt() {
+    if let Err(error) = run(Command::new("apt-get").arg("update")).await {
+        eprintln!("{error:#}");
+    }
 }
 
 /// Looks on `PATH`, and in the `sbin` directories that an ordinary user's `PATH` leaves out.

@@ -25,6 +25,11 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 {{- end -}}
 
+{{- /* Takes the root context and a user's labels, which replace none of ours. */ -}}
+{{- define "outbox-operator.labelsWith" -}}
+{{- merge (include "outbox-operator.labels" (first .) | fromYaml) (last . | default dict) | toYaml -}}
+{{- end -}}
+
 {{- define "outbox-operator.subjects" -}}
 - kind: ServiceAccount
   name: {{ include "outbox-operator.serviceAccount" . | quote }}

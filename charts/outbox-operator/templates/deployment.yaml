@@ -15,7 +15,7 @@ spec:
   template:
     metadata:
       labels:
-        {{- merge (include "outbox-operator.labels" . | fromYaml) (.Values.podLabels | default dict) | toYaml | nindent 8 }}
+        {{- include "outbox-operator.labelsWith" (list . .Values.podLabels) | nindent 8 }}
       {{- with .Values.podAnnotations }}
       annotations:
         {{- toYaml . | nindent 8 }}

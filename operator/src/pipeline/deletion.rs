@@ -45,6 +45,9 @@ impl Pass<'_> {
                     // The relay's report says why it does not drain.
                     let row = Row::read(&database.session, pipeline).await.ok().flatten();
                     let report = row.as_ref().and_then(Row::fresh_report).cloned();
+                    // The wait may be long, and the slot keeps WAL all the while.
+                    let slot = catalog::Slot::read(&database.session, &pipeline.slot).await;
+                    self.figures.slot = slot.ok().flatten().as_ref().map(Into::into);
                     return Ok(Some(Findings { report, ..waiting(problem) }));
                 }
                 Ok(Drain::Over(warning)) => {

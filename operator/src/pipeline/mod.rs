@@ -23,7 +23,10 @@ use kube::{
     runtime::controller::Action,
 };
 use outbox_crds::{OutboxPipeline, Pipeline, Problem, Reason, manifest};
-use outbox_postgres::survey::{self, Survey};
+use outbox_postgres::{
+    figures::Figures,
+    survey::{self, Survey},
+};
 use serde_json::json;
 
 pub use self::memory::Memories;
@@ -47,6 +50,7 @@ pub async fn reconcile(
         operator: &operator,
         resource: (*resource).clone(),
         memory: &mut memory,
+        figures: Figures::default(),
     };
     let outcome = pass::bounded(pass.run()).await;
     memories.put(resource.meta(), memory, outcome.is_ok());
@@ -58,6 +62,8 @@ struct Pass<'a> {
     api: Api<Guarded>,
     resource: Guarded,
     memory: &'a mut Memory,
+    /// What this pass has measured in the database.
+    figures: Figures,
 }
 
 impl Pass<'_> {
@@ -83,6 +89,7 @@ impl Pass<'_> {
             Err(problem) if deleting => self.blocked(None, problem).await?,
             Err(problem) => Some(Findings::blind(None, problem)),
         };
+        self.operator.metrics.pipelines.record(&self.resource, self.figures);
         match findings {
             Some(findings) => self.report(&findings).await,
             // That pass finds the pipeline gone, which frees its memory.
@@ -92,6 +99,7 @@ impl Pass<'_> {
 
     async fn maintain(&mut self, pipeline: &Pipeline) -> kube::Result<Findings> {
         let survey = self.survey(pipeline).await?;
+        self.figures = survey.as_ref().map(|survey| survey.figures).unwrap_or_default();
         for done in survey.iter().flat_map(|survey| &survey.done) {
             self.tell(Problem::new(Reason::Provisioned, format!("Done: {done}"))).await;
         }

@@ -51,7 +51,7 @@ pub async fn install() -> Result<()> {
         tools::debian(PACKAGES).await?;
         tokio::try_join!(image::pause(), image::runtime())
     };
-    tokio::try_join!(images, tools::kubernetes()).map(drop)
+    tokio::try_join!(images, tools::kubernetes(), tools::prometheus()).map(drop)
 }
 
 /// The directory of the node that this process runs in.

@@ -11,6 +11,7 @@ mod deletion;
 mod delivery;
 mod failures;
 mod import;
+mod monitoring;
 mod node;
 mod pods;
 mod shop;

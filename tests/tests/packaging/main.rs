@@ -3,6 +3,7 @@
 mod generated;
 mod gitops;
 mod upgrade;
+mod monitoring;
 mod values;
 
 use std::process::Command;
@@ -23,4 +24,9 @@ async fn render(values: Value) -> Result<String> {
     let chart = tools::chart();
     let release = [Cluster::RELEASE, &chart.to_string_lossy(), "--namespace", Cluster::SYSTEM];
     output("helm", &[&["template", &file], &release[..]].concat()).await
+}
+
+fn of_kind(manifests: &str, kind: &str) -> Result<Vec<Value>> {
+    let objects: Vec<Value> = serde_saphyr::from_multiple(manifests)?;
+    Ok(objects.into_iter().filter(|object| object["kind"] == kind).collect())
 }

@@ -6,12 +6,7 @@ use anyhow::{Context, Result};
 use outbox_tests::{Scratch, tools};
 use serde_json::{Value, json};
 
-use crate::{output, render};
-
-fn of_kind(manifests: &str, kind: &str) -> Result<Vec<Value>> {
-    let objects: Vec<Value> = serde_saphyr::from_multiple(manifests)?;
-    Ok(objects.into_iter().filter(|object| object["kind"] == kind).collect())
-}
+use crate::{of_kind, output, render};
 
 fn pod(manifests: &str) -> Result<Value> {
     let mut deployment = of_kind(manifests, "Deployment")?.pop().context("no Deployment")?;
