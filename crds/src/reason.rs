@@ -140,7 +140,7 @@ reasons! {
     BadEvent: Stalls, "An event cannot become a Kafka record, or Kafka refuses it for good.",
         "Change spec.record or the topic's limits so that it can be sent, or set delivery.onBadEvent: DeadLetter. The relay tries again by itself.";
     DeadLettered: Waits, "A bad event was parked in the table dead_letters, and delivery goes on.",
-        "Mend the cause, then run a retryDeadLetters task.";
+        "Mend the cause, then run kubectl outbox retry, or a retryDeadLetters task.";
     TransactionFailed: Waits, "A Kafka transaction could not be begun or committed.",
         "The relay starts again from the last one that was. If this persists, see that no other relay has the same transactional id.";
     StreamStalled: Waits, "The replication stream is connected but does not advance.",
@@ -162,7 +162,7 @@ reasons! {
     RollingOut: Waits, "A relay with an earlier spec still holds the pipeline.",
         "It hands over once the new Pods are ready.";
     Suspended: Waits, "The relay is stopped by spec.suspend, and WAL is piling up.",
-        "Set suspend: false before the disk fills or PostgreSQL invalidates the slot.";
+        "Set suspend: false, as kubectl outbox resume does, before the disk fills or PostgreSQL invalidates the slot.";
     Provisioned: Good, "The operator made or mended something in the database.", "";
 
     Deleting: Waits, "The pipeline is being deleted, and its relay is draining or stopping.",

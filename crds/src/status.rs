@@ -36,6 +36,9 @@ pub struct PipelineStatus {
     /// The relay that holds the lease.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub leader: Option<String>,
+    /// The WAL behind the slot. Absent while there is no usable slot, or the database cannot be read.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub wal: Option<WalStatus>,
     /// spec.record with the defaults in force.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub record: Option<RecordSpec>,
@@ -51,9 +54,15 @@ pub struct PipelineStatus {
     /// How many bad events are parked, counted up to 10,000.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub dead_letters: Option<i64>,
+    /// The newest 20 of them, without their payloads.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub recent_dead_letters: Vec<DeadLetter>,
     /// The last failover or restore that undid transactions whose events had been sent.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_fork: Option<Fork>,
+    /// The Lease of the operator that wrote this status. The status is current only while that is renewed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub operator_lease: Option<LeaseRef>,
 }
 
 /// With no `observedGeneration`, kstatus would take a new resource for a healthy one.
@@ -71,6 +80,40 @@ pub struct DatabaseStatus {
     /// What a primary and its standbys share. Absent if the role may not call pg_control_system().
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub system_identifier: Option<String>,
+}
+
+/// Bounds, so that status does not change with every write. Each is a power of two from 16 MiB up,
+/// and is lowered once the figure is under an eighth of it.
+#[derive(JsonSchema, Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct WalStatus {
+    /// A bound on the WAL that the relay has yet to confirm: a power of two, and 16 MiB at least.
+    pub lag_bytes_at_most: i64,
+    /// Such a bound on all the WAL that the slot keeps.
+    pub retained_bytes_at_most: i64,
+}
+
+#[derive(JsonSchema, Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct DeadLetter {
+    /// The event's id, if it has one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub id: Option<String>,
+    /// When it was parked.
+    pub parked_at: String,
+    /// Where it was to go. Absent if it failed before it had a topic.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub topic: Option<String>,
+    /// What is wrong with it.
+    pub reason: String,
+}
+
+#[derive(JsonSchema, Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct LeaseRef {
+    /// The namespace of the Lease.
+    pub namespace: String,
+    /// Its name.
+    pub name: String,
 }
 
 #[derive(JsonSchema, Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -35,6 +35,14 @@ use tokio::{
 pub use crate::settings::Settings;
 use crate::{database::Databases, election::Election, events::Events, metrics::Metrics};
 
+/// How a pipeline's relay is found and judged, which the kubectl plugin does the same way.
+pub mod relay {
+    pub use crate::pipeline::{
+        children::name,
+        relays::{selector, troubles},
+    };
+}
+
 /// The field manager, the reporter of Events, and the `application_name` in PostgreSQL.
 const NAME: &str = "outbox-operator";
 

@@ -3,6 +3,7 @@
 use std::{collections::BTreeSet, net::SocketAddr};
 
 use clap::{Args, builder::NonEmptyStringValueParser as NonEmpty};
+use outbox_crds::status::LeaseRef;
 
 #[derive(Args, Clone, Debug)]
 pub struct Settings {
@@ -45,6 +46,11 @@ pub(crate) struct Image {
 }
 
 impl Settings {
+    pub(crate) fn lease(&self) -> Option<LeaseRef> {
+        let namespace = self.leader_election_namespace.clone()?;
+        Some(LeaseRef { namespace, name: self.leader_election_name.clone() })
+    }
+
     /// The namespaces to watch, where `None` is all of them.
     pub(crate) fn scopes(&self) -> BTreeSet<Option<&str>> {
         let listed = self.namespaces.iter().map(|name| Some(name.as_str()));

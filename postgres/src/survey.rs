@@ -1,13 +1,17 @@
 //! One pass over a pipeline's database. The operator and a relay without Kubernetes make the same one.
 
-use outbox_crds::{Pipeline, Problem, spec::RecordSpec, status::Verdict};
+use outbox_crds::{
+    Pipeline, Problem,
+    spec::RecordSpec,
+    status::{DeadLetter, Verdict},
+};
 
 use crate::{
     Result, Session, Target,
     figures::{Figures, SlotFigures},
     health::{failover, wal},
     provision::{self, Observation, Plan},
-    state::Row,
+    state::{Parked, Row},
     upkeep,
 };
 
@@ -21,6 +25,8 @@ pub struct Survey {
     pub done: Vec<String>,
     /// The pipeline's row, if it has claimed it.
     pub row: Option<Row>,
+    /// Its newest dead letters.
+    pub letters: Vec<DeadLetter>,
     /// `spec.record` with the defaults in force on the table.
     pub record: Option<RecordSpec>,
     pub recovery_order: Option<String>,
@@ -72,6 +78,10 @@ async fn conclude(
         verdicts.push(wal::read(session, &seen.server, seen.slot.as_ref()).await?);
         verdicts.push(failover::read(session, target, pipeline, &seen).await?);
     }
+    let letters = match &seen.row {
+        Some(row) if row.dead_letters > 0 => Parked::recent(session, pipeline).await?,
+        _ => Vec::new(),
+    };
     verdicts.extend(upkeep.verdict);
     let mut pending: Vec<String> = plan.steps.iter().map(|step| step.sql(pipeline)).collect();
     // Only a pipeline that has its row, or is about to, looks after the table.
@@ -88,6 +98,7 @@ async fn conclude(
         pending,
         done: upkeep.done,
         row: seen.row,
+        letters,
         record: plan.layout,
         recovery_order: plan.recovery_order,
         verdicts,

@@ -10,6 +10,11 @@ rules:
   - apiGroups: [outbox-operator.io]
     resources: [outboxpipelines, outboxpipelines/status, outboxtasks, outboxtasks/status]
     verbs: [get, list, watch]
+  # kubectl outbox status reads it to tell whether a pipeline's status is current.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [{{ include "outbox-operator.name" . }}]
+    verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

@@ -10,7 +10,7 @@ mod deletion;
 mod fixtures;
 mod memory;
 mod moves;
-mod relays;
+pub mod relays;
 mod status;
 
 use std::sync::Arc;
@@ -160,6 +160,7 @@ impl Pass<'_> {
             }
         };
         let (mut status, notices) = status::conclude(resource, findings, Timestamp::now());
+        status.operator_lease = self.operator.settings.lease();
         if self.has_finalizer() {
             status.database = self.memory.database.clone().or(status.database);
             status.former_database = self.memory.former_database.clone().or(status.former_database);

@@ -29,24 +29,34 @@ impl Relays {
         pods.retain(|pod| pod.metadata.deletion_timestamp.is_none());
         let api = Api::<Deployment>::namespaced(client.clone(), &owner.namespace);
         let deployment = api.get_opt(&children::name(&owner.name)).await?;
-        let conditions = deployment.and_then(|found| found.status?.conditions).unwrap_or_default();
-        let refusal = conditions.into_iter().find(|condition| condition.type_ == "ReplicaFailure");
-        // A refusal names a new Pod at each attempt, which would change status each time.
-        let refusal = refusal.and_then(|condition| condition.message).map(|message| {
-            let why = message.split_once("is forbidden: ").map_or(&*message, |(_, why)| why);
-            format!("no Pod can be made: {why}")
-        });
         let answers = pods.iter().map(|pod| tokio::time::timeout(STATUS_TIMEOUT, ask(pod)));
         Ok(Self {
             statuses: join_all(answers).await.into_iter().flatten().flatten().collect(),
-            troubles: refusal.into_iter().chain(pods.iter().filter_map(trouble)).collect(),
+            troubles: troubles(deployment.as_ref(), &pods),
         })
     }
 }
 
+/// What keeps Pods from being made or from running.
+pub fn troubles(deployment: Option<&Deployment>, pods: &[Pod]) -> Vec<String> {
+    let conditions = deployment.and_then(|found| found.status.as_ref()?.conditions.as_ref());
+    let refusal = conditions.into_iter().flatten().find(|found| found.type_ == "ReplicaFailure");
+    // A refusal names a new Pod at each attempt, which would change status each time.
+    let refusal = refusal.and_then(|condition| condition.message.as_deref()).map(|message| {
+        let why = message.split_once("is forbidden: ").map_or(message, |(_, why)| why);
+        format!("no Pod can be made: {why}")
+    });
+    refusal.into_iter().chain(pods.iter().filter_map(trouble)).collect()
+}
+
+/// Selects the Pods of a pipeline.
+pub fn selector(pipeline: &str) -> String {
+    format!("{MANAGED},{PIPELINE_LABEL}={}", children::short_name(pipeline))
+}
+
 /// In order of name.
 pub async fn pods(client: &Client, owner: &Owner) -> kube::Result<Vec<Pod>> {
-    let selector = format!("{MANAGED},{PIPELINE_LABEL}={}", children::short_name(&owner.name));
+    let selector = selector(&owner.name);
     let api = Api::<Pod>::namespaced(client.clone(), &owner.namespace);
     let mut pods = api.list(&ListParams::default().labels(&selector).match_any()).await?.items;
     pods.sort_by_key(ResourceExt::name_any);

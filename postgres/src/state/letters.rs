@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use outbox_crds::{Identifier, Pipeline, TableName};
+use outbox_crds::{Identifier, Pipeline, TableName, status::DeadLetter};
 use postgres_protocol::escape::escape_literal;
 use serde::Deserialize;
 use tokio_postgres::types::Json;
@@ -147,6 +147,17 @@ impl Parked {
             pipeline.state_schema
         );
         session.optional(&statement, &[&pipeline.slot.as_str(), &seq, &ids, &task]).await
+    }
+
+    /// The newest few, with no topic yet. No payload is read, and each text is bounded.
+    pub(crate) async fn recent(session: &Session, pipeline: &Pipeline) -> Result<Vec<DeadLetter>> {
+        let statement = format!(
+            r#"SELECT left(id, 1024) AS id, left(reason, 1024) AS reason,
+                to_char(parked_at AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS"Z"') AS "parkedAt"
+             FROM {}.dead_letters WHERE slot = $1 ORDER BY seq DESC LIMIT 20"#,
+            pipeline.state_schema
+        );
+        session.rows(&statement, &[&pipeline.slot.as_str()]).await
     }
 
     /// One of `ids` that no letter has.

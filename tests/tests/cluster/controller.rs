@@ -30,6 +30,11 @@ async fn killed_between_any_two_steps_of_provisioning_it_finishes_later() -> Res
     let operator = spawn(&shop.cluster, &namespace, &scratch).await?;
     assert!(!operator.exited(DEADLINE).await?.success());
     assert_names(&operator.log(), "outbox-operator.io is not installed");
+    assert_names(&shop.plugin("retry orders --dry-run=client", 0).await?, "(dry run)");
+    shop.kubectl(&format!("delete {CRD} --ignore-not-found")).await?;
+    for words in ["status", "status orders"] {
+        assert_names(&shop.plugin(words, 1).await?, "lacks the CRDs");
+    }
     shop.cluster.install(json!({"replicas": 0})).await?;
 
     shop.outbox.create_plain_table(&shop.postgres.client().await?).await?;
@@ -99,6 +104,8 @@ async fn delivery_survives_an_upgrade_an_uninstall_and_a_cluster_rebuilt_from_gi
     shop.namespace.until("pods", "the new field is in force", replaced).await?;
     let pods = shop.pods(1).await?;
     shop.cluster.uninstall().await?;
+    let screen = shop.shows(4, &["unknown state: OperatorDown", "FAIL  Operator"]).await?;
+    assert!(!screen.contains("\nok "), "{screen}");
     writers.stop().await?;
     shop.flows().await?.exactly_once()?;
     assert_eq!(shop.pods(1).await?, pods);

@@ -116,13 +116,10 @@ async fn a_halt_ends_with_the_command_that_status_gives() -> Result<()> {
     shop.postgres.drop_slot(&shop.status("slot").await?).await?;
     shop.write(100).await?;
     let message = shop.reports(Reason::GapHalted).await?;
-    let gap = shop.namespace.get(PIPELINE).await?["status"]["gap"]["id"].take();
-    assert_names(&message, &gap);
     assert!(shop.namespace.events(Reason::GapHalted).await?.contains(&message));
 
-    let created = shop.obey(&message).await?;
+    let created = shop.obey(&message, "recover").await?;
     let created = created.split(' ').next().unwrap();
-    shop.kubectl(&format!("wait {created} --for=condition=Ready --timeout=2m")).await?;
     let mut done = shop.namespace.get(created).await?;
     assert_eq!(done["status"]["phase"], "Succeeded");
     assert!(done["status"]["events"].as_i64() >= Some(100), "{done}");

@@ -13,6 +13,7 @@ mod failures;
 mod import;
 mod monitoring;
 mod node;
+mod plugin;
 mod pods;
 mod shop;
 mod upgrade;

@@ -84,13 +84,16 @@ async fn an_idle_pipeline_and_a_second_apply_cause_no_writes_and_drift_is_mended
 async fn suspending_stops_the_relay_and_says_that_wal_piles_up() -> Result<()> {
     let mut shop = Shop::new().await?;
     shop.stream(json!({"delivery": {"onGap": "Halt"}})).await?;
-    shop.apply(json!({"suspend": true})).await?;
+    assert_names(&shop.plugin("suspend orders", 0).await?, "WAL piles up");
     shop.pods(0).await?;
     shop.namespace.reports("orders", Kind::Streaming, Reason::Suspended).await?;
     let ready = shop.namespace.reports("orders", Kind::Ready, Reason::Suspended).await?;
     assert_names(&ready.message, "WAL is piling up");
     shop.write(8).await?;
-    shop.stream(json!({"suspend": false})).await?;
+    assert_names(&shop.plugin("retry orders --timeout=1s", 4).await?, "It goes on");
+    let screen = shop.shows(3, &["Cause Suspended", "ok    Task      orders-retry-"]).await?;
+    shop.obey(&screen, "resume").await?;
+    shop.namespace.ready("orders").await?;
     shop.flows().await?.exactly_once()?;
 
     // The WAL goes on, but holds no event, so nothing is in the way of a deletion.
@@ -123,8 +126,11 @@ async fn a_rollout_that_cannot_work_leaves_events_flowing_and_the_next_spec_mend
     passes(&shop, 5).await?;
     assert!(attempts(&shop)? <= earlier + 2, "a refusal is not asked for at every pass");
 
-    let nowhere = json!({"affinity": null, "nodeSelector": {"pool": "none"}});
-    shop.apply(json!({"relay": nowhere, "record": {"headersColumn": ""}})).await?;
+    // A change of spec.relay alone leaves it Ready, and the plugin looks further.
+    shop.stream(json!({"relay": {"affinity": null, "nodeSelector": {"pool": "none"}}})).await?;
+    shop.shows(3, &["is streaming, but a relay cannot start", "cannot be scheduled"]).await?;
+
+    shop.apply(json!({"record": {"headersColumn": ""}})).await?;
     let says =
         |part: &'static str| move |pipeline: &Value| pipeline["status"].to_string().contains(part);
     shop.namespace

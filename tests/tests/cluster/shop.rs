@@ -1,5 +1,10 @@
 //! What most scenarios begin with: a namespace, a database, a topic and a pipeline's manifest.
 
+use std::{
+    process::{Output, Stdio},
+    time::Duration,
+};
+
 use anyhow::{Context, Result, ensure};
 use outbox_crds::{Reason, status::Kind};
 use outbox_tests::*;
@@ -103,12 +108,53 @@ impl Shop {
         self.namespace.kubectl(&Vec::from_iter(line.split(' '))).await
     }
 
-    /// Runs the command that a message ends with, as its reader would.
-    pub async fn obey(&self, message: &str) -> Result<String> {
-        let (_, command) = message.rsplit_once("run: ").context("it gives no command")?;
-        let output = tokio::process::Command::new("sh").args(["-c", command]).output().await?;
-        ensure!(output.status.success(), "{command}: {output:?}");
-        Ok(String::from_utf8(output.stdout)?)
+    /// Runs a command line as a user with the plugin would, whatever its exit status.
+    pub async fn shell(&self, line: &str) -> Result<Finished> {
+        let directory = tools::built("kubectl-outbox")?.with_file_name("");
+        let path = format!("{}:{}", directory.display(), std::env::var("PATH")?);
+        let mut shell = tokio::process::Command::new("bash");
+        shell.args(["-o", "pipefail", "-c", line]).env("PATH", path).stdin(Stdio::null());
+        let output = tokio::time::timeout(2 * DEADLINE, shell.kill_on_drop(true).output()).await;
+        let Output { status, stdout, stderr } = output.with_context(|| line.to_owned())??;
+        let (stdout, stderr) = (String::from_utf8(stdout)?, String::from_utf8(stderr)?);
+        Ok(Finished { status, stdout, stderr })
+    }
+
+    /// Runs `kubectl outbox` here, and returns its output and then its messages if it exits with `code`.
+    pub async fn plugin(&self, words: &str, code: i32) -> Result<String> {
+        let done =
+            self.shell(&format!("kubectl outbox -n {} {words}", self.namespace.name())).await?;
+        let all = done.stdout + &done.stderr;
+        ensure!(done.status.code() == Some(code), "{words}: {}\n{all}", done.status);
+        Ok(all)
+    }
+
+    /// Waits until `kubectl outbox status` exits with `code` and has all of `parts`, and returns its screen.
+    pub async fn shows(&self, code: i32, parts: &[&str]) -> Result<String> {
+        let screen = eventually(&format!("status shows {parts:?}"), 2 * DEADLINE, || async {
+            let screen = self.plugin("status", code).await.and_then(|screen| {
+                ensure!(parts.iter().all(|part| screen.contains(part)), "{screen}");
+                Ok(screen)
+            });
+            if screen.is_err() {
+                // Each run of kubectl takes processor time from the Pods that are awaited.
+                tokio::time::sleep(Duration::from_millis(400)).await;
+            }
+            screen
+        })
+        .await?;
+        println!("$ kubectl outbox status\n{screen}");
+        Ok(screen)
+    }
+
+    /// Runs the last command of a message or a screen that holds `part`, as its reader would.
+    pub async fn obey(&self, text: &str, part: &str) -> Result<String> {
+        let mut commands = text.lines().filter_map(|line| Some(&line[line.rfind("kubectl ")?..]));
+        let command = commands.rfind(|line| line.contains(part)).context("it gives no command")?;
+        let done = self.shell(command).await?;
+        ensure!(done.status.success(), "{command}: {done:?}");
+        println!("$ {command}\n{}{}", done.stdout, done.stderr);
+        Ok(done.stdout)
     }
 
     /// Waits until the pipeline is deleted.

@@ -1,17 +1,15 @@
 //! Whether events are flowing, and if not, the one cause to name.
 
-use kube::Resource;
 use outbox_crds::{
-    OutboxTask, Owner, Pipeline, Problem, Reason,
+    Owner, Pipeline, Problem, Reason,
     status::{Activity, Kind, Role, Verdict},
 };
 use outbox_postgres::{
     state::{Report, Row},
     survey::Survey,
 };
-use serde_json::json;
 
-use crate::pipeline::{children, relays::Relays};
+use crate::pipeline::relays::Relays;
 
 pub struct Findings {
     /// Absent if the spec is invalid.
@@ -141,28 +139,19 @@ impl Findings {
         }
     }
 
-    /// Gives a halt the command that ends it.
+    /// Gives a halt the commands that end it.
     fn with_command(&self, problem: Problem) -> Problem {
-        let gap = self.row().and_then(|row| row.progress.gap.as_ref());
-        // The id comes from the database, and the command goes into a shell.
-        let gap = gap.filter(|gap| gap.id.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-'));
-        match (problem.reason, gap, &self.pipeline) {
-            (Reason::GapHalted, Some(gap), Some(pipeline)) => problem.with_remedy(format!(
-                "To go on without those events, write acceptGap for recover in this command. \
-                 To send what the table holds, run: {}",
-                recover_command(&pipeline.owner, &gap.id)
-            )),
-            _ => problem,
-        }
+        let (Reason::GapHalted, Some(pipeline)) = (problem.reason, &self.pipeline) else {
+            return problem;
+        };
+        let Owner { namespace, name, .. } = &pipeline.owner;
+        let command = |verb| format!("kubectl outbox {verb} {name} -n {namespace}");
+        let accept = format!("To go on without those events, run: {}", command("accept-gap"));
+        problem.with_remedy(match pipeline.table {
+            Some(_) => {
+                format!("{accept}. To send what the table holds, run: {}", command("recover"))
+            }
+            None => accept,
+        })
     }
-}
-
-fn recover_command(owner: &Owner, gap: &str) -> String {
-    let task = json!({
-        "apiVersion": OutboxTask::api_version(&()),
-        "kind": OutboxTask::kind(&()),
-        "metadata": {"generateName": format!("{}-", children::short_name(&owner.name))},
-        "spec": {"pipeline": owner.name, "recover": {"gap": gap}},
-    });
-    format!("echo '{task}' | kubectl create --namespace {} --filename -", owner.namespace)
 }

@@ -1,8 +1,10 @@
 //! From what a pass found to the pipeline's status, and the Events that its changes call for. No I/O.
 
 mod findings;
+mod letters;
 #[cfg(test)]
 mod tests;
+mod wal;
 
 use jiff::Timestamp;
 use outbox_crds::{
@@ -38,9 +40,14 @@ pub fn conclude(
             status.recovery_order = survey.recovery_order.clone();
             status.gap = row.and_then(|row| row.progress.gap.clone());
             status.dead_letters = row.map(|row| row.dead_letters).filter(|count| *count > 0);
+            status.recent_dead_letters = survey.letters.iter().map(letters::describe).collect();
+            let is_lost = survey.verdicts.iter().any(|verdict| verdict.reason == Reason::SlotLost);
+            let slot = survey.figures.slot.filter(|_| !is_lost);
+            status.wal = slot.map(|slot| wal::bounds(slot, before.wal));
             verdicts.extend(survey.verdicts.iter().cloned());
         }
         Err(problem) => {
+            status.wal = None;
             let known = |kind: &Kind| conditions::find(&before.conditions, *kind).is_some();
             let unknown = |kind| Verdict::new(kind, Truth::Unknown, problem);
             verdicts.extend(HEALTH.into_iter().filter(known).map(unknown));

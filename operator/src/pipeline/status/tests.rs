@@ -1,6 +1,6 @@
 use outbox_crds::{
     Problem,
-    status::{Activity, Fork, GapStatus, RelayStatus, Role},
+    status::{Activity, Fork, RelayStatus, Role},
 };
 use outbox_postgres::{
     state::{Report, Row},
@@ -26,6 +26,7 @@ fn findings(spec: Value, report: Option<(&str, Activity)>) -> Findings {
         pending: vec![],
         done: vec![],
         row: Some(row),
+        letters: vec![],
         record: None,
         recovery_order: None,
         verdicts: vec![Verdict::of(Kind::WalHealthy, &problem(Reason::WalWithinLimits))],
@@ -138,15 +139,17 @@ fn a_suspended_pipeline_says_that_wal_is_piling_up() {
 }
 
 #[test]
-fn a_halt_gives_a_command_unless_the_gaps_id_could_break_out_of_it() {
-    let message = |id: &str| {
+fn a_halt_gives_the_commands_that_can_end_it() {
+    let message = |spec: Value| {
         let halted = Activity::stopped(problem(Reason::GapHalted));
-        let mut found = findings(json!({}), Some((PRESENT, halted)));
-        row(&mut found).progress.gap = Some(GapStatus { id: id.into(), cause: "lost".into() });
-        assert_begins(&found, "Ready=False/GapHalted Stalled=True")
+        assert_begins(
+            &findings(spec, Some((PRESENT, halted))),
+            "Ready=False/GapHalted Stalled=True",
+        )
     };
-    assert!(message("0a1b").contains(r#""recover":{"gap":"0a1b"}"#));
-    assert!(!message("'; x '").contains("kubectl"));
+    assert!(message(json!({})).ends_with("run: kubectl outbox recover orders -n shop"));
+    let tableless = json!({"outbox": {"table": null, "create": false, "messagePrefix": "events"}});
+    assert!(message(tableless).ends_with("run: kubectl outbox accept-gap orders -n shop"));
 }
 
 #[test]

@@ -23,10 +23,7 @@ mod table;
 mod tests;
 mod worker;
 
-use std::{
-    io::{Write, stdout},
-    path::PathBuf,
-};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use clap::Args;
@@ -39,6 +36,7 @@ use self::{
     report::Report,
     worker::Worker,
 };
+use crate::terminal;
 
 /// Leaves room in a label's 63 characters for what is added to the names of Secrets.
 const MAX_NAME: usize = 50;
@@ -53,7 +51,7 @@ pub struct Options {
     bootstrap_servers: Option<String>,
     /// The pipeline's namespace. Default: that of the KafkaConnector, or else none.
     #[arg(short, long)]
-    namespace: Option<String>,
+    pub namespace: Option<String>,
     /// The pipeline's name. Default: the connector's.
     #[arg(long)]
     name: Option<String>,
@@ -88,12 +86,12 @@ pub fn run(options: &Options) -> Result<()> {
     let contents = Contents::read(&options.file)?;
     let worker = options.worker.as_deref().map(Contents::read).transpose()?;
     let Imported { manifests, report } = import(contents, worker, options)?;
-    eprint!("{report}");
+    report.to_string().lines().for_each(terminal::say);
     let manifests = manifests.context(
         "no pipeline was written. Correct what is refused above, in the file or with \
          --set KEY=VALUE. Where you can do without a setting's effect, give --unset KEY.",
     )?;
-    stdout().write_all(manifests.as_bytes()).context("cannot write the pipeline")
+    terminal::print(&manifests)
 }
 
 fn import(contents: Contents, worker: Option<Contents>, options: &Options) -> Result<Imported> {

@@ -1,0 +1,180 @@
+use jiff::Timestamp;
+use kube::api::DynamicObject;
+use outbox_crds::{Problem, Reason};
+use serde_json::{Value, json};
+
+use super::{
+    checks::State,
+    diagnosis::{Diagnosis, Health},
+    screen,
+    sight::{Relays, Sight},
+};
+use crate::{operator::Operator, shell::Shell, terminal::is_unsafe};
+
+const THEN: &str = "2030-01-31T08:00:00Z";
+
+fn now() -> Timestamp {
+    "2030-01-31T08:05:00Z".parse().unwrap()
+}
+
+fn condition(kind: &str, status: &str, reason: Reason, cause: &str) -> Value {
+    let message = Problem::new(reason, cause).message();
+    json!({"type": kind, "status": status, "reason": reason, "message": message, "lastTransitionTime": THEN})
+}
+
+fn pod(name: &str, made: &str, condition: Value) -> Value {
+    json!({"metadata": {"name": name, "creationTimestamp": made}, "status": {"conditions": [condition]}})
+}
+
+fn relays(others: &[Value]) -> Result<Relays, String> {
+    let leader = pod("relay-a", THEN, json!({"type": "Ready", "status": "True"}));
+    let pods = serde_json::from_value(json!([&[leader], others].concat())).unwrap();
+    let deployment = json!({"spec": {"replicas": 1, "selector": {}, "template": {}}});
+    Ok(Relays::new(Some(&serde_json::from_value(deployment).unwrap()), pods, now()))
+}
+
+/// A pipeline that streams, or is stopped for `reason`, with a JSON merge patch on the resource.
+fn sight(reason: Reason, cause: &str, patch: Value) -> Sight {
+    let flow = if reason.is_good() { "True" } else { "False" };
+    let mut resource = json!({
+        "metadata": {"name": "orders", "namespace": "shop", "generation": 2},
+        "spec": {
+            "postgres": {"uri": {"secretKeyRef": {"name": "app", "key": "uri"}}},
+            "outbox": {"table": "outbox_events", "create": true},
+            "kafka": {"bootstrapServers": {"value": "kafka:9092"}},
+        },
+        "status": {
+            "observedGeneration": 2,
+            "conditions": [
+                condition("Ready", flow, reason, cause),
+                condition("Streaming", flow, reason, cause),
+                condition("WalHealthy", "True", Reason::WalWithinLimits, "little"),
+                condition("FailoverSafe", "True", Reason::SlotCopiesReady, "every standby has a copy"),
+            ],
+            "database": {"name": "app", "servers": "db:5432"},
+            "slot": "outbox_shop_orders",
+            "leader": "relay-a",
+            "wal": {"lagBytesAtMost": 16 << 20, "retainedBytesAtMost": 2_i64 << 30},
+            "record": {"topic": "events"},
+            "operatorLease": {"namespace": "system", "name": "lease"},
+        },
+    });
+    json_patch::merge(&mut resource, &patch);
+    Sight {
+        pipeline: serde_json::from_value::<DynamicObject>(resource).unwrap().into(),
+        operator: Operator::Running("operator-a".into()),
+        relays: relays(&[]),
+        tasks: vec![],
+        now: now(),
+    }
+}
+
+fn streaming(patch: Value) -> Sight {
+    sight(Reason::Streaming, "flowing", patch)
+}
+
+fn diagnose(sight: &Sight) -> Diagnosis {
+    Diagnosis::new(sight, &Shell::default())
+}
+
+#[test]
+fn a_halt_is_one_screen_with_its_commands_for_the_same_cluster() {
+    let cause = "the slot is gone. To go on without those events, run: x";
+    let halted =
+        sight(Reason::GapHalted, cause, json!({"status": {"gap": {"id": "a1", "cause": ""}}}));
+    let shell = Shell { flags: vec!["--context=prod".into()] };
+    assert_eq!(
+        screen::whole(&Diagnosis::new(&halted, &shell)),
+        "shop/orders has not been streaming for 5m: GapHalted
+
+ok    Database  app at db:5432, URI in the Secret app
+ok    Table     outbox_events
+FAIL  Slot      outbox_shop_orders, keeps at most 2 GiB of WAL, gap a1 is open
+ok    Relay     relay-a leads, 1 of 1 Pods ready
+?     Kafka     kafka:9092, topic events, at least once
+warn  Lag       at most 16 MiB of WAL, and new events wait
+ok    Failover  every standby has a copy
+ok    Operator  operator-a leads
+
+Cause GapHalted: the slot is gone.
+Next  To send what the table holds:
+        kubectl outbox recover orders -n shop --context=prod
+      To go on without the missing events:
+        kubectl outbox accept-gap orders -n shop --context=prod
+More  docs/runbook.md#gaphalted
+"
+    );
+}
+
+#[test]
+fn a_stale_status_shows_nothing_as_ok() {
+    assert_eq!(diagnose(&streaming(json!({}))).summary, "is streaming");
+    for (sight, reason) in [
+        (Sight { operator: Operator::Down(None), ..streaming(json!({})) }, "OperatorDown"),
+        (streaming(json!({"metadata": {"generation": 3}})), "NotObserved"),
+        (streaming(json!({"status": null})), "NotObserved"),
+        (streaming(json!({"status": {"leader": "relay-gone"}})), "LeaderGone"),
+    ] {
+        let found = diagnose(&sight);
+        assert_eq!((found.health, found.reason.as_str()), (Health::Unknown, reason));
+        let (_operator, others) = found.checks.split_last().unwrap();
+        assert!(others.iter().all(|check| check.state == State::Unknown), "{found:?}");
+    }
+}
+
+#[test]
+fn what_the_user_may_not_read_is_not_taken_for_healthy_and_hides_no_failure() {
+    let blind = Sight { relays: Err("forbidden".into()), ..streaming(json!({})) };
+    for sight in [blind, Sight { operator: Operator::Hidden, ..streaming(json!({})) }] {
+        let found = diagnose(&sight);
+        assert_eq!((found.health, found.reason.as_str()), (Health::Unknown, "Unverified"));
+    }
+    let halted =
+        Sight { operator: Operator::Hidden, ..sight(Reason::BadEvent, "large", json!({})) };
+    let found = diagnose(&halted);
+    assert_eq!((found.health, found.reason.as_str()), (Health::Stopped, "BadEvent"));
+}
+
+#[test]
+fn a_pod_that_cannot_start_is_a_failure_though_the_pipeline_is_ready() {
+    let beside = |pod| diagnose(&Sight { relays: relays(&[pod]), ..streaming(json!({})) });
+    let (unready, lately) = (json!({"type": "Ready", "status": "False"}), now().to_string());
+    let unscheduled = json!({"type": "PodScheduled", "status": "False", "message": "no node"});
+    let found = beside(pod("new", &lately, unscheduled));
+    assert_eq!(found.health, Health::Degraded);
+    assert_eq!(found.problems[0].cause, "the Pod new cannot be scheduled: no node");
+    assert_eq!(beside(pod("new", THEN, unready.clone())).health, Health::Degraded);
+    assert_eq!(beside(pod("new", &lately, unready)).summary, "is streaming, with 1 warning");
+}
+
+#[test]
+fn every_reason_marks_a_part_and_leads_to_its_own_entry_of_the_runbook() {
+    let runbook = include_str!("../../../../../docs/runbook.md").to_lowercase();
+    for reason in Reason::ALL.iter().filter(|reason| !reason.is_good()) {
+        let found = diagnose(&sight(*reason, "cause", json!({})));
+        assert_eq!(found.health, Health::Stopped);
+        let part = found.checks.iter().find(|check| check.part == super::checks::Part::of(*reason));
+        assert!(matches!(part.unwrap().state, State::Failed | State::Warning), "{found:?}");
+        let (_, anchor) = found.problems[0].runbook.split_once('#').unwrap();
+        assert!(runbook.contains(&format!("\n### {anchor}\n")), "{anchor}");
+    }
+}
+
+#[test]
+fn text_from_the_database_cannot_steer_the_terminal_or_forge_a_line() {
+    let text = "\x1b]0;x\x07\r\nok    Forged \u{9b}2J\u{202e}";
+    let status = json!({"leader": text, "slot": text, "gap": {"id": text, "cause": text}, "record": {"topic": text}});
+    let found = diagnose(&sight(Reason::KafkaDenied, text, json!({"status": status})));
+    for shown in [screen::whole(&found), screen::table(&[found], true)] {
+        assert!(!shown.contains(|c| c != '\n' && is_unsafe(c)), "{shown:?}");
+        assert!(!shown.contains("\nok    Forged") && !shown.contains("kubectl"), "{shown}");
+    }
+}
+
+#[test]
+fn a_spec_that_this_version_cannot_read_still_shows_its_status() {
+    let found =
+        diagnose(&sight(Reason::InvalidSpec, "odd", json!({"spec": {"deletionPolicy": "New"}})));
+    assert_eq!(found.problems[0].cause, "odd.");
+    assert_eq!(found.problems[0].steps[0].command, "kubectl edit outbox orders -n shop");
+}

@@ -1,0 +1,121 @@
+//! `kubectl outbox`, run by kubectl itself. `--nocapture` shows the screens.
+
+use anyhow::Result;
+use outbox_tests::{Cluster, DEADLINE, Outbox, Port, Postgres, Scratch, eventually};
+use serde_json::{Value, json};
+
+use crate::shop::{Shop, assert_names, items};
+
+#[tokio::test]
+async fn each_breakage_is_diagnosed_from_status_alone_and_mended_as_it_says() -> Result<()> {
+    let mut shop = Shop::new().await?;
+    let scratch = Scratch::new("plugin")?;
+    shop.postgres.set("max_slot_wal_keep_size", "10GB").await?;
+    let no_broker = Port::reserve()?;
+    let brokers = |list: String| json!({"kafka": {"bootstrapServers": {"value": list}}});
+    shop.manifest = shop.manifest.clone().spec(brokers(no_broker.address().to_string()));
+    shop.manifest.secrets.clear();
+    let nowhere = json!({"nodeSelector": {"pool": "none"}});
+    shop.apply(json!({"delivery": {"onGap": "Halt"}, "relay": nowhere})).await?;
+
+    let screen = shop.shows(3, &["FAIL  Spec", "SecretMissing", "\"shop-app\""]).await?;
+    let wrong =
+        scratch.write("uri", shop.postgres.uri().replace(Postgres::PASSWORD, "wrong-s3cret"))?;
+    shop.obey(&screen.replace("=FILE", &format!("={}", wrong.display())), "create secret").await?;
+
+    let screen =
+        shop.shows(3, &["FAIL  Database", "AuthenticationFailed", "edit secret shop-app"]).await?;
+    assert!(!screen.contains("s3cret"), "{screen}");
+    shop.set_uri(&shop.postgres.uri());
+    shop.apply(json!({})).await?;
+
+    let screen = shop.shows(3, &["ok    Database", "FAIL  Relay", "cannot be scheduled"]).await?;
+    assert_names(&shop.obey(&screen, "describe").await?, "pool=none");
+    shop.apply(json!({"relay": {"nodeSelector": null}})).await?;
+
+    shop.shows(3, &["FAIL  Kafka", "KafkaUnreachable", &no_broker.address().to_string()]).await?;
+    shop.apply(brokers(shop.kafka.bootstrap())).await?;
+    shop.shows(0, &["is streaming", "ok    Relay", "ok    Kafka", "ok    Lag", "ok    Operator"])
+        .await?;
+    shop.flows().await?.exactly_once()?;
+
+    shop.postgres.drop_slot(&shop.status("slot").await?).await?;
+    shop.write(100).await?;
+    let screen = shop.shows(3, &["FAIL  Slot", "GapHalted", "outbox accept-gap orders"]).await?;
+    assert_names(&shop.plugin("accept-gap orders", 1).await?, "add --yes");
+    let manifest = shop.plugin("accept-gap orders --dry-run -o yaml", 0).await?;
+    let check = ["create", "--dry-run=server", "--validate=strict", "--filename=-"];
+    shop.namespace.kubectl_with_input(&check, &manifest).await?;
+    assert_eq!(items(&shop.namespace.get("outboxtasks").await?), [] as [Value; 0]);
+    shop.obey(&screen, "recover").await?;
+    shop.flows().await?.at_least_once()?;
+
+    let client = shop.postgres.client().await?;
+    let padding = String::from_iter(std::iter::repeat_with(fastrand::alphanumeric).take(2_000_000));
+    let large = shop.outbox.insert_payload(&client, "key", &json!({"s3cret": padding})).await?;
+    let screen = shop.shows(3, &["FAIL  Kafka", "BadEvent", &large]).await?;
+    shop.obey(&screen, "patch").await?;
+    let odd = Outbox { aggregate_type: "\x1b[2J".into(), ..shop.outbox.clone() };
+    let odd = odd.insert(&client, "key").await?;
+    let screen = shop.shows(0, &["warn  Parked    2 dead letters"]).await?;
+    let letters = shop.obey(&screen, "dead-letters").await?;
+    assert!(!letters.contains('\x1b') && !letters.contains("s3cret"), "{letters}");
+    let listed: Value = serde_json::from_str(&shop.plugin("dead-letters -o json", 0).await?)?;
+    assert_eq!(
+        Vec::from_iter(items(&listed).iter().map(|letter| json!([letter["id"], letter["topic"]]))),
+        [json!([odd, r"events.\u{1b}[2J"]), json!([large, shop.outbox.topic()])]
+    );
+    shop.kafka.configure_topic(&shop.outbox.topic(), "max.message.bytes", "6000000").await?;
+    assert_names(&shop.plugin("retry orders", 3).await?, "Failed, 1 event sent");
+    shop.flows().await?.at_least_once()?;
+
+    // REPLAY
+
+    a_user_with_few_rights_sees_what_there_is_to_see(&shop).await?;
+    mistakes_are_named(&shop, &scratch).await?;
+    shop.audit().await
+}
+
+/// `view` reads no Secret. Bound in one namespace, it does not reach the operator's Lease either.
+async fn a_user_with_few_rights_sees_what_there_is_to_see(shop: &Shop) -> Result<()> {
+    let user = shop.namespace.name();
+    let status = format!("status orders --as {user}");
+    assert_names(&shop.plugin(&status, 1).await?, "forbidden");
+    let bind = format!("create rolebinding {user} --user={user} --clusterrole");
+    shop.kubectl(&format!("{bind}=view")).await?;
+    let screen = eventually("it may read", DEADLINE, || shop.plugin(&status, 4)).await?;
+    assert_names(&screen, "you may not read the operator's Lease");
+    shop.obey(&format!("kubectl {bind}=outbox-operator-view -n {}", Cluster::SYSTEM), "").await?;
+    eventually("it may read the Lease", DEADLINE, || shop.plugin(&status, 0)).await?;
+    assert_names(&shop.plugin(&format!("suspend orders --as {user}"), 1).await?, "forbidden");
+    Ok(())
+}
+
+async fn mistakes_are_named(shop: &Shop, scratch: &Scratch) -> Result<()> {
+    assert_names(&shop.plugin("status other", 1).await?, "no OutboxPipeline \"other\"");
+    assert_names(&shop.plugin("recover orders", 1).await?, "no open gap");
+    assert_names(&shop.plugin("status --context none", 1).await?, "get-contexts");
+    assert_eq!(
+        shop.plugin("status -o name", 0).await?,
+        "outboxpipeline.outbox-operator.io/orders\n"
+    );
+    assert_names(&shop.shell("kubectl outbox status -A").await?.stdout, shop.namespace.name());
+    assert_eq!(shop.plugin("status | true", 0).await?, "");
+
+    // The namespace is the context's, from the first file in KUBECONFIG that is there and has one.
+    let closed = Port::reserve()?;
+    let mut config: Value =
+        serde_json::from_str(&shop.kubectl("config view --raw --output=json").await?)?;
+    config["contexts"][0]["context"]["namespace"] = shop.namespace.name().into();
+    let file = scratch.write("config", config.to_string())?;
+    let line =
+        format!("KUBECONFIG={0}.absent:{0} kubectl outbox status orders -o json", file.display());
+    let seen: Value = serde_json::from_str(&shop.shell(&line).await?.stdout)?;
+    assert_eq!([&seen["health"], &seen["namespace"]], ["Healthy", shop.namespace.name()]);
+
+    config["clusters"][0]["cluster"]["server"] = format!("https://{}", closed.address()).into();
+    let file = scratch.write("config", config.to_string())?;
+    let refused = shop.plugin(&format!("status --kubeconfig {}", file.display()), 1).await?;
+    assert_names(&refused, format!("cannot reach the cluster at https://{}", closed.address()));
+    Ok(())
+}
