@@ -19,6 +19,8 @@ mod maintenance;
 mod replica;
 mod rotation;
 mod telemetry;
+#[cfg(test)]
+mod simulator;
 mod walsender;
 
 pub use commands::main;

@@ -2,11 +2,14 @@
 
 use std::collections::VecDeque;
 
+use outbox_crds::task::Action;
 use outbox_postgres::{
     Lsn,
     catalog::{Fingerprint, Sample},
-    state::{Progress, Timeline},
+    state::{Progress, Recovery, Rows, Task, Timeline},
 };
+
+use super::{Dispatcher, course::Facts};
 
 /// Beyond this many, a backlog's writes are confirmed in larger steps.
 const MAX_UNCONFIRMED: usize = 1024;
@@ -47,6 +50,42 @@ impl Checkpoints {
         });
     }
 
+    /// Takes someone else's slot. The fingerprint stays that from before any repair, and there is no snapshot
+    /// until the backlog is sent.
+    pub fn adopt(&mut self, position: Lsn) {
+        (self.progress.started, self.progress.delivered) = (true, Some(position));
+    }
+
+    /// Closes the gap as `task` asks, or notes the recovery that will.
+    pub fn take_up(&mut self, task: &Task, facts: &Facts) {
+        let table = self.progress.fingerprint.as_ref().and_then(Fingerprint::table);
+        let has_checkpoint =
+            self.progress.snapshot.is_some() && table == facts.sample.fingerprint.table();
+        let rows = match (&task.action, facts.salvage(&self.progress)) {
+            (Action::Recover(_), _) if has_checkpoint => Rows::SinceCheckpoint,
+            (Action::Recover(_), _) => Rows::All,
+            (_, None) => Rows::None,
+            (_, Some(position)) => {
+                return self.reset(position, None, &facts.sample, facts.timeline);
+            }
+        };
+        self.progress.recovery = Some(Recovery { rows, failures: 0, task: Some(task.id) });
+    }
+
+    /// Gives where a stream is to start. A change that was seen is forgotten, so the caller must look for a
+    /// gap once the stream has the slot.
+    pub fn resume(&mut self, dispatcher: &Dispatcher) -> Lsn {
+        self.change = None;
+        self.advance(dispatcher.delivered());
+        self.progress.delivered.unwrap_or_default()
+    }
+
+    /// Takes what Kafka has acknowledged of the stream.
+    pub fn account(&mut self, dispatcher: &Dispatcher) {
+        self.advance(dispatcher.delivered());
+        self.progress.bookmark = dispatcher.bookmark();
+    }
+
     fn is_whole(&self) -> bool {
         let Progress { delivered, gap, recovery, .. } = &self.progress;
         delivered.is_some() && gap.is_none() && recovery.is_none() && self.change.is_none()
@@ -67,7 +106,7 @@ impl Checkpoints {
     }
 
     /// Notes that Kafka has every event that the stream gave before `delivered`.
-    pub fn advance(&mut self, delivered: Lsn) {
+    fn advance(&mut self, delivered: Lsn) {
         if !self.is_whole() {
             return;
         }

@@ -1,10 +1,10 @@
 //! What the leader does next, given its progress and what the database shows.
 
-use outbox_crds::{Pipeline, Problem, Reason, status::GapStatus};
+use outbox_crds::{Pipeline, Problem, Reason, status::GapStatus, task::Action};
 use outbox_postgres::{
     Lsn,
     catalog::{Sample, Slot},
-    state::{Progress, Row, Rows, Timeline},
+    state::{Progress, Row, Rows, Task, Timeline},
 };
 
 /// A re-read that fails this often is not tried again unasked, since each try burdens the database.
@@ -29,6 +29,13 @@ pub enum Course {
     Recover(Rows),
     /// Wait for a task, for this reason.
     Halt(&'static str),
+}
+
+impl Course {
+    /// Whether it may begin only once Kafka answers, and nothing of an earlier course is outstanding.
+    pub fn sends(&self) -> bool {
+        matches!(self, Self::Stream | Self::Recover(Rows::All | Rows::SinceCheckpoint))
+    }
 }
 
 /// `row` is as it was when the lease was taken, and `progress` as it is now.
@@ -124,12 +131,21 @@ pub fn kept_slot(pipeline: &Pipeline, progress: &Progress, facts: &Facts) -> Opt
     facts.salvage(progress).filter(|_| recovery.task.is_some() && readable)
 }
 
-/// Why a recover task is refused: it would find nothing, or give up messages that can still be had.
-pub fn against_recovery(
+/// The first of the open `tasks` that is for the present gap, and has not failed at it.
+pub fn task_for_gap(progress: &Progress, tasks: Vec<Task>) -> Option<Task> {
+    let gap = progress.gap.as_ref()?;
+    let spent = progress.recovery.as_ref().and_then(|recovery| recovery.task);
+    tasks.into_iter().find(|task| task.action.gap() == Some(&gap.id) && Some(task.id) != spent)
+}
+
+/// Why a task is refused: to recover would find nothing, or give up messages that can still be had.
+pub fn against_task(
+    task: &Task,
     pipeline: &Pipeline,
     progress: &Progress,
     facts: &Facts,
 ) -> Option<&'static str> {
+    let Action::Recover(_) = task.action else { return None };
     let is_replaced = |stored| !facts.sample.fingerprint.has_publication_of(stored);
     if pipeline.table.is_none() {
         return Some("The pipeline has no table to recover from. Run an acceptGap task.");

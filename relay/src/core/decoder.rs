@@ -5,15 +5,16 @@ use std::{
     time::Instant,
 };
 
-use outbox_crds::{Problem, TableName, spec::RecordSpec};
+use outbox_crds::{Pipeline, Problem, TableName, spec::RecordSpec};
 use outbox_postgres::{
     Error, Lsn,
-    catalog::{self, Table},
+    catalog::{self, Fingerprint, Table},
     state::{Bookmark, Frontier, Letter},
 };
 
 use super::{
-    Column, Dispatcher, Event, MessageMapper, Offer, Origin, Pace, Position, Quorum, Shape, Sink,
+    Column, Dispatcher, Event, History, MessageMapper, Offer, Origin, Pace, Position, Quorum,
+    Shape, Sink,
     pgoutput::{self, Encoding, Message},
 };
 
@@ -55,22 +56,23 @@ pub struct Decoder {
     /// The names of the types that are not built in.
     types: HashMap<u32, String>,
     /// That of the logical messages that are events.
-    pub prefix: Option<Vec<u8>>,
+    prefix: Option<Vec<u8>>,
     messages: MessageMapper,
     /// The log has said that messages are ignored: those that are not transactional, and those of other prefixes.
     warned: (bool, bool),
     transaction: Option<Transaction>,
     /// Kafka has everything up to this, if its transaction proves to be in this stream.
-    pub skipping_to: Option<Bookmark>,
+    skipping_to: Option<Bookmark>,
     /// Where the last dead letter was written.
-    pub letter: Option<Frontier>,
+    letter: Option<Frontier>,
+    timeline: u32,
     /// The stream has passed this position.
     pub received: Lsn,
     pub pace: Pace,
     /// Changes whenever the server gets on, even through WAL that we have had before.
-    pub odometer: (Lsn, u64),
+    pub(super) odometer: (Lsn, u64),
     /// The last commit of which an event was handed to Kafka.
-    pub frontier: Option<Lsn>,
+    frontier: Option<Lsn>,
 }
 
 impl Decoder {
@@ -92,11 +94,50 @@ impl Decoder {
             transaction: None,
             skipping_to: None,
             letter: None,
+            timeline: 0,
             received: Lsn(0),
             pace: Pace::default(),
             odometer: (Lsn(0), 0),
             frontier: None,
         }
+    }
+
+    pub fn of(pipeline: &Pipeline, fingerprint: &Fingerprint) -> Self {
+        let relations =
+            fingerprint.table().into_iter().chain(fingerprint.partitions().iter().copied());
+        Self {
+            prefix: pipeline.message_prefix().map(Into::into),
+            ..Self::new(pipeline.spec.record.clone(), pipeline.table.clone(), relations)
+        }
+    }
+
+    /// Settles what a stream that starts at `from` may skip. `letter` is what [`Decoder::parked`] last gave.
+    pub fn begin(
+        &mut self,
+        from: Lsn,
+        letter: Option<Frontier>,
+        history: &History,
+        dispatcher: &mut Dispatcher,
+    ) {
+        let bookmark = dispatcher.bookmark().filter(|known| history.may_hold(known));
+        dispatcher.begin();
+        dispatcher.set_bookmark(bookmark);
+        self.timeline = history.timeline().id;
+        self.letter = letter.or(bookmark.and_then(|known| known.letter));
+        self.skipping_to = bookmark.filter(|known| {
+            let position = Position { commit: known.commit, index: known.index };
+            known.commit >= from && position > dispatcher.acknowledged()
+        });
+    }
+
+    /// Notes that a dead letter lies before `end` in the WAL, and gives what a later stream must know of that.
+    pub fn parked(&mut self, end: Lsn) -> Frontier {
+        *self.letter.insert(Frontier { timeline: self.timeline, commit: end.before() })
+    }
+
+    /// How far events have been handed to Kafka, given what was `known` of that in this server's history.
+    pub fn frontier(&self, known: Option<Frontier>) -> Option<Frontier> {
+        self.frontier.map(|commit| Frontier { timeline: self.timeline, commit }).or(known)
     }
 
     /// The last event taken of the transaction in hand.
@@ -132,7 +173,7 @@ impl Decoder {
                 self.odometer.0 = sent;
                 if self.transaction.is_none() {
                     if self.skipping_to.is_some_and(|bookmark| bookmark.commit < sent) {
-                        return Ok(Fed::Diverged);
+                        return Ok(diverged(dispatcher));
                     }
                     self.pace.caught_up();
                     self.pass(sent, dispatcher);
@@ -144,7 +185,7 @@ impl Decoder {
                     self.prefix.as_ref().map_or(0, |text| murmur2::murmur2(text.as_ref(), 1));
                 if let Some(known) = self.skipping_to.take_if(|known| known.commit <= commit) {
                     if (known.commit, known.xid, known.unix_millis) != (commit, xid, unix_millis) {
-                        return Ok(Fed::Diverged);
+                        return Ok(diverged(dispatcher));
                     }
                     let index = if known.prefix == prefix { known.index } else { 0 };
                     dispatcher.skip_to(Position { commit, index });
@@ -261,6 +302,11 @@ impl Decoder {
             dispatcher.pass(lsn);
         }
     }
+}
+
+fn diverged(dispatcher: &mut Dispatcher) -> Fed {
+    dispatcher.set_bookmark(None);
+    Fed::Diverged
 }
 
 fn out_of_turn() -> Error {

@@ -169,7 +169,16 @@ pub mod write {
     }
 
     pub fn begin(commit: u64) -> Vec<u8> {
-        change(&[b"B", &commit.to_be_bytes(), &[0; 12]])
+        begin_at(commit, 0, 0)
+    }
+
+    pub fn begin_at(commit: u64, micros: u64, xid: u32) -> Vec<u8> {
+        change(&[b"B", &commit.to_be_bytes(), &micros.to_be_bytes(), &xid.to_be_bytes()])
+    }
+
+    pub fn message(prefix: &str, content: &str) -> Vec<u8> {
+        let length = (content.len() as u32).to_be_bytes();
+        change(&[b"M\x01", &[0; 8], prefix.as_bytes(), b"\0", &length, content.as_bytes()])
     }
 
     pub fn commit(end: u64) -> Vec<u8> {

@@ -5,25 +5,20 @@ use std::time::Duration;
 use outbox_crds::{
     Problem,
     status::{Activity, GapStatus},
-    task::{Action, Phase},
+    task::Phase,
 };
 use outbox_postgres::{
     Lsn,
-    state::{Progress, Recovery, Rows, Task},
+    state::{Progress, Task},
 };
 
 use super::Term;
 use crate::core::course::{self, Facts, MAX_FAILURES};
 
 impl Term<'_> {
-    /// The fingerprint stays that from before any repair, and there is no snapshot until the backlog is sent.
     pub(super) async fn adopt(&self, position: Lsn) -> Result<(), Problem> {
         tracing::info!(%position, "adopting the slot");
-        self.record(|checkpoints| {
-            checkpoints.progress.started = true;
-            checkpoints.progress.delivered = Some(position);
-        })
-        .await
+        self.record(|checkpoints| checkpoints.adopt(position)).await
     }
 
     pub(super) async fn open_gap(&self, cause: String) -> Result<(), Problem> {
@@ -36,11 +31,8 @@ impl Term<'_> {
     pub(super) async fn halt(&self, why: &str, facts: &Facts) -> Result<(), Problem> {
         let progress = self.progress();
         let Some(gap) = &progress.gap else { return Ok(()) };
-        let spent = progress.recovery.as_ref().and_then(|recovery| recovery.task);
-        let mut tasks = Task::open(self.session(), self.pipeline).await?.into_iter();
-        let Some(task) =
-            tasks.find(|task| task.action.gap() == Some(&gap.id) && Some(task.id) != spent)
-        else {
+        let tasks = Task::open(self.session(), self.pipeline).await?;
+        let Some(task) = course::task_for_gap(&progress, tasks) else {
             self.post(Activity::stopped(course::halted(
                 self.pipeline,
                 gap,
@@ -51,9 +43,7 @@ impl Term<'_> {
             return Ok(());
         };
         facts.require_ready(self.pipeline)?;
-        if let (Action::Recover(_), Some(why)) =
-            (&task.action, course::against_recovery(self.pipeline, &progress, facts))
-        {
+        if let Some(why) = course::against_task(&task, self.pipeline, &progress, facts) {
             return Ok(
                 Task::tell(self.session(), self.pipeline, task.id, Phase::Failed, why).await?
             );
@@ -61,21 +51,7 @@ impl Term<'_> {
         tracing::info!(gap = gap.id, action = ?task.action, "running a task");
         self.recovered.set(0);
         Task::advance(self.session(), self.pipeline, task.id, (Phase::Running, 0, "")).await?;
-        let table = progress.fingerprint.as_ref().and_then(|stored| stored.table());
-        let has_checkpoint =
-            progress.snapshot.is_some() && table == facts.sample.fingerprint.table();
-        let rows = match (task.action, facts.salvage(&progress)) {
-            (Action::Recover(_), _) if has_checkpoint => Rows::SinceCheckpoint,
-            (Action::Recover(_), _) => Rows::All,
-            (_, None) => Rows::None,
-            (_, Some(position)) => {
-                return self
-                    .record(|all| all.reset(position, None, &facts.sample, facts.timeline))
-                    .await;
-            }
-        };
-        let recovery = Recovery { rows, failures: 0, task: Some(task.id) };
-        self.record(|checkpoints| checkpoints.progress.recovery = Some(recovery)).await
+        self.record(|checkpoints| checkpoints.take_up(&task, facts)).await
     }
 
     /// Brings the tasks in line with what the row has. A task that was running has succeeded when its gap

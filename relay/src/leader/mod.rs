@@ -21,7 +21,7 @@ use outbox_crds::{
 use outbox_postgres::{
     Session, Target, Wire,
     catalog::{Sample, Server, Slot},
-    state::{Frontier, Lease, Progress, Row, Rows, Timeline},
+    state::{Frontier, Lease, Progress, Row, Timeline},
 };
 use tokio::{
     sync::{Mutex, Notify},
@@ -194,9 +194,7 @@ impl Term<'_> {
                 Course::OpenGap(cause) => self.open_gap(cause).await?,
                 Course::Halt(why) => self.halt(why, &facts).await?,
                 // Kafka is waited for with no WAL sender in use, and the facts are read anew after that.
-                Course::Stream | Course::Recover(Rows::All | Rows::SinceCheckpoint)
-                    if !tools.outlet.is_prepared() =>
-                {
+                course if course.sends() && !tools.outlet.is_prepared() => {
                     wire.close().await;
                     return tools.outlet.prepare().await.map(|()| None);
                 }

@@ -3,18 +3,18 @@
 
 use std::time::{Duration, Instant};
 
-use outbox_crds::{Problem, Reason, status::Activity};
+use outbox_crds::{Problem, Reason};
 use outbox_postgres::{
     Error, Frame, Lsn, SqlState, Wire,
     catalog::{self, Sample, Standby, Table},
-    state::{Frontier, Letter, Sender},
+    state::{Letter, Sender},
 };
 use tokio::time::{MissedTickBehavior, interval, sleep, sleep_until};
 
 use super::{Term, Tools};
 use crate::{
     core::{
-        Decoder, Dispatcher, Fed, History, Position,
+        Decoder, Fed, Flow, History,
         course::{self, Facts, UNREADABLE},
     },
     walsender,
@@ -22,8 +22,6 @@ use crate::{
 
 /// Well under `wal_sender_timeout`: while Kafka holds us back, we cannot see the server ask for a status.
 const TICK: Duration = Duration::from_secs(1);
-/// Heartbeats alone move the stream on more often than this.
-const STILL: Duration = Duration::from_secs(7);
 const SILENT: Duration = Duration::from_secs(20);
 
 struct Stream<'a> {
@@ -31,17 +29,13 @@ struct Stream<'a> {
     tools: &'a mut Tools,
     wire: Wire,
     decoder: Decoder,
-    timeline: u32,
     /// The message that waits for Kafka or the standbys. Nothing is read past it.
     held: Option<(Frame, Fed)>,
-    /// The end of the WAL, and the count of acknowledgements, when streaming began. Events are flowing once
-    /// either is passed; to be connected proves nothing.
-    outset: Option<(Lsn, u64)>,
+    flow: Flow,
     count: u64,
     /// Nothing is read before this.
     reads_at: Option<Instant>,
     heard_at: Instant,
-    moved: ((Lsn, u64), Instant),
 }
 
 #[derive(Default)]
@@ -64,13 +58,8 @@ impl Term<'_> {
         if session.version() >= 17 && facts.slot.as_ref().is_some_and(|slot| !slot.failover) {
             walsender::enable_failover(&mut wire, self.pipeline).await?;
         }
-        {
-            let mut checkpoints = self.checkpoints.borrow_mut();
-            checkpoints.change = None;
-            checkpoints.advance(tools.outlet.dispatcher.delivered());
-        }
+        let from = self.checkpoints.borrow_mut().resume(&tools.outlet.dispatcher);
         let progress = self.progress();
-        let from = progress.delivered.unwrap_or_default();
         if let Err(error) = walsender::start_streaming(&mut wire, self.pipeline, from).await {
             return self.broken(error).await;
         }
@@ -80,30 +69,18 @@ impl Term<'_> {
         }
         self.checkpoints.borrow_mut().progress.timeline = Some(facts.timeline);
 
-        let relations =
-            fingerprint.table().into_iter().chain(fingerprint.partitions().iter().copied());
-        let mut decoder =
-            Decoder::new(self.pipeline.spec.record.clone(), self.pipeline.table.clone(), relations);
-        decoder.prefix = self.pipeline.message_prefix().map(Into::into);
-        let dispatcher = &mut tools.outlet.dispatcher;
-        dispatcher.begin();
-        dispatcher.set_bookmark(dispatcher.bookmark().filter(|known| history.may_hold(known)));
-        decoder.letter = tools.letter.or(dispatcher.bookmark().and_then(|known| known.letter));
-        decoder.skipping_to = dispatcher.bookmark().filter(|known| {
-            let position = Position { commit: known.commit, index: known.index };
-            known.commit >= from && position > dispatcher.acknowledged()
-        });
+        let (mut decoder, dispatcher) =
+            (Decoder::of(self.pipeline, fingerprint), &mut tools.outlet.dispatcher);
+        decoder.begin(from, tools.letter, history, dispatcher);
         let count = dispatcher.count;
         let mut stream = Stream {
             term: self,
             wire,
-            timeline: facts.timeline.id,
             held: None,
-            outset: Some((catalog::flushed(session).await?, count)),
+            flow: Flow::new(catalog::flushed(session).await?, dispatcher, Instant::now()),
             count,
             reads_at: None,
             heard_at: Instant::now(),
-            moved: (decoder.odometer, Instant::now()),
             decoder,
             tools,
         };
@@ -119,18 +96,12 @@ impl Term<'_> {
         {
             // What is acknowledged now need not be sent again. A failure shows at the next try.
             let _ = tools.outlet.drain().await;
-            self.account(&tools.outlet.dispatcher);
+            self.checkpoints.borrow_mut().account(&tools.outlet.dispatcher);
         }
         match outcome {
             Ok(()) => Ok(()),
             Err(error) => self.broken(error).await,
         }
-    }
-
-    fn account(&self, dispatcher: &Dispatcher) {
-        let mut checkpoints = self.checkpoints.borrow_mut();
-        checkpoints.advance(dispatcher.delivered());
-        checkpoints.progress.bookmark = dispatcher.bookmark();
     }
 
     /// Opens a gap for an error that would come again on every try, though the slot looks whole: its WAL
@@ -165,7 +136,6 @@ impl Stream<'_> {
                     tracing::warn!(
                         "the position in Kafka is of another history, so nothing is skipped"
                     );
-                    self.tools.outlet.dispatcher.set_bookmark(None);
                     return Ok(());
                 }
                 None => {}
@@ -205,9 +175,8 @@ impl Stream<'_> {
 
     async fn park(&mut self, letter: Letter) -> Result<(), Error> {
         self.term.park(letter, self.decoder.source()).await?;
-        let commit = catalog::flushed(self.term.session()).await?.before();
-        self.tools.letter = Some(Frontier { timeline: self.timeline, commit });
-        self.decoder.letter = self.tools.letter;
+        let end = catalog::flushed(self.term.session()).await?;
+        self.tools.letter = Some(self.decoder.parked(end));
         Ok(())
     }
 
@@ -217,7 +186,8 @@ impl Stream<'_> {
         while !stopping || self.decoder.is_mid_transaction() {
             let frame = match self.held.take() {
                 Some((frame, _)) => {
-                    (self.heard_at, self.moved.1) = (now, now);
+                    self.heard_at = now;
+                    self.flow.held(now);
                     frame
                 }
                 None => match self.wire.buffered()? {
@@ -265,22 +235,15 @@ impl Stream<'_> {
     /// Passes on what Kafka has acknowledged.
     fn account(&mut self) {
         let (term, dispatcher) = (self.term, &self.tools.outlet.dispatcher);
-        term.account(dispatcher);
+        term.checkpoints.borrow_mut().account(dispatcher);
         let oldest = dispatcher.oldest_commit().or(self.decoder.source().map(|it| it.unix_millis));
         term.replica.metrics.figures().backlog.advance(dispatcher.delivered(), oldest);
-        if let Some(commit) = self.decoder.frontier {
-            term.replica.frontier.set(Some(Frontier { timeline: self.timeline, commit }));
-        }
+        term.replica.frontier.update(|known| self.decoder.frontier(known));
         if std::mem::replace(&mut self.count, dispatcher.count) != dispatcher.count {
             term.busy.set(true);
         }
-        let passed = |(end, count): &mut (Lsn, u64)| {
-            dispatcher.delivered() >= *end || dispatcher.count > *count
-        };
-        if self.outset.take_if(passed).is_some() {
-            term.post(
-                self.tools.quorum.trouble(Instant::now()).unwrap_or_else(Activity::streaming),
-            );
+        if let Some(activity) = self.flow.begins(dispatcher, &self.tools.quorum, Instant::now()) {
+            term.post(activity);
             term.replica.survey_wanted.notify_one();
         }
     }
@@ -309,34 +272,17 @@ impl Stream<'_> {
         {
             return Err(std::io::Error::other("the replication stream was silent for 20 s").into());
         }
-        if self.moved.0 != self.decoder.odometer {
-            self.moved = (self.decoder.odometer, now);
-        }
         if self.tools.quorum.pause(now).is_some() {
             self.observe_standbys().await?;
         }
-        let trouble = self.stillness(now - self.moved.1).await?.map(Activity::stopped);
-        let trouble = trouble.or(self.tools.quorum.trouble(now));
-        if let Some(activity) = trouble.or(self.outset.is_none().then(Activity::streaming)) {
+        let awaited = match self.flow.is_still(&self.decoder, now) {
+            true => catalog::awaited_standbys(self.term.session(), Lsn(0)).await?,
+            false => Vec::new(),
+        };
+        if let Some(activity) = self.flow.activity(&awaited, &self.tools.quorum, now) {
             self.term.post(activity);
         }
         Ok(())
-    }
-
-    /// Why the server has sent nothing new for so long.
-    async fn stillness(&self, still: Duration) -> Result<Option<Problem>, Error> {
-        if still < STILL {
-            return Ok(None);
-        }
-        let awaited = catalog::awaited_standbys(self.term.session(), Lsn(0)).await?;
-        if !awaited.is_empty() {
-            let cause = format!(
-                "PostgreSQL waits for the absent standbys {awaited:?} of synchronized_standby_slots"
-            );
-            return Ok(Some(Problem::new(Reason::WaitingForStandby, cause)));
-        }
-        Ok((still >= SILENT)
-            .then(|| Problem::new(Reason::StreamStalled, Reason::StreamStalled.meaning())))
     }
 }
 

@@ -1,0 +1,125 @@
+//! What goes wrong. A seed has only some kinds, so that those can pile up undisturbed by the rest.
+
+use outbox_crds::Reason;
+
+use super::{run::Run, world::World};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    KillRelay,
+    FreezeRelay,
+    CutConnection,
+    SilenceSender,
+    CrashPostgres,
+    FailOver,
+    LoseStandby,
+    DropSlot,
+    InvalidateSlot,
+    AdvanceSlot,
+    AlterPublication,
+    StopKafka,
+    RefuseBatch,
+    LoseReport,
+    LoseAnswer,
+}
+
+impl Fault {
+    pub const ALL: [(Self, &str); 15] = [
+        (Self::KillRelay, "a relay is killed"),
+        (Self::FreezeRelay, "a relay freezes"),
+        (Self::CutConnection, "a connection is cut"),
+        (Self::SilenceSender, "the WAL sender falls silent"),
+        (Self::CrashPostgres, "PostgreSQL crashes"),
+        (Self::FailOver, "PostgreSQL fails over"),
+        (Self::LoseStandby, "a standby goes away"),
+        (Self::DropSlot, "the slot is dropped"),
+        (Self::InvalidateSlot, "the slot is invalidated"),
+        (Self::AdvanceSlot, "someone advances the slot"),
+        (Self::AlterPublication, "the table is taken out of the publication"),
+        (Self::StopKafka, "Kafka goes down"),
+        (Self::RefuseBatch, "Kafka is to refuse a batch"),
+        (Self::LoseReport, "Kafka is to lose a report"),
+        (Self::LoseAnswer, "Kafka is to lose a commit's answer"),
+    ];
+}
+
+pub struct Faults {
+    kinds: Vec<(Fault, &'static str)>,
+    /// One strikes on one in so many ticks.
+    pace: usize,
+    /// It could not strike yet, and tries again.
+    waiting: Option<(Fault, &'static str)>,
+}
+
+impl Faults {
+    pub fn new(run: &Run) -> Self {
+        let mut kinds = Vec::from_iter((0..=run.below(6)).map(|_| run.pick(&Fault::ALL)));
+        // The hardest cases need a second fault soon after a failover or a new leader.
+        let takeovers = [Fault::FailOver, Fault::KillRelay, Fault::CutConnection];
+        kinds.extend(
+            Fault::ALL.iter().filter(|(kind, _)| takeovers.contains(kind) && run.one_in(3)),
+        );
+        Self { kinds, pace: run.pick(&[12, 25, 50]), waiting: None }
+    }
+
+    pub fn step(&mut self, world: &World<'_>) {
+        let run = world.run;
+        let due = match run.one_in(self.pace) {
+            true => Some(run.pick(&self.kinds)),
+            false => self.waiting.take_if(|_| run.one_in(2)),
+        };
+        match due {
+            Some((fault, name)) if strike(fault, world) => run.see(name),
+            Some(_) => self.waiting = due,
+            None => {}
+        }
+    }
+}
+
+/// Gives false if the fault cannot happen now.
+fn strike(fault: Fault, world: &World<'_>) -> bool {
+    let (run, mut postgres, mut kafka) =
+        (world.run, world.postgres.borrow_mut(), world.kafka.borrow_mut());
+    let leader = world.relays.iter().find(|relay| relay.leads.get());
+    let relay = leader.filter(|_| !run.one_in(4)).unwrap_or(&world.relays[run.below(2)]);
+    let end = || run.within(run.pick(&[2000, 2000, 15_000, 45_000]));
+    match fault {
+        Fault::KillRelay => relay.is_killed.set(true),
+        Fault::FreezeRelay => relay.frozen_until.set(end()),
+        Fault::CutConnection if postgres.backends.alive.is_empty() => return false,
+        Fault::CutConnection => {
+            let pid = run.pick(&postgres.backends.alive);
+            postgres.backends.end(pid);
+        }
+        Fault::SilenceSender => postgres.silent_until = end(),
+        Fault::CrashPostgres => postgres.crash(),
+        Fault::FailOver => {
+            postgres.fail_over();
+            world.audit.borrow_mut().failed_over();
+        }
+        Fault::LoseStandby => postgres.standbys[run.below(2)].away_until = end(),
+        Fault::DropSlot | Fault::InvalidateSlot | Fault::AdvanceSlot => {
+            // Whoever does it ends the sender first, and may then come just before the next.
+            if let Some(pid) = postgres.backends.sender {
+                postgres.backends.end(pid);
+                return false;
+            }
+            let flushed = postgres.flushed();
+            let Some(slot) = &mut postgres.slot else { return false };
+            match fault {
+                Fault::InvalidateSlot => slot.is_invalid = true,
+                Fault::AdvanceSlot => (slot.confirmed, slot.is_foreign) = (flushed, true),
+                _ => postgres.slot = None,
+            }
+        }
+        Fault::AlterPublication => return postgres.is_published() && postgres.alter_publication(),
+        Fault::StopKafka => kafka.down_until = end(),
+        Fault::RefuseBatch => {
+            kafka.refuses =
+                Some(run.pick(&[Reason::BadEvent, Reason::KafkaDenied, Reason::DeliveryFailed]));
+        }
+        Fault::LoseReport => kafka.loses_report = true,
+        Fault::LoseAnswer => kafka.loses_answer = true,
+    }
+    true
+}

@@ -1,0 +1,125 @@
+//! The slot and the standbys, and what a crash or a failover leaves of them.
+
+use std::time::Instant;
+
+use outbox_crds::{Problem, Reason};
+use outbox_postgres::{Lsn, Snapshot};
+
+use super::{Change, Postgres, position, records_before};
+use crate::core::History;
+
+const PAGE_BYTES: u64 = 1024;
+
+#[derive(Clone, Copy)]
+pub struct Slot {
+    pub confirmed: Lsn,
+    /// What a crash leaves of `confirmed`.
+    pub(super) saved: Lsn,
+    pub is_invalid: bool,
+    /// Someone other than the relay has made or moved it.
+    pub is_foreign: bool,
+    pub(super) synced: bool,
+}
+
+impl Slot {
+    pub(super) fn new(start: Lsn) -> Self {
+        Self { confirmed: start, saved: start, is_invalid: false, is_foreign: false, synced: false }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Standby {
+    pub(super) flushed: Lsn,
+    pub(super) copy: Option<Slot>,
+    pub away_until: Instant,
+}
+
+impl Postgres<'_> {
+    /// Gives where a new slot starts, and a snapshot of exactly the commits before that, visible or not.
+    pub fn make_slot(&mut self, is_temporary: bool) -> Result<(Lsn, Snapshot), Problem> {
+        if !is_temporary && self.slot.is_some() {
+            return Err(Problem::new(Reason::DatabaseError, "the slot exists"));
+        }
+        self.write(Change::Other);
+        if !is_temporary {
+            self.slot = Some(Slot::new(self.head()));
+        }
+        Ok((self.head(), self.snapshot(|open| !open.has_committed)))
+    }
+
+    pub fn remove_slot(&mut self) -> Result<(), Problem> {
+        self.require_idle_slot().map(|()| self.slot = None)
+    }
+
+    pub fn require_idle_slot(&self) -> Result<(), Problem> {
+        match self.backends.sender {
+            Some(_) => Err(Problem::new(Reason::SlotInUse, "the slot is active")),
+            None => Ok(()),
+        }
+    }
+
+    pub(super) fn replicate(&mut self) {
+        let run = self.run;
+        for standby in &mut self.standbys {
+            if !run.one_in(self.setup.standby_pace) || run.now() < standby.away_until {
+                continue;
+            }
+            let had = records_before(standby.flushed);
+            let end = position(self.flushed - run.below(2) * run.below(self.flushed - had + 1));
+            // What is sent may end with a page, in the middle of a record.
+            let page = Lsn(end.0 - end.0 % PAGE_BYTES);
+            standby.flushed = standby.flushed.max(if run.one_in(3) { page } else { end });
+            let whole = position(records_before(standby.flushed));
+            if self.setup.copies_slot && self.slot.is_none_or(|slot| slot.confirmed <= whole) {
+                standby.copy = self.slot;
+            }
+        }
+    }
+
+    pub fn crash(&mut self) {
+        self.restart(self.flushed);
+        if let Some(slot) = self.slot.as_mut().filter(|slot| slot.saved < slot.confirmed) {
+            slot.confirmed = slot.saved;
+            self.run.see("the slot goes backwards");
+        }
+    }
+
+    /// Promotes a standby, which under a quorum is the most advanced. The rest are rewound to it.
+    pub fn fail_over(&mut self) {
+        let [first, second] = self.standbys;
+        let prefers_first = match self.setup.quorum {
+            0 => self.run.one_in(2),
+            _ => first.flushed >= second.flushed,
+        };
+        let (promoted, other) = if prefers_first { (first, second) } else { (second, first) };
+        let fork = position(records_before(promoted.flushed));
+        self.restart(records_before(fork));
+
+        // A standby that is far behind may not have reached the present timeline.
+        self.ancestors.push((self.timeline, Lsn(u64::MAX)));
+        let left = self.ancestors.partition_point(|(_, end)| *end <= fork);
+        self.ancestors.truncate(left + 1);
+        self.ancestors[left].1 = fork;
+        self.timeline += 1;
+
+        // Patroni's copies are not marked as synchronized.
+        let synced = !self.run.one_in(4);
+        self.slot = promoted.copy.map(|copy| Slot { saved: copy.confirmed, synced, ..copy });
+        self.run.see(match self.slot {
+            Some(_) => "a failover keeps the slot",
+            None => "a failover loses the slot",
+        });
+        let copy = other.copy.filter(|copy| copy.confirmed <= fork);
+        self.standbys = [
+            Standby { flushed: other.flushed.min(fork), copy, ..other },
+            Standby { flushed: fork, copy: None, away_until: self.run.within(5000) },
+        ];
+        self.tasks.clear();
+    }
+
+    pub fn history(&self) -> History {
+        let lines =
+            self.ancestors.iter().map(|(id, end)| format!("{id}\t{end}\tno recovery target\n"));
+        History::new(self.timeline, self.flushed(), &String::from_iter(lines))
+    }
+}

@@ -1,0 +1,76 @@
+//! What stays the same throughout one seed.
+
+use std::sync::LazyLock;
+
+use outbox_crds::{
+    Pipeline, manifest,
+    spec::{Guarantee, OnGap},
+};
+
+use super::run::Run;
+
+pub const PREFIX: &str = "outbox";
+
+static PIPELINE: LazyLock<Pipeline> = LazyLock::new(|| {
+    let text =
+        "{apiVersion: outbox-operator.io/v1, kind: OutboxPipeline, metadata: {name: p}, spec: {
+        postgres: {uri: {value: x}}, kafka: {bootstrapServers: {value: k}},
+        outbox: {table: s.t, existingRows: Publish}, delivery: {onBadEvent: DeadLetter}}}";
+    Pipeline::new(&manifest::parse(text).unwrap()).unwrap()
+});
+
+#[derive(Clone, Copy, Debug)]
+pub struct Setup {
+    pub exactly_once: bool,
+    pub quorum: usize,
+    pub halts_at_gaps: bool,
+    pub has_messages: bool,
+    pub adopts: bool,
+    /// Without it, a re-read starts at the checkpoint's oldest open transaction.
+    pub has_tx_column: bool,
+    pub copies_slot: bool,
+    /// As PostgreSQL 14 does.
+    pub sends_empty_transactions: bool,
+    pub partitions: usize,
+    pub longest_tick_millis: usize,
+    /// One in so many events is bad.
+    pub bad_events: usize,
+    /// Each of these acts on one in so many ticks.
+    pub application_pace: usize,
+    pub standby_pace: usize,
+    pub kafka_pace: usize,
+}
+
+impl Setup {
+    pub fn new(run: &Run) -> Self {
+        let exactly_once = run.one_in(2);
+        run.see(if exactly_once { "ExactlyOnce" } else { "AtLeastOnce" });
+        Self {
+            exactly_once,
+            quorum: run.pick(&[0, 0, 0, 1, 1, 2]),
+            halts_at_gaps: run.one_in(5),
+            has_messages: run.one_in(6),
+            adopts: run.one_in(8),
+            has_tx_column: run.one_in(2),
+            copies_slot: !run.one_in(4),
+            sends_empty_transactions: run.one_in(4),
+            partitions: 1 + run.below(3),
+            longest_tick_millis: run.pick(&[100, 250, 500]),
+            bad_events: run.pick(&[4, 12, usize::MAX]),
+            application_pace: run.pick(&[2, 4, 8]),
+            standby_pace: run.pick(&[2, 6, 20]),
+            kafka_pace: run.pick(&[1, 1, 2, 3]),
+        }
+    }
+
+    pub fn pipeline(&self) -> Pipeline {
+        let mut pipeline = PIPELINE.clone();
+        let spec = &mut pipeline.spec;
+        spec.delivery.guarantee =
+            if self.exactly_once { Guarantee::ExactlyOnce } else { Guarantee::AtLeastOnce };
+        spec.delivery.on_gap = Some(if self.halts_at_gaps { OnGap::Halt } else { OnGap::Recover });
+        spec.outbox.message_prefix = self.has_messages.then(|| PREFIX.into());
+        spec.postgres.adopt = self.adopts;
+        pipeline
+    }
+}

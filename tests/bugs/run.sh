@@ -1,0 +1,19 @@
+#!/usr/bin/env bash
+# Puts each bug into the source in turn, and fails unless the given command then names a failing seed.
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+
+for bug in tests/bugs/*.patch; do
+  git apply "$bug"
+  trap 'git apply --reverse "$bug"' EXIT
+  output=$("$@" 2>&1) || true
+  git apply --reverse "$bug"
+  trap - EXIT
+
+  if ! seed=$(grep --max-count=1 --only-matching 'seed [0-9]* fails' <<<"$output"); then
+    echo "$output"
+    echo "$bug was not caught."
+    exit 1
+  fi
+  echo "$(basename "$bug" .patch): $seed: $(grep --max-count=1 --after-context=1 'panicked at' <<<"$output" | tail -1)"
+done
