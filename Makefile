@@ -13,7 +13,7 @@ TEST := cargo test $(CARGO_FLAGS) --no-fail-fast
 TEST_ARGS = -- --test-threads=$(THREADS) $(FILTER)
 BUILD_PACKAGES := g++ make pkg-config libssl-dev zlib1g-dev libcurl4-openssl-dev
 
-.PHONY: bench test test-long test-local test-cluster lint format-check generate demo build build-packages
+.PHONY: bench torture test test-long test-local test-cluster lint format-check generate demo build build-packages
 .NOTPARALLEL:
 
 test: format-check lint test-local test-cluster
@@ -41,6 +41,11 @@ bench: build-packages
 	cargo build $(CARGO_FLAGS) --release
 	$(TARGET)/release/outbox-bench
 	$(TARGET)/release/outbox-dev node $(TARGET)/release/outbox-bench operator
+
+# Takes SEED, FAULTS and GUARANTEE. docs/torture.md publishes the table that it prints.
+torture: build-packages
+	cargo build $(CARGO_FLAGS)
+	@$(TARGET)/debug/outbox-torture $(SEED:%=--seed %) $(FAULTS:%=--faults %) $(GUARANTEE:%=--guarantee %)
 
 format-check:
 	cargo fmt --all --check

@@ -48,6 +48,7 @@ mod relay;
 mod scenario;
 mod scratch;
 pub mod tools;
+pub mod torture;
 mod workload;
 
 pub use application::{Application, Language};

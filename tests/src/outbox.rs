@@ -147,7 +147,7 @@ impl Outbox {
         .await
     }
 
-    async fn committed(&self, client: &impl GenericClient) -> Result<Vec<Event>> {
+    pub(crate) async fn committed(&self, client: &impl GenericClient) -> Result<Vec<Event>> {
         let query = format!(
             "SELECT id::text, aggregate_id::text, sha256(convert_to(payload::text, 'UTF8')),
                     (payload::jsonb ->> 'rank')::bigint

@@ -106,6 +106,16 @@ impl Proxy {
         self.rules.send_modify(|rules| rules.trap = Some(trap));
     }
 
+    /// Waits until the trap has sprung, though it may have been frozen before.
+    pub async fn sprung(&self) {
+        let _ = self.rules.subscribe().wait_for(|rules| rules.trap.is_none()).await;
+    }
+
+    /// Removes a trap that has not sprung.
+    pub fn disarm(&self) {
+        self.rules.send_modify(|rules| rules.trap = None);
+    }
+
     /// Waits until it is frozen.
     pub async fn frozen(&self) -> Result<()> {
         self.rules.subscribe().wait_for(|rules| rules.frozen).await?;

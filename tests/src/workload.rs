@@ -211,7 +211,7 @@ fn one_in(chances: u32) -> bool {
     fastrand::u32(..chances) == 0
 }
 
-fn is_outage(error: &anyhow::Error) -> bool {
+pub(crate) fn is_outage(error: &anyhow::Error) -> bool {
     error.downcast_ref::<tokio_postgres::Error>().is_some_and(|error| match error.code() {
         Some(code) => [
             SqlState::ADMIN_SHUTDOWN,

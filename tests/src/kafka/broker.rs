@@ -5,7 +5,8 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use nix::sys::signal::Signal;
 
 use super::lane::{Lanes, Route};
 use super::{Door, topics};
@@ -35,6 +36,9 @@ min.insync.replicas=2
 offsets.topic.replication.factor=3
 transaction.state.log.replication.factor=3
 transaction.state.log.min.isr=2
+broker.heartbeat.interval.ms=500
+broker.session.timeout.ms=4000
+leader.imbalance.check.interval.seconds=10
 ";
 
 #[derive(Debug)]
@@ -66,9 +70,8 @@ impl Broker {
         let [a, b, c] = [Port::reserve()?, Port::reserve()?, Port::reserve()?];
         let voters = [a.address(), b.address(), c.address()];
         let start = async |index, controller| {
-            let scratch = Scratch::new("kafka")?;
-            Self::start_node((index, &voters, controller), Lanes::default(), scratch, REPLICATED)
-                .await
+            let (lanes, scratch) = (Lanes::reserve(&[Door::Open; 2])?, Scratch::new("kafka")?);
+            Self::start_node((index, &voters, controller), lanes, scratch, REPLICATED).await
         };
         Ok(tokio::try_join!(start(0, a), start(1, b), start(2, c))?.into())
     }
@@ -104,6 +107,14 @@ impl Broker {
 
     pub(super) fn kill(&mut self) {
         self.process = None;
+    }
+
+    pub(super) fn signal(&self, signal: Signal) -> Result<()> {
+        self.process.as_ref().context("Kafka is stopped")?.signal(signal)
+    }
+
+    pub(super) fn log(&self) -> String {
+        fs::read_to_string(self.scratch.join("log")).unwrap_or_default()
     }
 
     pub(super) fn address(&self) -> SocketAddr {

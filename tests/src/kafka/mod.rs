@@ -10,6 +10,8 @@ mod topics;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
+use futures::future::try_join_all;
+use nix::sys::signal::Signal;
 use tokio::sync::OnceCell;
 
 use self::broker::Broker;
@@ -50,13 +52,22 @@ impl Kafka {
 
     /// The `host:port` of each direct listener.
     pub fn bootstrap(&self) -> String {
-        let all = [&*self.broker].into_iter().chain(&self.others);
-        Vec::from_iter(all.map(|broker| broker.address().to_string())).join(",")
+        Vec::from_iter(self.brokers().map(|broker| broker.address().to_string())).join(",")
+    }
+
+    /// All that each broker has logged, through every restart.
+    pub fn logs(&self) -> Vec<String> {
+        self.brokers().map(Broker::log).collect()
     }
 
     /// Leases a path to the broker that no other test uses.
     pub async fn lane(&self) -> Result<Lane> {
         self.broker.lanes().lease(Door::Open).await
+    }
+
+    /// Leases one of the two paths to a [`replicated`](Self::replicated) Kafka: a lane to each broker.
+    pub async fn lanes(&self) -> Result<Vec<Lane>> {
+        try_join_all(self.brokers().map(|broker| broker.lanes().lease(Door::Open))).await
     }
 
     /// Kills a private broker with SIGKILL.
@@ -78,6 +89,16 @@ impl Kafka {
         };
         broker.kill();
         broker.launch().await
+    }
+
+    /// Signals one of the private brokers, such as to freeze and thaw it.
+    pub fn signal(&mut self, index: usize, signal: Signal) -> Result<()> {
+        self.own_broker()?;
+        self.brokers().nth(index).context("there is no such broker")?.signal(signal)
+    }
+
+    fn brokers(&self) -> impl Iterator<Item = &Broker> {
+        [&*self.broker].into_iter().chain(&self.others)
     }
 
     fn own_broker(&mut self) -> Result<&mut Broker> {

@@ -21,10 +21,23 @@ impl Postgres {
     /// `name` is both its physical slot and its `application_name`.
     pub async fn standby(&self, name: &str, sync: SlotSync) -> Result<Self> {
         let mut standby = Self::without_data(self.version, self.configuration.clone()).await?;
-        self.reserve_wal(name).await?;
-        self.base_backup(&standby.data()).await?;
-        standby.follow(self, name, sync).await?;
+        standby.follow_as_copy(self, name, sync).await?;
         Ok(standby)
+    }
+
+    /// Like [`follow`](Self::follow), with a new copy of `primary` in place of this server's data.
+    pub async fn follow_as_copy(
+        &mut self,
+        primary: &Self,
+        name: &str,
+        sync: SlotSync,
+    ) -> Result<()> {
+        if self.data().exists() {
+            fs::remove_dir_all(self.data())?;
+        }
+        primary.reserve_wal(name).await?;
+        primary.base_backup(&self.data()).await?;
+        self.follow(primary, name, sync).await
     }
 
     /// Waits until this standby has a usable copy of a slot, which a reader must be moving on.
@@ -75,12 +88,16 @@ impl Postgres {
         }
         fs::write(self.data().join("standby.signal"), "")?;
         self.start_again().await?;
-        primary
-            .until(&format!(
-                "SELECT state = 'streaming' FROM pg_stat_replication WHERE application_name = {}",
-                escape_literal(name)
-            ))
-            .await
+        primary.streams_to(name).await
+    }
+
+    /// Waits until the standby `name` has connected and caught up.
+    pub async fn streams_to(&self, name: &str) -> Result<()> {
+        self.until(&format!(
+            "SELECT state = 'streaming' FROM pg_stat_replication WHERE application_name = {}",
+            escape_literal(name)
+        ))
+        .await
     }
 
     /// Makes the physical slot `name` unless it exists. Works on a standby too.

@@ -6,6 +6,7 @@ mod stage;
 
 mod adoption;
 mod bad_events;
+mod brief_torture;
 mod check;
 mod checkpoint;
 mod connection;
