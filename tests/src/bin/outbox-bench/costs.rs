@@ -1,11 +1,13 @@
 //! What the table and the relay ask of the database, and the write rate that the relay keeps up with.
 
 use std::{
+    cell::Cell,
     fs,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result};
+use futures::future::try_join_all;
 use outbox_tests::*;
 use tokio::time::sleep;
 
@@ -14,6 +16,9 @@ use crate::{
     rig::{Bench, PADDING, Rig},
 };
 
+const WRITERS: u32 = 2;
+/// The events of one call.
+const ROUND: u32 = 200;
 const INSERTS: u32 = 50_000;
 const IDLE: Duration = Duration::from_secs(15);
 
@@ -28,8 +33,9 @@ pub async fn measure(bench: &Bench) -> Result<()> {
         idle(&rig).await?;
     }
     for _ in 0..bench.runs {
-        keep_up(&rig, "15,000 a second", Duration::from_millis(10)).await?;
-        keep_up(&rig, "As fast as one connection can", Duration::ZERO).await?;
+        keep_up(&rig, "15,000 a second, 10 rows a transaction", 10, 15_000.0).await?;
+        keep_up(&rig, "Flat out, 1 row a transaction", 1, f64::MAX).await?;
+        keep_up(&rig, "Flat out, 100 rows a transaction", 100, f64::MAX).await?;
     }
     rig.check().await?.exactly_once()
 }
@@ -80,25 +86,24 @@ async fn idle(rig: &Rig<'_>) -> Result<()> {
     Ok(())
 }
 
-/// Commits 150 events, one by one, in each `period` for four seconds.
-async fn keep_up(rig: &Rig<'_>, subject: &str, period: Duration) -> Result<()> {
-    let (client, statement) = (rig.postgres.client().await?, rig.writing(150, 1, PADDING));
+/// Offers `rate` events a second for three seconds.
+async fn keep_up(rig: &Rig<'_>, subject: &str, batch: u32, rate: f64) -> Result<()> {
+    let statement = rig.writing(ROUND, batch, PADDING);
     let tap = Tap::new(&rig.bench.kafka, &rig.outbox.topic()).await?;
-    let (began, mut rounds) = (Instant::now(), 0);
-    while began.elapsed() < Duration::from_secs(4) {
-        client.batch_execute(&statement).await?;
-        rounds += 1;
-        if let Some(early) = (period * rounds).checked_sub(began.elapsed()) {
-            sleep(early).await;
+    let (began, written) = (Instant::now(), Cell::new(0.0));
+    let write = |_| async {
+        let client = rig.postgres.client().await?;
+        while began.elapsed() < Duration::from_secs(3) {
+            let due = written.replace(written.get() + f64::from(ROUND)) / rate;
+            sleep(Duration::from_secs_f64(due).saturating_sub(began.elapsed())).await;
+            client.batch_execute(&statement).await?;
         }
-    }
+        anyhow::Ok(client)
+    };
+    let clients = try_join_all((0..WRITERS).map(write)).await?;
     let ended = Instant::now();
-    let last = rig.outbox.insert(&client, "last").await?;
-    rig.bench.note(
-        "written",
-        subject,
-        (f64::from(150 * rounds) / (ended - began).as_secs_f64()).round(),
-    );
+    let last = rig.outbox.insert(&clients[0], "last").await?;
+    rig.bench.note("written", subject, (written.get() / (ended - began).as_secs_f64()).round());
     rig.bench.note("behind", subject, millis(tap.arrival(&last).await? - ended));
     Ok(())
 }

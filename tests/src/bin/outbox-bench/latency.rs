@@ -5,12 +5,19 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use futures::future::try_join_all;
 use outbox_tests::*;
+use rdkafka::{
+    ClientConfig,
+    message::{Header, OwnedHeaders},
+    producer::{BaseRecord, DefaultProducerContext, ThreadedProducer},
+};
 
 use crate::{
     gauges::{Tap, millis},
     readers::{self, *},
     rig::{Bench, PADDING, Rig},
 };
+
+type Producer = ThreadedProducer<DefaultProducerContext>;
 
 const WRITERS: u32 = 4;
 
@@ -33,30 +40,49 @@ pub async fn compare(bench: &Bench) -> Result<()> {
             rig.clean_up(&slot).await?;
         }
     }
+    without_relay(bench).await?;
     for subject in [RELAY, EXACTLY_ONCE].into_iter().filter(|it| bench.wants(it)) {
         let rig = Rig::new(bench).await?;
         let relay = Relay::start(&readers::pipeline(&rig, subject, &rig.copy_slot().await?)?)?;
         relay.ready().await?;
-        measure(&rig, subject).await?;
+        measure(&rig, subject, None).await?;
         rig.check().await?.exactly_once()?;
     }
     for peer in &peers {
         let rig = Rig::new(bench).await?;
         peer.read(&rig, "base").await?;
         peer.worker.streams(&rig.postgres, "base").await?;
-        measure(&rig, peer.subject).await?;
+        measure(&rig, peer.subject, None).await?;
         peer.worker.remove("base").await?;
     }
     Ok(())
 }
 
-async fn measure(rig: &Rig<'_>, subject: &str) -> Result<()> {
+/// The least that any relay could take: each writer sends its own record straight after its commit.
+async fn without_relay(bench: &Bench) -> Result<()> {
+    let rig = Rig::new(bench).await?;
+    let producer: Producer = ClientConfig::new()
+        .set("bootstrap.servers", bench.kafka.bootstrap())
+        .set("enable.idempotence", "true")
+        .set("linger.ms", "0")
+        .create()?;
+    let tap = Tap::new(&bench.kafka, &rig.outbox.topic()).await?;
+    // Until the broker has compiled the paths that small batches take, its compiler has one of the cores.
+    latencies(&rig, &tap, Some(&producer), 2000, Duration::from_secs(25)).await?;
+    drop(tap);
+    if bench.wants(BROKER) {
+        measure(&rig, BROKER, Some(&producer)).await?;
+    }
+    Ok(())
+}
+
+async fn measure(rig: &Rig<'_>, subject: &str, direct: Option<&Producer>) -> Result<()> {
     let tap = Tap::new(&rig.bench.kafka, &rig.outbox.topic()).await?;
-    // The first seconds warm the connections and the paths that small batches take.
-    latencies(rig, &tap, 2000, Duration::from_secs(5)).await?;
+    let warming = if subject == TUNED { 25 } else { 3 };
+    latencies(rig, &tap, direct, 2000, Duration::from_secs(warming)).await?;
     for _ in 0..rig.bench.runs {
         for (rate, seconds) in [(100, 6), (2000, 3)] {
-            let all = latencies(rig, &tap, rate, Duration::from_secs(seconds)).await?;
+            let all = latencies(rig, &tap, direct, rate, Duration::from_secs(seconds)).await?;
             for percent in [50, 99] {
                 rig.bench.note(
                     &format!("p{percent} {rate}"),
@@ -70,8 +96,14 @@ async fn measure(rig: &Rig<'_>, subject: &str) -> Result<()> {
 }
 
 /// In rising order.
-async fn latencies(rig: &Rig<'_>, tap: &Tap, rate: u32, span: Duration) -> Result<Vec<Duration>> {
-    let writers = (0..WRITERS).map(|_| write(rig, f64::from(rate / WRITERS), span));
+async fn latencies(
+    rig: &Rig<'_>,
+    tap: &Tap,
+    direct: Option<&Producer>,
+    rate: u32,
+    span: Duration,
+) -> Result<Vec<Duration>> {
+    let writers = (0..WRITERS).map(|_| write(rig, direct, f64::from(rate / WRITERS), span));
     let mut all = Vec::new();
     for (id, sent) in try_join_all(writers).await?.concat() {
         all.push(tap.arrival(&id).await? - sent);
@@ -81,7 +113,12 @@ async fn latencies(rig: &Rig<'_>, tap: &Tap, rate: u32, span: Duration) -> Resul
 }
 
 /// At random times, so that no reader's polling falls into step with them.
-async fn write(rig: &Rig<'_>, rate: f64, span: Duration) -> Result<Vec<(String, Instant)>> {
+async fn write(
+    rig: &Rig<'_>,
+    direct: Option<&Producer>,
+    rate: f64,
+    span: Duration,
+) -> Result<Vec<(String, Instant)>> {
     let client = rig.postgres.client().await?;
     let insert = format!(
         "INSERT INTO outbox_events (aggregate_type, aggregate_id, event_type, payload)
@@ -91,12 +128,19 @@ async fn write(rig: &Rig<'_>, rate: f64, span: Duration) -> Result<Vec<(String, 
         rig.outbox.aggregate_type
     );
     let (insert, mut sent) = (client.prepare(&insert).await?, Vec::new());
+    let (topic, value) = (rig.outbox.topic(), "x".repeat(PADDING as usize));
     let (began, mut due) = (Instant::now(), Duration::ZERO);
     while due < span {
         due += Duration::from_secs_f64(-(1.0 - fastrand::f64()).ln() / rate);
         tokio::time::sleep_until((began + due).into()).await;
         let now = Instant::now();
-        sent.push((client.query_one(&insert, &[]).await?.try_get(0)?, now));
+        let id: String = client.query_one(&insert, &[]).await?.try_get(0)?;
+        if let Some(producer) = direct {
+            let headers = OwnedHeaders::new().insert(Header { key: "id", value: Some(&id) });
+            let record = BaseRecord::to(&topic).key(&id).payload(&value).headers(headers);
+            producer.send(record).map_err(|(error, _)| error)?;
+        }
+        sent.push((id, now));
     }
     Ok(sent)
 }

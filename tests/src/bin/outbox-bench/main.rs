@@ -27,9 +27,12 @@ struct Cli {
     /// The size of a backlog.
     #[arg(long, default_value_t = 300_000)]
     events: u32,
-    /// Measures only the subjects whose names hold this text, and records nothing.
+    /// Measures only the subjects whose names match this regular expression, and records nothing.
     #[arg(long)]
-    only: Option<String>,
+    only: Option<regex::Regex>,
+    /// JSON that is merged into the relay's spec, to try a setting.
+    #[arg(long, requires = "only")]
+    spec: Option<serde_json::Value>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
@@ -47,7 +50,7 @@ enum Part {
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    let Cli { mut parts, runs, events, only } = Cli::parse();
+    let Cli { mut parts, runs, events, only, spec } = Cli::parse();
     ensure!(
         !cfg!(debug_assertions) || only.is_some(),
         "figures come from a release build; run `make bench`"
@@ -62,7 +65,8 @@ async fn main() -> Result<()> {
     hide_logs();
     tools::use_server_jvm();
     let (kafka, tls) = Kafka::with_tls().await?;
-    let bench = Bench { kafka, tls, runs, events, only, figures: Figures::default().into() };
+    let spec = spec.unwrap_or(serde_json::json!({}));
+    let bench = Bench { kafka, tls, runs, events, only, spec, figures: Figures::default().into() };
     for part in parts {
         eprintln!("== {part:?}");
         match part {

@@ -3,8 +3,9 @@
 use std::{fs, time::Instant};
 
 use anyhow::{Context, Result, ensure};
+use jiff::Timestamp;
 use outbox_tests::*;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::{gauges, rig::Bench};
 
@@ -35,6 +36,13 @@ pub async fn measure(bench: &Bench) -> Result<()> {
     })
     .await?;
 
+    eventually("all have a status", 5 * DEADLINE, || async {
+        let reasons = namespace.kubectl(&["get", "outboxpipelines", "--no-headers"]).await?;
+        ensure!(reasons.matches("Suspended").count() == PIPELINES, "{reasons}");
+        Ok(())
+    })
+    .await?;
+
     for run in 0..bench.runs {
         let (name, began, mut most) = (format!("new{run}"), Instant::now(), 0);
         namespace.apply(&manifest(&name)).await?;
@@ -53,6 +61,11 @@ pub async fn measure(bench: &Bench) -> Result<()> {
             "A new pipeline is Ready, in seconds",
             began.elapsed().as_secs_f64(),
         );
+        bench.note(
+            "operator",
+            "Of that, until its first Pod runs",
+            until_running(&namespace, &name).await?,
+        );
         bench.note("operator", "Most connections to the database", most as f64);
         bench.note(
             "operator",
@@ -61,6 +74,20 @@ pub async fn measure(bench: &Bench) -> Result<()> {
         );
     }
     Ok(())
+}
+
+/// By Kubernetes' own times, which are whole seconds.
+async fn until_running(namespace: &Namespace, name: &str) -> Result<f64> {
+    let time =
+        |object: &Value, pointer| object.pointer(pointer)?.as_str()?.parse::<Timestamp>().ok();
+    let pipeline = namespace.get(&format!("outboxpipeline/{name}")).await?;
+    let pods = namespace.get("pods").await?;
+    let started = (pods["items"].as_array().into_iter().flatten())
+        .filter(|pod| pod["metadata"]["name"].as_str().is_some_and(|pod| pod.contains(name)))
+        .filter_map(|pod| time(pod, "/status/containerStatuses/0/state/running/startedAt"));
+    let created = time(&pipeline, "/metadata/creationTimestamp");
+    let (created, started) = created.zip(started.min()).context("no Pod runs")?;
+    Ok(started.duration_since(created).as_secs_f64())
 }
 
 /// The node has a namespace of processes to itself.

@@ -10,7 +10,8 @@ use crate::{
     readers::*,
 };
 
-const ORDER: [&str; 8] = [RELAY, EXACTLY_ONCE, TLS, REREAD, TUNED, DEFAULT, RECVLOGICAL, SERVER];
+const ORDER: [&str; 9] =
+    [RELAY, EXACTLY_ONCE, TLS, REREAD, TUNED, DEFAULT, RECVLOGICAL, SERVER, BROKER];
 
 /// A table's name, and its columns as measure and heading.
 const TABLES: &[(&str, &[(&str, &str)])] = &[

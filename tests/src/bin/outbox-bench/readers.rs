@@ -13,6 +13,7 @@ pub const REREAD: &str = "outbox-relay, after a lost slot";
 pub const DEFAULT: &str = "Debezium, defaults";
 pub const TUNED: &str = "Debezium, tuned";
 pub const RECVLOGICAL: &str = "pg_recvlogical";
+pub const BROKER: &str = "No relay: the writer produces";
 pub const SERVER: &str = "PostgreSQL decoding alone";
 
 /// The pipeline of one of the relay's subjects, on a slot that it has not made.

@@ -19,7 +19,7 @@ const WRITE: &str = "
     CREATE PROCEDURE write(kind text, count int, batch int, padding int) LANGUAGE plpgsql AS $$ BEGIN
         FOR done IN 1..count BY batch LOOP
             INSERT INTO outbox_events (id, aggregate_type, aggregate_id, event_type, payload)
-            SELECT gen_random_uuid(), kind, 'order-' || (done + n) % 10000, 'Created',
+            SELECT gen_random_uuid(), kind, pg_backend_pid() || '-' || (done + n) % 10000, 'Created',
                 jsonb_build_object('rank', nextval('ranks'), 'padding', repeat('x', padding))
             FROM generate_series(1, batch) n;
             COMMIT;
@@ -31,13 +31,14 @@ pub struct Bench {
     pub tls: TlsListener,
     pub runs: usize,
     pub events: u32,
-    pub only: Option<String>,
+    pub only: Option<regex::Regex>,
+    pub spec: serde_json::Value,
     pub figures: RefCell<Figures>,
 }
 
 impl Bench {
     pub fn wants(&self, subject: &str) -> bool {
-        self.only.as_ref().is_none_or(|only| subject.contains(only))
+        self.only.as_ref().is_none_or(|only| only.is_match(subject))
     }
 
     pub fn note(&self, measure: &str, subject: &str, value: f64) {
@@ -77,7 +78,8 @@ impl<'a> Rig<'a> {
         postgres.enable_tls(&bench.tls.identity, &bench.tls.authority).await?;
         let manifest =
             Manifest::new(&format!("{}?sslmode=disable", postgres.uri()), &bench.kafka.bootstrap())
-                .spec(json!({"postgres": {"slot": "base", "publication": PUBLICATION}}));
+                .spec(json!({"postgres": {"slot": "base", "publication": PUBLICATION}}))
+                .spec(bench.spec.clone());
         let rig = Self { bench, postgres, outbox: Outbox::unique("orders"), manifest };
         rig.bench.kafka.create_topic(&rig.outbox.topic(), PARTITIONS, &[]).await?;
         let relay = Relay::start(&rig.manifest)?;
