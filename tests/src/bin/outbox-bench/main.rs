@@ -31,7 +31,7 @@ struct Cli {
     #[arg(long)]
     only: Option<regex::Regex>,
     /// JSON that is merged into the relay's spec, to try a setting.
-    #[arg(long, requires = "only")]
+    #[arg(long, requires = "only", value_parser = |text: &str| text.parse::<serde_json::Value>())]
     spec: Option<serde_json::Value>,
 }
 
