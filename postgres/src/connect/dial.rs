@@ -9,7 +9,7 @@ use std::{
 use futures::{StreamExt, future::join_all, stream::FuturesUnordered};
 use outbox_crds::{Problem, Reason, Secret};
 use socket2::SockRef;
-use tokio::net::{TcpStream, UnixStream, lookup_host};
+use tokio::net::{TcpSocket, UnixStream, lookup_host};
 
 use super::{Session, Target, Wire, login::login, target::Host, tls::Mode};
 use crate::{Error, Result, SqlState, error::within};
@@ -24,6 +24,8 @@ const STANDBY_TIMEOUT: Duration = Duration::from_secs(2);
 /// size in one round trip, so for a server that is further away the kernel chooses.
 const WINDOW_BYTES: usize = 64 << 10;
 const NEARBY: Duration = Duration::from_millis(1);
+/// That of a jumbo frame. Loopback's own can exceed the window, and the server's kernel then waits 200 ms to send.
+const SEGMENT_BYTES: u32 = 8960;
 
 /// Text output must not depend on the role's settings, nor a commit of ours on a standby.
 const SETTINGS: &str = "('TimeZone', 'UTC'), ('DateStyle', 'ISO'), ('IntervalStyle', 'postgres'),
@@ -204,8 +206,12 @@ impl Target {
                 (Wire::new(UnixStream::connect(path).await?), None)
             }
             Some(address) => {
+                let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+                if replication {
+                    SockRef::from(&socket).set_tcp_mss(SEGMENT_BYTES)?;
+                }
                 let began = Instant::now();
-                let tcp = TcpStream::connect(address).await?;
+                let tcp = socket.connect(address).await?;
                 if replication && began.elapsed() < NEARBY {
                     SockRef::from(&tcp).set_recv_buffer_size(WINDOW_BYTES)?;
                 }
