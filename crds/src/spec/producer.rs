@@ -36,7 +36,7 @@ macro_rules! producer {
 
 // The relay takes 5 s with no acknowledgement for an outage, so linger.ms stays far below that.
 producer! {
-    /// How long a record waits for others to share its batch. Unset: 1.
+    /// How long a record waits for others to share its batch. Unset: 0.
     linger_ms: "linger.ms" in 0..=500,
     /// The most bytes in a batch. The relay lowers it while a topic refuses batches as too large. Unset: 262144.
     batch_size: "batch.size" in 1024..=1_000_000,

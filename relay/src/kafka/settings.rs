@@ -21,7 +21,7 @@ const DEFAULTS: [(&str, &str); 10] = [
     ("message.timeout.ms", "0"),
     // Every consumer can read it.
     ("compression.type", "none"),
-    ("linger.ms", "1"),
+    ("linger.ms", "0"),
     ("topic.metadata.propagation.max.ms", "3000"),
     // A transaction that closely follows another is told to try again. The wait doubles from here.
     ("retry.backoff.ms", "5"),
