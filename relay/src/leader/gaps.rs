@@ -5,7 +5,7 @@ use std::time::Duration;
 use outbox_crds::{
     Problem,
     status::{Activity, GapStatus},
-    task::Phase,
+    task::{Action, Phase},
 };
 use outbox_postgres::{
     Lsn,
