@@ -35,6 +35,15 @@ test-cluster: build
 	  $(TEST) --quiet --test cluster -- --list $(FILTER) && [ "$$CI" != true ]; \
 	fi
 
+# The last commit as a user installs it: the relay alone, the plugin, then the chart with the image.
+test-install: export OUTBOX_TEST_PACKAGE = $(abspath $(TARGET))/package
+test-install: build
+	$(DEV) package $$OUTBOX_TEST_PACKAGE
+	$(TEST) --test relay -- --test-threads=$(THREADS) delivery::
+	$(DEV) node $(TEST) --test cluster -- --test-threads=$(THREADS) delivery:: plugin::
+
+.PHONY: test-install
+
 # Rewrites the figures of docs/performance.md. Nothing else should run meanwhile.
 bench: build-packages
 	cargo bench $(CARGO_FLAGS) --bench decode
@@ -59,6 +68,8 @@ lint: build
 	$(DEV) tool shellcheck .ci/run $$(git ls-files '*.sh')
 	$(DEV) tool lua-language-server --check=$(CURDIR)/deploy/gitops/argocd --checklevel=Hint
 	$(DEV) tool helm lint --strict charts/outbox-operator
+	$(DEV) tool actionlint
+	$(DEV) tool cargo-deny --locked check licenses bans sources
 	$(DEV) npm run lint
 
 # The chart is made from the CRDs, so the order matters.

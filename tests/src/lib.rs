@@ -39,6 +39,7 @@ pub mod http;
 mod kafka;
 mod manifest;
 mod outbox;
+pub mod package;
 mod port;
 mod postgres;
 mod process;

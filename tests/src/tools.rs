@@ -11,7 +11,7 @@ use futures::future::try_join_all;
 use nix::unistd::geteuid;
 
 use crate::process::run;
-use crate::{NEWEST_POSTGRES, cache, postgres_versions};
+use crate::{NEWEST_POSTGRES, cache, package, postgres_versions};
 
 const KAFKA_VERSION: &str = "4.4.0";
 const DEBEZIUM_VERSION: &str = "3.7.1.Final";
@@ -36,7 +36,7 @@ pub fn use_server_jvm() {
 pub async fn install() -> Result<()> {
     let versions = postgres_versions()?.into_iter().chain([NEWEST_POSTGRES]);
     let servers = try_join_all(versions.map(postgres));
-    let clients = try_join_all(["helm", "kubectl"].map(program));
+    let clients = try_join_all(["helm", "kubectl", "actionlint", "cargo-deny"].map(program));
     tokio::try_join!(kafka(), debezium(), servers, clients, typescript("node")).map(drop)
 }
 
@@ -50,12 +50,14 @@ pub async fn kubernetes() -> Result<PathBuf> {
     conda("kubernetes", KUBERNETES).await
 }
 
-/// The path of `kubectl`, `helm`, `shellcheck`, `lua`, `lua-language-server` or `pgbouncer`.
+/// The path of a client or a linter, such as `kubectl` or `shellcheck`.
 pub async fn program(name: &str) -> Result<PathBuf> {
     let package = match name {
         "kubectl" => "kubernetes-client=1.34",
         "helm" => "kubernetes-helm=4.2",
         "shellcheck" => "shellcheck=0.11",
+        "actionlint" => "actionlint=1.7",
+        "cargo-deny" => "cargo-deny=0.19",
         "lua" => "lua=5.1",
         "lua-language-server" => "lua-language-server=3.17",
         "pgbouncer" => {
@@ -97,6 +99,9 @@ async fn unpack(package: &str, directory: &Path) -> Result<()> {
 
 /// A program of this workspace, from the target directory that holds the running executable.
 pub fn built(name: &str) -> Result<PathBuf> {
+    if let Some(programs) = package::chosen("bin").filter(|_| package::PROGRAMS.contains(&name)) {
+        return Ok(programs.join(name));
+    }
     let executable = env::current_exe()?;
     let mut candidates = executable.ancestors().skip(1).take(2).map(|parent| parent.join(name));
     candidates
@@ -109,9 +114,9 @@ pub fn repository() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("")
 }
 
-/// The directory of the Helm chart.
+/// The directory or archive of the Helm chart.
 pub fn chart() -> PathBuf {
-    repository().join("charts/outbox-operator")
+    package::chosen(package::CHART).unwrap_or_else(|| repository().join("charts/outbox-operator"))
 }
 
 /// `node` or `npm`, to run in `client/typescript` with that package's dependencies installed.

@@ -7,10 +7,11 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 use crate::process::run;
-use crate::{Scratch, cache, tools, unique};
+use crate::{Scratch, cache, package, tools, unique};
 
 pub(super) const PAUSE: &str = "localhost/pause:1";
 pub(super) const REPOSITORY: &str = "localhost/outbox-operator";
+const PACKAGED_TAG: &str = "packaged";
 
 /// An image store that lasts for one build.
 struct Builder(Scratch);
@@ -28,11 +29,21 @@ impl Builder {
     }
 
     async fn build(&self, dockerfile: &str, tag: &str, flags: &[&str]) -> Result<()> {
+        self.build_in(&self.context(""), dockerfile, tag, flags).await
+    }
+
+    async fn build_in(
+        &self,
+        context: &Path,
+        dockerfile: &str,
+        tag: &str,
+        flags: &[&str],
+    ) -> Result<()> {
         let mut command = Command::new("buildah");
         command.env("TMPDIR", self.0.path()).arg("--storage-driver=vfs");
         command.arg("--root").arg(self.0.join("store")).arg("--runroot").arg(self.0.join("run"));
         command.args(["build", "--isolation=chroot", "--pull-never", "--tag", tag]).args(flags);
-        command.arg("--file").arg(self.0.write("Dockerfile", dockerfile)?).arg(self.context(""));
+        command.arg("--file").arg(self.0.write("Dockerfile", dockerfile)?).arg(context);
         run(&mut command).await.map(drop)
     }
 }
@@ -82,9 +93,33 @@ pub(super) async fn runtime() -> Result<PathBuf> {
     Ok(entry.await?.join("image.tar"))
 }
 
+/// Runs every stage of the Dockerfile on a clone, into an archive. With no registry to pull from,
+/// both bases are [`runtime`], and the one that compiles is lent this machine's Rust and roots.
+pub(crate) async fn compile(clone: &Path, file: &Path) -> Result<()> {
+    let (builder, base) = (Builder::new()?, archive(&runtime().await?));
+    let rust = run(Command::new("rustc").args(["--print", "sysroot"])).await?;
+    let recipe = format!("FROM {base}\nENV PATH=/rust/bin:$PATH CARGO_HTTP_CAINFO=/roots.crt\n");
+    builder.build(&recipe, "localhost/rust", &[]).await?;
+    let flags = [
+        "--build-arg=BUILD_BASE=localhost/rust",
+        &format!("--build-arg=BASE={base}"),
+        &format!("--volume={}:/rust:ro", rust.trim()),
+        "--volume=/etc/ssl/certs/ca-certificates.crt:/roots.crt:ro",
+    ];
+    // The archive's format cannot be overwritten.
+    fs::write(file, "")?;
+    let destination = format!("{}:{REPOSITORY}:{PACKAGED_TAG}", archive(file));
+    let dockerfile = fs::read_to_string(clone.join("deploy/Dockerfile"))?;
+    builder.build_in(clone, &dockerfile, &destination, &flags).await
+}
+
 /// Builds the Dockerfile around the programs that cargo has built, loads the image into the node,
 /// and returns its tag in [`REPOSITORY`].
 pub(super) async fn product() -> Result<String> {
+    if let Some(file) = package::chosen(package::IMAGE) {
+        load(&file).await?;
+        return Ok(PACKAGED_TAG.into());
+    }
     let builder = Builder::new()?;
     for name in ["outbox-operator", "outbox-relay"] {
         fs::copy(tools::built(name)?, builder.context(name))?;

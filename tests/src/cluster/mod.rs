@@ -32,6 +32,7 @@ use serde_json::{Value, json};
 use tokio::sync::{Mutex, OnceCell, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use self::clients::{helm, kubectl, kubectl_blocking};
+pub(crate) use self::image::compile as compile_image;
 pub use self::namespace::Namespace;
 use crate::process::{logs_are_shown, run, run_with_input};
 use crate::tools;

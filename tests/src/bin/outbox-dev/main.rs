@@ -4,11 +4,12 @@ mod demo;
 
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::{Command, ExitCode, ExitStatus};
 
 use anyhow::{Context, Result};
 use clap::{Args, Parser};
-use outbox_tests::{hide_logs, node, tools};
+use outbox_tests::{hide_logs, node, package, tools};
 
 /// Real servers for working on outbox-operator.
 #[derive(Parser)]
@@ -17,6 +18,8 @@ enum Cli {
     Demo,
     /// Installs the servers and tools that the tests use.
     Install,
+    /// Builds the last commit's programs, chart and image as a user would, into a directory.
+    Package { directory: PathBuf },
     /// Runs a pinned program, such as helm or kubectl.
     Tool {
         name: String,
@@ -69,6 +72,10 @@ async fn run(cli: Cli) -> Result<ExitCode> {
             tokio::try_join!(tools::install(), node::install())?;
         }
         Cli::Install => tools::install().await?,
+        Cli::Package { directory } => {
+            node::install().await?;
+            package::make(&directory).await?;
+        }
         Cli::Tool { name, arguments } => {
             return Err(Command::new(tools::program(&name).await?).args(arguments).exec().into());
         }
