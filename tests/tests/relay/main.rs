@@ -24,6 +24,7 @@ mod halts;
 mod harness;
 mod kafka_security;
 mod lease;
+mod limits;
 mod logs;
 mod messages;
 mod metrics;
