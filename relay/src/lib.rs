@@ -18,9 +18,9 @@ mod leader;
 mod maintenance;
 mod replica;
 mod rotation;
-mod telemetry;
 #[cfg(test)]
 mod simulator;
+mod telemetry;
 mod walsender;
 
 pub use commands::main;

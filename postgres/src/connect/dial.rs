@@ -206,7 +206,8 @@ impl Target {
                 (Wire::new(UnixStream::connect(path).await?), None)
             }
             Some(address) => {
-                let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+                let socket =
+                    if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
                 if replication {
                     SockRef::from(&socket).set_tcp_mss(SEGMENT_BYTES)?;
                 }

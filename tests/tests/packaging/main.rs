@@ -2,8 +2,8 @@
 
 mod generated;
 mod gitops;
-mod upgrade;
 mod monitoring;
+mod upgrade;
 mod values;
 
 use std::process::Command;

@@ -35,7 +35,12 @@ async fn insert(stage: &Stage, id: &str, columns: &str, values: &str) -> Result<
 }
 
 /// Waits until the relay has dealt with all that is written, and gives the records that it sent.
-async fn settle(stage: &Stage, relay: &Relay, sent: &[&str], parked: &[&str]) -> Result<Vec<Record>> {
+async fn settle(
+    stage: &Stage,
+    relay: &Relay,
+    sent: &[&str],
+    parked: &[&str],
+) -> Result<Vec<Record>> {
     let records = stage.kafka.wait_for(&stage.outbox.topic(), sent.len()).await?;
     let ids = BTreeSet::from_iter(records.iter().filter_map(|record| record.header("id")));
     assert_eq!(ids, BTreeSet::from_iter(sent.iter().copied()));
@@ -58,7 +63,9 @@ fn within_the_pod(relay: &Relay) -> Result<()> {
 
 /// An object whose members are as short as they can be.
 fn object_of(members: usize) -> String {
-    format!("(SELECT '{{' || string_agg('\"' || to_hex(n) || '\":0', ',') || '}}' FROM generate_series(1, {members}) n)")
+    format!(
+        "(SELECT '{{' || string_agg('\"' || to_hex(n) || '\":0', ',') || '}}' FROM generate_series(1, {members}) n)"
+    )
 }
 
 #[tokio::test]
@@ -124,7 +131,9 @@ async fn headers_topics_and_messages_pass_up_to_their_limits() -> Result<()> {
             object_of(members - 4),
             stage.outbox.topic()
         );
-        stage.migrate(&format!("SELECT pg_logical_emit_message(true, 'outbox', ({content})::text)")).await
+        stage
+            .migrate(&format!("SELECT pg_logical_emit_message(true, 'outbox', ({content})::text)"))
+            .await
     };
     emit(1600).await?;
     let parked = ["more headers", "longer topic"];
@@ -133,7 +142,8 @@ async fn headers_topics_and_messages_pass_up_to_their_limits() -> Result<()> {
     assert_eq!(stage.kafka.wait_for(&longest, 1).await?[0].header("id"), Some("topic"));
 
     emit(1601).await?;
-    let refused = "SELECT count(*) = 1 FROM outbox_operator.dead_letters WHERE reason LIKE '%1600 members%'";
+    let refused =
+        "SELECT count(*) = 1 FROM outbox_operator.dead_letters WHERE reason LIKE '%1600 members%'";
     stage.postgres.until(refused).await?;
     within_the_pod(&relay)
 }
@@ -154,7 +164,8 @@ async fn debeziums_conversions_pass_up_to_their_limits() -> Result<()> {
     .await?;
     let relay = stage.stream().await?;
 
-    let nested = |levels| format!("repeat('{{\"a\":', {levels} - 1) || 0 || repeat('}}', {levels} - 1)");
+    let nested =
+        |levels| format!("repeat('{{\"a\":', {levels} - 1) || 0 || repeat('}}', {levels} - 1)");
     let payloads = [
         ("deep", nested(100), "struct"),
         ("deeper", nested(101), "string"),
@@ -188,7 +199,8 @@ async fn a_thousand_partitions_are_made_ahead_and_no_more() -> Result<()> {
 
     stage.spec(json!({"outbox": {"partitions": {"ahead": "1000h"}}}));
     let relay = stage.stream().await?;
-    let made = "SELECT count(*) > 1000 FROM pg_inherits WHERE inhparent = 'outbox_events'::regclass";
+    let made =
+        "SELECT count(*) > 1000 FROM pg_inherits WHERE inhparent = 'outbox_events'::regclass";
     stage.postgres.until(made).await?;
     relay.reports(Kind::PartitionsReady, Reason::PartitionsAhead).await?;
     stage.flows(&relay).await?.exactly_once()?;

@@ -7,11 +7,7 @@ use std::{
     task::Poll,
 };
 
-use outbox_crds::{
-    Problem,
-    status::GapStatus,
-    task::Action,
-};
+use outbox_crds::{Problem, status::GapStatus, task::Action};
 use outbox_postgres::{
     Lsn,
     state::{Frontier, Letter, Progress, Row, Timeline},
