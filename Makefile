@@ -56,8 +56,23 @@ torture: build-packages
 	cargo build $(CARGO_FLAGS)
 	@$(TARGET)/debug/outbox-torture $(SEED:%=--seed %) $(FAULTS:%=--faults %) $(GUARANTEE:%=--guarantee %)
 
+# docs/testing.md describes these three. The simulator takes SEED or SEEDS.
+simulate: build-packages
+	$(TEST) --lib -- --nocapture simulator::the_promises
+
+deliberate-bugs: build-packages
+	tests/bugs/run.sh $(TEST) --lib -- simulator::the_promises
+
+PARSERS ?= frames pgoutput rows uris templates mappings connectors
+FUZZ_SECONDS ?= 150
+fuzz: build-packages
+	fuzz/run.sh $(FUZZ_SECONDS) $(PARSERS)
+
+.PHONY: simulate deliberate-bugs fuzz
+
 format-check:
 	cargo fmt --all --check
+	rustfmt --check --edition 2024 fuzz/src/main.rs
 
 # Clippy has the processors while the servers download. --all-targets omits what is `test = false`.
 lint: build
@@ -65,6 +80,7 @@ lint: build
 	cargo clippy $(CARGO_FLAGS) --all-targets -- -D warnings && \
 	cargo clippy $(CARGO_FLAGS) --test '*' -- -D warnings; \
 	clippy=$$?; wait $$! && exit $$clippy
+	git apply --check tests/bugs/*.patch
 	$(DEV) tool shellcheck .ci/run $$(git ls-files '*.sh')
 	$(DEV) tool lua-language-server --check=$(CURDIR)/deploy/gitops/argocd --checklevel=Hint
 	$(DEV) tool helm lint --strict charts/outbox-operator
