@@ -101,9 +101,6 @@ pub struct DeadLetter {
     pub id: Option<String>,
     /// When it was parked.
     pub parked_at: String,
-    /// Where it was to go. Absent if it failed before it had a topic.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub topic: Option<String>,
     /// What is wrong with it.
     pub reason: String,
 }

@@ -149,7 +149,7 @@ impl Parked {
         session.optional(&statement, &[&pipeline.slot.as_str(), &seq, &ids, &task]).await
     }
 
-    /// The newest few, with no topic yet. No payload is read, and each text is bounded.
+    /// The newest few. No payload is read, and each text is bounded.
     pub(crate) async fn recent(session: &Session, pipeline: &Pipeline) -> Result<Vec<DeadLetter>> {
         let statement = format!(
             r#"SELECT left(id, 1024) AS id, left(reason, 1024) AS reason,

@@ -96,8 +96,13 @@ async fn dashboard_and_alerts_have_data_that_outlasts_the_relay_and_goes_with_it
     let bad = "INSERT INTO outbox_events (aggregate_type, aggregate_id, event_type, payload)
                VALUES ('not a topic', 'key', 'Created', '{}')";
     shop.postgres.execute(bad).await?;
+    let page = fs::read_to_string(tools::repository().join("docs/monitoring.md"))?;
     for target in &targets {
-        promtool(&["check", "metrics"], &http::get(*target, "/metrics").await?.1).await?;
+        let (_, text) = http::get(*target, "/metrics").await?;
+        promtool(&["check", "metrics"], &text).await?;
+        for name in text.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next()) {
+            assert!(page.contains(&format!("| `{name}` |")), "docs/monitoring.md lacks {name}");
+        }
     }
     every_query_of_the_dashboard_has_data(&prometheus, &namespace).await?;
     writers.stop().await?;

@@ -1,7 +1,9 @@
 //! `kubectl outbox`, run by kubectl itself. `--nocapture` shows the screens.
 
-use anyhow::Result;
-use outbox_tests::{Cluster, DEADLINE, Outbox, Port, Postgres, Scratch, eventually};
+use std::fs;
+
+use anyhow::{Result, ensure};
+use outbox_tests::{Cluster, DEADLINE, Namespace, Outbox, Port, Postgres, Scratch, eventually, tools, unique};
 use serde_json::{Value, json};
 
 use crate::shop::{Shop, assert_names, items};
@@ -9,6 +11,8 @@ use crate::shop::{Shop, assert_names, items};
 #[tokio::test]
 async fn each_breakage_is_diagnosed_from_status_alone_and_mended_as_it_says() -> Result<()> {
     let mut shop = Shop::new().await?;
+    // As in the README.
+    shop.namespace = Namespace::new("shop").await?;
     let scratch = Scratch::new("plugin")?;
     shop.postgres.set("max_slot_wal_keep_size", "10GB").await?;
     let no_broker = Port::reserve()?;
@@ -41,8 +45,8 @@ async fn each_breakage_is_diagnosed_from_status_alone_and_mended_as_it_says() ->
 
     shop.postgres.drop_slot(&shop.status("slot").await?).await?;
     shop.write(100).await?;
-    let screen = shop.shows(3, &["FAIL  Slot", "GapHalted", "outbox accept-gap orders"]).await?;
-    assert_names(&shop.plugin("accept-gap orders", 1).await?, "add --yes");
+    let screen = shop.shows(3, &["FAIL  Slot", "does not exist", "GapHalted", "outbox accept-gap orders"]).await?;
+    assert_is_in_the_readme(&screen)?;
     let manifest = shop.plugin("accept-gap orders --dry-run -o yaml", 0).await?;
     let check = ["create", "--dry-run=server", "--validate=strict", "--filename=-"];
     shop.namespace.kubectl_with_input(&check, &manifest).await?;
@@ -61,19 +65,65 @@ async fn each_breakage_is_diagnosed_from_status_alone_and_mended_as_it_says() ->
     let letters = shop.obey(&screen, "dead-letters").await?;
     assert!(!letters.contains('\x1b') && !letters.contains("s3cret"), "{letters}");
     let listed: Value = serde_json::from_str(&shop.plugin("dead-letters -o json", 0).await?)?;
-    assert_eq!(
-        Vec::from_iter(items(&listed).iter().map(|letter| json!([letter["id"], letter["topic"]]))),
-        [json!([odd, r"events.\u{1b}[2J"]), json!([large, shop.outbox.topic()])]
-    );
+    assert_eq!(Vec::from_iter(items(&listed).iter().map(|letter| &letter["id"])), [&odd, &large]);
+    assert_names(&letters, r#"it would go to "events.\u{1b}[2J""#);
+    assert_names(&letters, shop.outbox.topic());
     shop.kafka.configure_topic(&shop.outbox.topic(), "max.message.bytes", "6000000").await?;
     assert_names(&shop.plugin("retry orders", 3).await?, "Failed, 1 event sent");
     shop.flows().await?.at_least_once()?;
 
-    // REPLAY
-
+    a_replay_is_followed_and_cancelled(&shop).await?;
+    a_gap_is_given_up_only_when_asked_twice(&shop).await?;
     a_user_with_few_rights_sees_what_there_is_to_see(&shop).await?;
     mistakes_are_named(&shop, &scratch).await?;
     shop.audit().await
+}
+
+/// Word for word, but for those with a digit, which are addresses, ids and ages.
+fn assert_is_in_the_readme(screen: &str) -> Result<()> {
+    let readme = fs::read_to_string(tools::repository().join("README.md"))?;
+    let shown = readme.split("$ kubectl outbox status -n shop\n").nth(1);
+    let shown = shown.and_then(|rest| rest.split("```").next()).unwrap_or_default();
+    let [shown, real] = [shown, screen].map(|text| Vec::from_iter(text.split_whitespace()));
+    let agree = |(shown, real): (&&str, &&str)| shown == real || shown.contains(char::is_numeric);
+    let is_same = shown.len() == real.len() && shown.iter().zip(&real).all(agree);
+    ensure!(is_same, "the README should show:\n{screen}");
+    Ok(())
+}
+
+async fn a_replay_is_followed_and_cancelled(shop: &Shop) -> Result<()> {
+    let copy = unique("copy");
+    let replay = format!("replay orders --from 1h --key bulk-0 --topic {copy} -o json 2>/dev/null");
+    let task: Value = serde_json::from_str(&shop.plugin(&replay, 0).await?)?;
+    let rows = "SELECT count(*) FROM outbox_events WHERE aggregate_id = 'bulk-0'";
+    let rows: i64 = shop.postgres.value(rows).await?;
+    assert!(rows > 0);
+    assert_eq!([&task["status"]["events"], &json!(shop.kafka.count(&copy).await?)], [rows, rows]);
+
+    // With no relay it stays pending. Under its name it is taken up again, and under no other spec.
+    shop.plugin("suspend orders", 0).await?;
+    shop.shows(3, &["warn  Relay", "Cause Suspended"]).await?;
+    shop.pods(0).await?;
+    let replay = "replay orders --name mistake --from 2001-01-01T00:00:00+01:00";
+    assert_names(&shop.plugin(&format!("{replay} --wait=false"), 0).await?, "mistake created");
+    assert_names(&shop.plugin(&format!("{replay} --key a"), 1).await?, "something else");
+    shop.shows(3, &["Task      mistake is Pending"]).await?;
+    assert_names(&shop.plugin("cancel orders --task mistake", 0).await?, "is cancelled");
+    assert_names(&shop.plugin(replay, 3).await?, "mistake unchanged");
+    Ok(())
+}
+
+/// Begins suspended, and ends streaming.
+async fn a_gap_is_given_up_only_when_asked_twice(shop: &Shop) -> Result<()> {
+    shop.postgres.drop_slot(&shop.status("slot").await?).await?;
+    shop.plugin("resume orders", 0).await?;
+    shop.shows(3, &["GapHalted"]).await?;
+    let before = items(&shop.namespace.get("outboxtasks").await?).len();
+    assert_names(&shop.plugin("accept-gap orders", 1).await?, "add --yes");
+    assert_eq!(items(&shop.namespace.get("outboxtasks").await?).len(), before);
+    assert_names(&shop.plugin("accept-gap orders --yes", 0).await?, "Succeeded");
+    shop.shows(0, &["is streaming"]).await?;
+    shop.flows().await?.at_least_once()
 }
 
 /// `view` reads no Secret. Bound in one namespace, it does not reach the operator's Lease either.
@@ -95,6 +145,7 @@ async fn mistakes_are_named(shop: &Shop, scratch: &Scratch) -> Result<()> {
     assert_names(&shop.plugin("status other", 1).await?, "no OutboxPipeline \"other\"");
     assert_names(&shop.plugin("recover orders", 1).await?, "no open gap");
     assert_names(&shop.plugin("status --context none", 1).await?, "get-contexts");
+    assert_names(&shop.plugin("status --user none", 1).await?, "get-users");
     assert_eq!(
         shop.plugin("status -o name", 0).await?,
         "outboxpipeline.outbox-operator.io/orders\n"

@@ -2,8 +2,9 @@
 
 use std::{env, error::Error, fmt, path::PathBuf, time::Duration};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
+use jiff::SignedDuration;
 use kube::{
     Api, Client, Config, Resource,
     api::{ApiResource, DynamicObject},
@@ -28,15 +29,29 @@ pub struct Options {
     /// The kubeconfig's context. Default: the current one.
     #[arg(long, global = true, value_name = "NAME")]
     context: Option<String>,
+    /// The kubeconfig's cluster. Default: the context's.
+    #[arg(long, global = true, value_name = "NAME")]
+    cluster: Option<String>,
+    /// The kubeconfig's user. Default: the context's.
+    #[arg(long, global = true, value_name = "NAME")]
+    user: Option<String>,
     /// The user to impersonate.
     #[arg(long = "as", global = true, value_name = "USER")]
     impersonate: Option<String>,
     /// A group to impersonate. May be repeated.
     #[arg(long, global = true, value_name = "GROUP", requires = "impersonate")]
     as_group: Vec<String>,
-    /// How long to wait for each answer of the API server. 0s waits for good.
-    #[arg(long, global = true, value_name = "DURATION", default_value = "20s")]
-    request_timeout: outbox_crds::Duration,
+    /// How long to wait for each answer of the API server. 0 waits for good.
+    #[arg(long, global = true, value_name = "DURATION", default_value = "20s", value_parser = patience)]
+    request_timeout: Duration,
+}
+
+/// As kubectl reads it, where a bare number is seconds.
+fn patience(text: &str) -> Result<Duration, &'static str> {
+    let given = text.parse().map(Duration::from_secs).ok();
+    let given = given.or_else(|| text.parse::<SignedDuration>().ok()?.try_into().ok());
+    let given = given.ok_or("write a duration, such as 500ms, 20s or 1m30s")?;
+    Ok(if given.is_zero() { Duration::MAX } else { given })
 }
 
 fn namespace(text: &str) -> Result<String, &'static str> {
@@ -52,11 +67,17 @@ impl Options {
             None => default_kubeconfig()?,
         };
         let Some(file) = file else {
-            return Config::incluster().ok().filter(|_| self.context.is_none()).context(
+            let is_chosen = [&self.context, &self.cluster, &self.user].iter().any(|it| it.is_some());
+            return Config::incluster().ok().filter(|_| !is_chosen).context(
                 "no cluster is configured. Give --kubeconfig, set KUBECONFIG, or write ~/.kube/config.",
             );
         };
-        let choice = KubeConfigOptions { context: self.context.clone(), ..Default::default() };
+        let choice = KubeConfigOptions { context: self.context.clone(), cluster: self.cluster.clone(), user: self.user.clone() };
+        // kube would go on with no credentials.
+        if let Some(user) = &self.user {
+            let is_known = file.auth_infos.iter().any(|known| known.name == *user);
+            ensure!(is_known, "the kubeconfig has no user {user:?}. See kubectl config get-users.");
+        }
         Config::from_custom_kubeconfig(file, &choice).await.map_err(|error| {
             anyhow!("the kubeconfig leads to no cluster: {error}. See kubectl config get-contexts.")
         })
@@ -66,6 +87,8 @@ impl Options {
         let given = [
             ("kubeconfig", &self.kubeconfig),
             ("context", &self.context),
+            ("cluster", &self.cluster),
+            ("user", &self.user),
             ("as", &self.impersonate),
         ];
         let given = given.into_iter().filter_map(|(flag, value)| Some((flag, value.as_ref()?)));
@@ -123,12 +146,11 @@ impl Cluster {
             config.auth_info.impersonate = Some(user.clone());
             config.auth_info.impersonate_groups = Some(options.as_group.clone());
         }
-        let patience = options.request_timeout.get();
         Ok(Self {
             namespace: options.namespace.clone().unwrap_or(config.default_namespace.clone()),
             shell: options.shell(),
             server: config.cluster_url.to_string(),
-            patience: if patience.is_zero() { Duration::MAX } else { patience },
+            patience: options.request_timeout,
             client: Client::try_from(config)
                 .map_err(|error| anyhow!("the kubeconfig cannot be used: {error}"))?,
         })
@@ -180,7 +202,20 @@ impl Cluster {
                 Err(Failure { code: Some(status.code), is_absent, message })
             }
             Ok(Err(error)) => Err(unanswered(anyhow!(error).root_cause().to_string())),
-            Err(_) => Err(unanswered(format!("no answer in {} s", self.patience.as_secs()))),
+            Err(_) => Err(unanswered(format!("no answer in {:?}", self.patience))),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_request_timeout_is_written_as_for_kubectl() {
+        let millis = |text| patience(text).ok().map(|time| time.as_millis());
+        assert_eq!(["5", "500ms", "1m30s"].map(millis), [5_000, 500, 90_000].map(Some));
+        assert_eq!(["0", "0s"].map(patience), [Ok(Duration::MAX); 2]);
+        assert_eq!(["", "-1s", "soon"].map(millis), [None; 3]);
     }
 }

@@ -75,10 +75,12 @@ async fn only(cluster: &Cluster) -> Result<Pipeline> {
 }
 
 fn table(letters: &[DeadLetter]) -> String {
-    let cell = |text: &Option<String>| text.clone().unwrap_or("<none>".into());
-    let rows = letters.iter().map(|letter| {
-        vec![cell(&letter.id), letter.parked_at.clone(), cell(&letter.topic), letter.reason.clone()]
+    let rows = letters.iter().map(|DeadLetter { id, parked_at, reason }| {
+        // The id has a column of its own.
+        let why = id.as_ref().and_then(|id| reason.strip_prefix(&format!("the event with id {id:?}")));
+        let why = why.map_or(reason.clone(), |why| format!("it{why}"));
+        vec![id.clone().unwrap_or("<none>".into()), parked_at.clone(), why]
     });
-    let heading = ["ID", "PARKED", "TOPIC", "REASON"].map(String::from).to_vec();
+    let heading = ["ID", "PARKED", "REASON"].map(String::from).to_vec();
     terminal::table([heading].into_iter().chain(rows))
 }

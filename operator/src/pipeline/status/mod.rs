@@ -1,7 +1,6 @@
 //! From what a pass found to the pipeline's status, and the Events that its changes call for. No I/O.
 
 mod findings;
-mod letters;
 #[cfg(test)]
 mod tests;
 mod wal;
@@ -40,7 +39,7 @@ pub fn conclude(
             status.recovery_order = survey.recovery_order.clone();
             status.gap = row.and_then(|row| row.progress.gap.clone());
             status.dead_letters = row.map(|row| row.dead_letters).filter(|count| *count > 0);
-            status.recent_dead_letters = survey.letters.iter().map(letters::describe).collect();
+            status.recent_dead_letters = survey.letters.clone();
             let is_lost = survey.verdicts.iter().any(|verdict| verdict.reason == Reason::SlotLost);
             let slot = survey.figures.slot.filter(|_| !is_lost);
             status.wal = slot.map(|slot| wal::bounds(slot, before.wal));

@@ -9,7 +9,7 @@ use outbox_crds::{
 use serde::Serialize;
 
 use super::{diagnosis::Doubt, sight::Sight};
-use crate::{letters, operator::Operator, pipeline, terminal::age};
+use crate::{letters, operator::Operator, pipeline, task, terminal::age};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub enum State {
@@ -232,8 +232,9 @@ fn parked(sight: &Sight) -> Option<Check> {
 
 fn tasks(sight: &Sight) -> impl Iterator<Item = Check> {
     sight.tasks.iter().take(3).map(|(name, status)| {
-        let (phase, events) = (status.phase.unwrap_or_default(), status.events.unwrap_or_default());
-        Check::new(Part::Task, true, format!("{name} is {phase:?}, {events} sent"))
+        let progress = task::progress(status).unwrap_or("not seen by an operator yet".into());
+        // Its message may be of progress or of a wait, so no mark vouches for it.
+        Check::new(Part::Task, false, format!("{name} is {progress}"))
     })
 }
 

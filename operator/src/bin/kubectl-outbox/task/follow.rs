@@ -70,7 +70,8 @@ pub async fn to_end(cluster: &Cluster, task: &mut DynamicObject, options: &Optio
     Outcome::Unknown
 }
 
-fn progress(status: &TaskStatus) -> Option<String> {
+/// `None` until an operator has seen the task.
+pub fn progress(status: &TaskStatus) -> Option<String> {
     let phase = status.phase?;
     let ready = status.conditions.iter().find(|condition| condition.type_ == "Ready")?;
     let reason = pipeline::reason(ready);

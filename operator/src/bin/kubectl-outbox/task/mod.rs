@@ -15,7 +15,7 @@ use outbox_crds::OutboxTask;
 use serde_json::json;
 
 use self::request::DryRun;
-pub use self::request::Request;
+pub use self::{follow::progress, request::Request};
 use crate::{
     Outcome,
     cluster::{self, Cluster},
