@@ -23,8 +23,9 @@ const PAGE_ROWS: usize = 1000;
 const PAGE_BYTES: usize = 2 << 20;
 
 /// The list has no statistics, and a plan that reads all of it or of the outbox would do so at every step.
+/// Autovacuum cannot freeze a temporary table, so the server ends the session of a replay that waits for long.
 const SETTINGS: &str =
-    "SET idle_session_timeout = 0; SET enable_seqscan = off; SET enable_sort = off;
+    "SET idle_session_timeout = '1h'; SET enable_seqscan = off; SET enable_sort = off;
     SET enable_bitmapscan = off; SET enable_indexscan = on; SET enable_tidscan = on;";
 const BY_PLACE: &str = "SET LOCAL enable_indexscan = off;";
 

@@ -11,6 +11,7 @@ use std::{
 };
 
 use opentelemetry::trace::{SpanId, TraceId};
+use outbox_crds::RESEND_HEADER;
 use tokio::sync::mpsc::{OwnedPermit, Sender};
 
 use crate::core::Record;
@@ -54,6 +55,10 @@ impl Traces {
         let Some(tracer) = &self.tracer else { return };
         let header = |wanted: &str| record.headers.iter().find(|(name, _)| *name == wanted)?.1;
         let Some(parent) = header("traceparent").and_then(sampled) else { return };
+        // It has no commit time, and a large recovery would fill the queue for nothing.
+        if header(RESEND_HEADER).is_some() {
+            return;
+        }
         let Ok(place) = tracer.queue.clone().try_reserve_owned() else {
             tracer.missed.fetch_add(1, Ordering::Relaxed);
             return;

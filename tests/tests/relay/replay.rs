@@ -55,7 +55,9 @@ async fn a_deleted_topic_gets_its_events_back_and_the_same_request_repeats_nothi
         stage.replay(&[EVER, &format!("--to={}T12:00:00Z", day(-2))]).await?;
         writers.stop().await?;
         assert_eq!(stage.replayed(&topic).await?.len(), 5010);
-        stage.flows(&relay).await?.exactly_once()
+        stage.flows(&relay).await?.exactly_once()?;
+        let (first, since) = (5010, stage.records().await?.len());
+        relay.measures("events_total", |count| count == (first + since) as f64).await.map(drop)
     };
     tokio::try_join!(scenario("AtLeastOnce", true), scenario("ExactlyOnce", false)).map(drop)
 }
@@ -92,10 +94,7 @@ async fn a_replay_holds_no_lock_and_outlasts_a_rewrite_and_a_takeover() -> Resul
             lane.heal();
             lane.throttle(1 << 20);
             stage.task_has("old", "events BETWEEN 5000 AND 10000").await?;
-            first.kill().await?;
-            let live = stage.records().await?.into_iter().filter(|r| r.header(RESEND_HEADER).is_none());
-            assert_ne!(live.count(), 0);
-            anyhow::Ok(())
+            first.kill().await
         };
         let arguments = ["--name=old", EVER, "--to=2002-01-01T00:00:00Z"];
         let (finished, ()) = tokio::try_join!(stage.replay(&arguments), trouble)?;
@@ -119,7 +118,7 @@ async fn one_key_goes_to_a_topic_that_comes_later_and_what_is_not_sent_is_named(
         "kafka": {"createTopics": {"replicationFactor": 3}},
     }));
     let (outbox, client) = (&stage.outbox, stage.postgres.client().await?);
-    let _relay = stage.stream().await?;
+    let relay = stage.stream().await?;
     stage.write(20).await?;
     let mut ids = Vec::new();
     for bytes in [10, 30_000, 10].into_iter().chain([10; 17]) {
@@ -129,6 +128,10 @@ async fn one_key_goes_to_a_topic_that_comes_later_and_what_is_not_sent_is_named(
 
     let mend = async {
         stage.task_has("one", "message LIKE 'TopicMissing%'").await?;
+        // A replay that waits holds up no live event.
+        stage.write(8).await?;
+        stage.kafka.wait_for(&outbox.topic(), 48).await?;
+        relay.ready().await?;
         stage.migrate(&format!("DELETE FROM outbox_events WHERE id = '{removed}'")).await?;
         stage.kafka.create_topic(&topic, 1, &[("max.message.bytes", "20000")]).await
     };
