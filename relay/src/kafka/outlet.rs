@@ -21,8 +21,8 @@ use crate::{
 /// With nothing to send, Kafka is asked this often whether it is there, so that `Ready` stays true to fact.
 const PROBE: Duration = Duration::from_secs(10);
 
-/// librdkafka can lose every broker for good while they restart, so a producer that is unheard for this long
-/// is replaced.
+/// A producer that is unheard for this long is replaced. A broker that has just started may list no brokers, not
+/// even itself. librdkafka then forgets them all, the bootstrap servers too, and never connects again.
 const GIVE_UP: Duration = Duration::from_secs(30);
 
 pub struct Outlet {
@@ -35,7 +35,7 @@ pub struct Outlet {
     transactor: Option<Transactor>,
     /// When Kafka last answered, unless something has failed since.
     heard_at: Option<Instant>,
-    /// Since when this producer has found Kafka unreachable.
+    /// Since when this producer has found no broker that answers.
     lost_at: Option<Instant>,
 }
 
@@ -91,8 +91,9 @@ impl Outlet {
         let heard = self.hear(stalls_at, preparing).await;
         if let Err(problem) = &heard {
             self.heard_at = None;
-            let since = self.lost_at.unwrap_or_else(Instant::now);
-            self.lost_at = (problem.reason == Reason::KafkaUnreachable).then_some(since);
+            // With no broker to try, the last connection's trouble stays the reason for good.
+            let is_lost = problem.reason == Reason::KafkaUnreachable || self.producer.has_trouble();
+            self.lost_at = is_lost.then(|| self.lost_at.unwrap_or_else(Instant::now));
             if self.lost_at.is_some_and(|since| since.elapsed() >= GIVE_UP) {
                 self.dispatcher.fail(problem.clone());
             }

@@ -212,6 +212,11 @@ impl Producer {
         self.inbox.unreachable(what)
     }
 
+    /// Whether a connection has failed since Kafka last answered.
+    pub(super) fn has_trouble(&self) -> bool {
+        self.inbox.mail().trouble.is_some()
+    }
+
     pub(super) fn client(&self) -> Client {
         self.client.clone()
     }

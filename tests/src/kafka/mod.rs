@@ -19,6 +19,7 @@ pub use self::lane::Lane;
 pub use self::secured::{Door, SecuredKafka, TlsListener};
 pub use self::tokens::TokenEndpoint;
 pub use self::topics::Record;
+use crate::{process::run, tools};
 
 /// A broker with Kafka's defaults, among them that a producer's first use creates a topic.
 #[derive(Debug)]
@@ -89,6 +90,15 @@ impl Kafka {
         };
         broker.kill();
         broker.launch().await
+    }
+
+    /// Strikes a lone private broker off its own list, until it is started again. It then answers as one
+    /// may that has only just started: with its topics, and no brokers.
+    pub async fn unregister(&mut self) -> Result<()> {
+        self.own_broker()?;
+        let mut tool = tools::kafka().await?;
+        tool.args(["org.apache.kafka.tools.ClusterTool", "unregister", "--id", "0"]);
+        run(tool.args(["--bootstrap-server", &self.bootstrap()])).await.map(drop)
     }
 
     /// Signals one of the private brokers, such as to freeze and thaw it.

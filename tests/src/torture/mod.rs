@@ -122,6 +122,7 @@ async fn conclude(rig: &Rig, tally: &mut Tally) -> Result<()> {
     // A commit's markers reach the partitions a moment later. What still lacks then counts as missing.
     let _ = ledger.delivered_within(&client, &kafka, DEADLINE / 2).await;
     let (events, records) = (ledger.committed(&client).await?, kafka.read(&ledger.topic()).await?);
+    rig.keep_evidence(&events, &records);
     let rows: i64 = primary.value("SELECT count(*) FROM outbox_events").await?;
     tally.removed = events.len().saturating_sub(rows.try_into()?);
     tally.report = Report::compare(&events, &records);

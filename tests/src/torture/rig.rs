@@ -5,7 +5,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
-use outbox_crds::status::Role;
+use outbox_crds::{RESEND_HEADER, status::Role};
 use serde_json::json;
 use tokio::sync::Mutex;
 
@@ -13,7 +13,8 @@ use super::Torture;
 use super::consumer::{Consumer, PARTITIONS};
 use super::link::Link;
 use super::writers::{self, Writers};
-use crate::{Kafka, Manifest, Postgres, Relay, SlotSync};
+use crate::checker::Event;
+use crate::{Kafka, Manifest, Postgres, Record, Relay, SlotSync};
 
 pub(super) const SLOT: &str = "orders";
 /// The name of whichever server is the standby, and of its slot.
@@ -38,6 +39,8 @@ pub(super) struct Rig {
     /// Of the relays that were replaced.
     old_logs: RefCell<[String; 2]>,
     notes: RefCell<String>,
+    /// The ledger and the topic, once the verdict has read them.
+    evidence: RefCell<String>,
 }
 
 impl Rig {
@@ -72,6 +75,7 @@ impl Rig {
             restarts: Cell::new(0),
             old_logs: RefCell::default(),
             notes: RefCell::default(),
+            evidence: RefCell::default(),
         })
     }
 
@@ -104,6 +108,18 @@ impl Rig {
         self.notes.borrow_mut().push_str(&line);
     }
 
+    pub fn keep_evidence(&self, events: &[Event], records: &[Record]) {
+        let events =
+            events.iter().map(|Event { id, key, rank, .. }| format!("ledger {id} {key:?} {rank:?}\n"));
+        let records = records.iter().map(|record| {
+            let Record { partition, offset, timestamp_ms, .. } = record;
+            let (id, mark) = (record.header("id"), record.header(RESEND_HEADER));
+            let (key, value) = (record.key_text(), record.value_text());
+            format!("topic {partition} {offset} {timestamp_ms:?} {id:?} {key:?} {value:?} {mark:?}\n")
+        });
+        self.evidence.replace(events.chain(records).collect());
+    }
+
     pub async fn relay_logs(&self) -> [String; 2] {
         let mut logs = self.old_logs.borrow().clone();
         for (log, relay) in logs.iter_mut().zip(&self.relays) {
@@ -116,6 +132,7 @@ impl Rig {
     pub async fn keep_logs(&self) -> Result<PathBuf> {
         let directory = tempfile::Builder::new().prefix("torture-").tempdir()?.keep();
         fs::write(directory.join("faults.log"), &*self.notes.borrow())?;
+        fs::write(directory.join("events.log"), &*self.evidence.borrow())?;
         let servers = self.servers.lock().await.each_ref().map(Postgres::log);
         let brokers = self.kafka.lock().await.logs();
         let relays = self.relay_logs().await;

@@ -17,6 +17,8 @@ use crate::{Record, Report};
 pub struct Tally {
     /// Completed by the relays, as their logs say.
     pub recoveries: usize,
+    /// How often a relay took the lease.
+    terms: usize,
     partitions_made: usize,
     partitions_dropped: usize,
     guarantee: Guarantee,
@@ -54,6 +56,7 @@ impl Tally {
             lines(after) - lines(before)
         };
         self.recoveries = count(&["the slot is ready"]);
+        self.terms = count(&["the role changed", "Leader"]);
         self.partitions_made = count(&["maintained", "create the partition"]);
         self.partitions_dropped = count(&["maintained", "drop the expired partition"]);
     }
@@ -144,6 +147,7 @@ impl Tally {
             ("Faults aimed into a recovery", blows(&|blow| in_recovery(blow) == Some(true))),
             ("Faults aimed into a takeover", blows(&|blow| in_recovery(blow) == Some(false))),
             ("Promotions of a standby with a copy of the slot", blows(&|blow| blow.found_copy)),
+            ("Leases taken", self.terms),
             ("Recoveries completed", self.recoveries),
             ("Partitions made", self.partitions_made),
             ("Partitions dropped", self.partitions_dropped),

@@ -135,7 +135,7 @@ impl Shared {
             let outcome = self.transact(client, rng, &mut writes).await;
             self.diary().writes.extend(writes);
             outcome?;
-            sleep(Duration::from_millis(rng.u64(..200))).await;
+            sleep(Duration::from_millis(rng.u64(..300))).await;
         }
         Ok(())
     }

@@ -162,6 +162,22 @@ async fn delivery_resumes_after_the_broker_is_killed_under_load() -> Result<()> 
 }
 
 #[tokio::test]
+#[ignore = "waits until the relay gives up on a producer, in make test-long"]
+async fn delivery_resumes_after_the_broker_has_listed_no_brokers() -> Result<()> {
+    let (postgres, kafka) =
+        tokio::try_join!(Postgres::start(NEWEST_POSTGRES, &[]), Kafka::private(&[]))?;
+    let mut stage = Stage::on(postgres, kafka, Table::Created).await?;
+    let relay = stage.stream().await?;
+    stage.flows(&relay).await?.exactly_once()?;
+
+    stage.kafka.unregister().await?;
+    relay.stopped_by(Reason::KafkaUnreachable).await?;
+    stage.kafka.crash(0).await?;
+
+    stage.flows(&relay).await?.exactly_once()
+}
+
+#[tokio::test]
 async fn a_crash_of_postgres_under_load_is_no_gap() -> Result<()> {
     on_each_postgres(async |version| {
         let mut stage = Stage::new(version, Table::Created).await?;
