@@ -143,7 +143,8 @@ impl Job<'_> {
         let beside = (&office.target, &office.session);
         let mut list = List::open(beside, selection, self.tally.mark.as_ref()).await?;
         self.fill(&mut list).await?;
-        let outlet = Outlet::new(pipeline, &office.secrets)?.observed_by(&self.term.replica.metrics);
+        let outlet =
+            Outlet::new(pipeline, &office.secrets)?.observed_by(&self.term.replica.metrics);
         self.await_stream(list.horizon().await?).await?;
         self.send(&mut list, Courier { shape, outlet, passed: 0, bad: BTreeMap::new() }).await?;
         let range = (self.request.from, self.to);

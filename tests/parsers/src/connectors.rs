@@ -73,8 +73,10 @@ fn read(input: &[u8]) -> bool {
 fn run(input: &[u8]) -> bool {
     let file = NamedTempFile::new().unwrap();
     fs::write(&file, input).unwrap();
-    let arguments = [OsStr::new("import"), file.path().as_ref(), "--bootstrap-servers=k:1".as_ref()];
-    let arguments = import::Options::augment_args(Command::new("import")).get_matches_from(arguments);
+    let arguments =
+        [OsStr::new("import"), file.path().as_ref(), "--bootstrap-servers=k:1".as_ref()];
+    let arguments =
+        import::Options::augment_args(Command::new("import")).get_matches_from(arguments);
     import::run(&import::Options::from_arg_matches(&arguments).unwrap()).is_ok()
 }
 

@@ -72,7 +72,10 @@ async fn compare(mut wire: Wire, mut start: &[u8], flood: usize) -> bool {
         assert_eq!(frame.is_some(), (5..=start.len() + flood).contains(&size));
         let Some(frame) = frame else { return false };
         let sent = start.split_off(..size.min(start.len())).unwrap_or_default();
-        assert_eq!((frame.tag(), frame.oversize()), (tag, (size > Frame::MAX_BYTES).then_some(size)));
+        assert_eq!(
+            (frame.tag(), frame.oversize()),
+            (tag, (size > Frame::MAX_BYTES).then_some(size))
+        );
         if frame.oversize().is_none() {
             assert_eq!(frame.body().len(), size - 5);
             assert!(frame.body().starts_with(sent.get(5..).unwrap_or_default()));

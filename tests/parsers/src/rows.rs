@@ -42,9 +42,8 @@ const MAPPINGS: usize = 9;
 
 /// The value under test is in the column `payload`.
 fn mapping(index: usize) -> RecordSpec {
-    let native = |more: &str| {
-        json!({"topic": "$(aggregatetype)", "key": "$(payload)", more: "payload"})
-    };
+    let native =
+        |more: &str| json!({"topic": "$(aggregatetype)", "key": "$(payload)", more: "payload"});
     let debezium = |more: &str| {
         let all = format!(
             "transforms=o @type=EventRouter topic.prefix=p key.converter=StringConverter \
@@ -76,7 +75,8 @@ fn mapping(index: usize) -> RecordSpec {
 /// `None` if the mapping takes no such type.
 fn shape((index, kind): (usize, usize)) -> Option<Shape> {
     let columns = ["id", "aggregatetype", "aggregateid", "payload"].map(|name| {
-        let (type_name, modifier, _) = if name == "payload" { TYPES[kind] } else { ("text", -1, "") };
+        let (type_name, modifier, _) =
+            if name == "payload" { TYPES[kind] } else { ("text", -1, "") };
         Column { name: name.into(), type_name: type_name.into(), modifier }
     });
     Shape::new(&mapping(index), (&columns, Encoding::DataRow), None).ok()

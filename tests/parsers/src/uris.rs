@@ -45,7 +45,8 @@ fn read(input: &[u8]) -> bool {
 
 fn what_is_encoded_comes_back(text: &str) {
     let encoded = utf8_percent_encode(text, NON_ALPHANUMERIC);
-    let parsed = uri::parse(&format!("postgresql://{encoded}:{encoded}@h/{encoded}?options={encoded}"));
+    let parsed =
+        uri::parse(&format!("postgresql://{encoded}:{encoded}@h/{encoded}?options={encoded}"));
     if text.contains('\0') {
         assert!(parsed.is_err(), "a NUL would end a parameter of the login, and start another");
     } else if !text.is_empty() {

@@ -109,13 +109,16 @@ impl Rig {
     }
 
     pub fn keep_evidence(&self, events: &[Event], records: &[Record]) {
-        let events =
-            events.iter().map(|Event { id, key, rank, .. }| format!("ledger {id} {key:?} {rank:?}\n"));
+        let events = events
+            .iter()
+            .map(|Event { id, key, rank, .. }| format!("ledger {id} {key:?} {rank:?}\n"));
         let records = records.iter().map(|record| {
             let Record { partition, offset, timestamp_ms, .. } = record;
             let (id, mark) = (record.header("id"), record.header(RESEND_HEADER));
             let (key, value) = (record.key_text(), record.value_text());
-            format!("topic {partition} {offset} {timestamp_ms:?} {id:?} {key:?} {value:?} {mark:?}\n")
+            format!(
+                "topic {partition} {offset} {timestamp_ms:?} {id:?} {key:?} {value:?} {mark:?}\n"
+            )
         });
         self.evidence.replace(events.chain(records).collect());
     }

@@ -68,7 +68,7 @@ async fn with_the_database_down_it_waits_until_forced_and_names_the_abandoned_sl
     shop.kubectl(&format!("delete {PIPELINE} --wait=false")).await?;
     let message = shop.reports(Reason::DatabaseUnreachable).await?;
     assert_names(&message, &slot);
-    shop.obey(&message).await?;
+    shop.obey(&message, "annotate").await?;
     shop.gone().await?;
     assert_names(&shop.namespace.events(Reason::SlotAbandoned).await?[0], &slot);
     shop.pods(0).await?;
@@ -85,7 +85,7 @@ async fn events_that_only_the_slot_holds_block_it_until_they_are_given_up() -> R
     shop.kubectl(&format!("delete {PIPELINE} --wait=false")).await?;
     let message = shop.reports(Reason::UndeliveredEvents).await?;
     assert_eq!(shop.leftovers().await?, [1, 1]);
-    shop.obey(&message).await?;
+    shop.obey(&message, "annotate").await?;
     shop.gone().await?;
     assert_eq!(shop.leftovers().await?, [0, 0]);
     assert_names(&shop.namespace.events(Reason::UndeliveredEvents).await?.concat(), "by force");

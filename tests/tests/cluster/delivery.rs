@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use outbox_crds::{Reason, status::Kind};
-use outbox_tests::{Collector, Postgres, SlotSync};
+use outbox_tests::{Collector, Postgres, SlotSync, unique};
 use serde_json::{Value, json};
 
 use crate::shop::{PIPELINE, RELAY, Shop, assert_names};

@@ -100,7 +100,8 @@ async fn dashboard_and_alerts_have_data_that_outlasts_the_relay_and_goes_with_it
     for target in &targets {
         let (_, text) = http::get(*target, "/metrics").await?;
         promtool(&["check", "metrics"], &text).await?;
-        for name in text.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next()) {
+        for name in text.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next())
+        {
             assert!(page.contains(&format!("| `{name}` |")), "docs/monitoring.md lacks {name}");
         }
     }

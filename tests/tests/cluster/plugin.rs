@@ -3,7 +3,9 @@
 use std::fs;
 
 use anyhow::{Result, ensure};
-use outbox_tests::{Cluster, DEADLINE, Namespace, Outbox, Port, Postgres, Scratch, eventually, tools, unique};
+use outbox_tests::{
+    Cluster, DEADLINE, Namespace, Outbox, Port, Postgres, Scratch, eventually, tools, unique,
+};
 use serde_json::{Value, json};
 
 use crate::shop::{Shop, assert_names, items};
@@ -45,7 +47,9 @@ async fn each_breakage_is_diagnosed_from_status_alone_and_mended_as_it_says() ->
 
     shop.postgres.drop_slot(&shop.status("slot").await?).await?;
     shop.write(100).await?;
-    let screen = shop.shows(3, &["FAIL  Slot", "does not exist", "GapHalted", "outbox accept-gap orders"]).await?;
+    let screen = shop
+        .shows(3, &["FAIL  Slot", "does not exist", "GapHalted", "outbox accept-gap orders"])
+        .await?;
     assert_is_in_the_readme(&screen)?;
     let manifest = shop.plugin("accept-gap orders --dry-run -o yaml", 0).await?;
     let check = ["create", "--dry-run=server", "--validate=strict", "--filename=-"];

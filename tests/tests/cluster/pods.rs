@@ -91,7 +91,8 @@ async fn suspending_stops_the_relay_and_says_that_wal_piles_up() -> Result<()> {
     assert_names(&ready.message, "WAL is piling up");
     shop.write(8).await?;
     assert_names(&shop.plugin("retry orders --timeout=1s", 4).await?, "It goes on");
-    let screen = shop.shows(3, &["Cause Suspended", "Task      orders-retry-", "is Pending"]).await?;
+    let screen =
+        shop.shows(3, &["Cause Suspended", "Task      orders-retry-", "is Pending"]).await?;
     shop.obey(&screen, "resume").await?;
     shop.namespace.ready("orders").await?;
     shop.flows().await?.exactly_once()?;

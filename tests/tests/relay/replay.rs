@@ -205,8 +205,9 @@ async fn a_replay_gives_the_records_of_debezium_and_says_what_it_cannot_do() -> 
     let relay = stage.stream().await?;
     assert_names(&stage.replay(&[EVER, "--key=7"]).await?.stdout, "70 events were sent");
     let records = stage.replayed(&topic).await?;
-    let values =
-        Vec::from_iter(records.iter().filter_map(|record| record.value_text()?.parse::<u32>().ok()));
+    let values = Vec::from_iter(
+        records.iter().filter_map(|record| record.value_text()?.parse::<u32>().ok()),
+    );
     assert_eq!(values, Vec::from_iter((30..70).chain(0..30).map(|n: u32| n * 1000 + 7)));
     assert_names(records[0].key_text().unwrap(), r#""payload":"7""#);
 

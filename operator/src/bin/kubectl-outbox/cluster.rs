@@ -67,12 +67,17 @@ impl Options {
             None => default_kubeconfig()?,
         };
         let Some(file) = file else {
-            let is_chosen = [&self.context, &self.cluster, &self.user].iter().any(|it| it.is_some());
+            let is_chosen =
+                [&self.context, &self.cluster, &self.user].iter().any(|it| it.is_some());
             return Config::incluster().ok().filter(|_| !is_chosen).context(
                 "no cluster is configured. Give --kubeconfig, set KUBECONFIG, or write ~/.kube/config.",
             );
         };
-        let choice = KubeConfigOptions { context: self.context.clone(), cluster: self.cluster.clone(), user: self.user.clone() };
+        let choice = KubeConfigOptions {
+            context: self.context.clone(),
+            cluster: self.cluster.clone(),
+            user: self.user.clone(),
+        };
         // kube would go on with no credentials.
         if let Some(user) = &self.user {
             let is_known = file.auth_infos.iter().any(|known| known.name == *user);

@@ -77,7 +77,8 @@ async fn only(cluster: &Cluster) -> Result<Pipeline> {
 fn table(letters: &[DeadLetter]) -> String {
     let rows = letters.iter().map(|DeadLetter { id, parked_at, reason }| {
         // The id has a column of its own.
-        let why = id.as_ref().and_then(|id| reason.strip_prefix(&format!("the event with id {id:?}")));
+        let why =
+            id.as_ref().and_then(|id| reason.strip_prefix(&format!("the event with id {id:?}")));
         let why = why.map_or(reason.clone(), |why| format!("it{why}"));
         vec![id.clone().unwrap_or("<none>".into()), parked_at.clone(), why]
     });
