@@ -1,17 +1,12 @@
 //! Finds the primary among all addresses of all hosts, and the standbys beside it.
 
-use std::{
-    fmt,
-    net::SocketAddr,
-    time::{Duration, Instant},
-};
+use std::{fmt, net::SocketAddr, time::Duration};
 
 use futures::{StreamExt, future::join_all, stream::FuturesUnordered};
 use outbox_crds::{Problem, Reason, Secret};
-use socket2::SockRef;
-use tokio::net::{TcpSocket, UnixStream, lookup_host};
+use tokio::net::{UnixStream, lookup_host};
 
-use super::{Session, Target, Wire, login::login, target::Host, tls::Mode};
+use super::{Session, Target, Wire, login::login, socket, target::Host, tls::Mode};
 use crate::{Error, Result, SqlState, error::within};
 
 /// Each address gets this head start on the next, so the URI's order holds and a dead host costs little.
@@ -19,13 +14,6 @@ const STAGGER: Duration = Duration::from_millis(100);
 const RETRY: Duration = Duration::from_millis(500);
 /// A standby is asked only for status, so a silent one must not hold up a pass for long.
 const STANDBY_TIMEOUT: Duration = Duration::from_secs(2);
-
-/// A small receive window fills soon, which the relay wants when it is behind. It also allows no more than its
-/// size in one round trip, so for a server that is further away the kernel chooses.
-const WINDOW_BYTES: usize = 64 << 10;
-const NEARBY: Duration = Duration::from_millis(1);
-/// That of a jumbo frame. Loopback's own can exceed the window, and the server's kernel then waits 200 ms to send.
-const SEGMENT_BYTES: u32 = 8960;
 
 /// Text output must not depend on the role's settings, nor a commit of ours on a standby.
 const SETTINGS: &str = "('TimeZone', 'UTC'), ('DateStyle', 'ISO'), ('IntervalStyle', 'postgres'),
@@ -206,17 +194,7 @@ impl Target {
                 (Wire::new(UnixStream::connect(path).await?), None)
             }
             Some(address) => {
-                let socket =
-                    if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-                if replication {
-                    SockRef::from(&socket).set_tcp_mss(SEGMENT_BYTES)?;
-                }
-                let began = Instant::now();
-                let tcp = socket.connect(address).await?;
-                if replication && began.elapsed() < NEARBY {
-                    SockRef::from(&tcp).set_recv_buffer_size(WINDOW_BYTES)?;
-                }
-                tcp.set_nodelay(true)?;
+                let tcp = socket::connect(address, replication).await?;
                 if tls {
                     self.tls.negotiate(tcp, &host.name).await?
                 } else {

@@ -7,6 +7,7 @@ mod login;
 mod owner;
 mod session;
 mod skim;
+mod socket;
 mod target;
 mod tls;
 mod uri;
