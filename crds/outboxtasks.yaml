@@ -46,6 +46,18 @@ spec:
                 required:
                 - gap
                 type: object
+              cancel:
+                description: Stops a replay. Deleting its task does not.
+                nullable: true
+                properties:
+                  task:
+                    description: The name of the replay's task, which need not exist any more.
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                required:
+                - task
+                type: object
               pipeline:
                 description: An OutboxPipeline in the same namespace.
                 maxLength: 253
@@ -63,6 +75,40 @@ spec:
                 required:
                 - gap
                 type: object
+              replay:
+                description: >-
+                  Sends the table's events of a time range again, with their ids, beside the live
+                  ones.
+                nullable: true
+                properties:
+                  from:
+                    description: The earliest value of outbox.timeColumn to send, such as 2026-03-01T08:00:00Z.
+                    format: date-time
+                    type: string
+                  key:
+                    description: >-
+                      Only the events with this record key. With record.debezium, the text of the
+                      key's column.
+                    maxLength: 1024
+                    nullable: true
+                    type: string
+                  to:
+                    description: "Only events from before this are sent. Unset: the time at which the task is recorded."
+                    format: date-time
+                    nullable: true
+                    type: string
+                  topic:
+                    description: "Sends every event to this topic. Unset: each goes to its own."
+                    maxLength: 249
+                    nullable: true
+                    pattern: ^[a-zA-Z0-9._-]+$
+                    type: string
+                required:
+                - from
+                type: object
+                x-kubernetes-validations:
+                - message: from must be before to
+                  rule: "!has(self.to) || self.from < self.to"
               retryDeadLetters:
                 description: >-
                   Sends dead letters again, under the present spec.record. One that Kafka takes
@@ -83,8 +129,8 @@ spec:
             x-kubernetes-validations:
             - message: a task's spec is immutable; create another task
               rule: self == oldSelf
-            - message: give exactly one of recover, acceptGap and retryDeadLetters
-              rule: "[has(self.recover), has(self.acceptGap), has(self.retryDeadLetters)].exists_one(given, given)"
+            - message: give exactly one of recover, acceptGap, retryDeadLetters, replay and cancel
+              rule: "[has(self.recover), has(self.acceptGap), has(self.retryDeadLetters), has(self.replay), has(self.cancel)].exists_one(given, given)"
           status:
             default:
               observedGeneration: -1

@@ -207,7 +207,7 @@ spec:
                         nullable: true
                         type: integer
                       linger.ms:
-                        description: "How long a record waits for others to share its batch. Unset: 1."
+                        description: "How long a record waits for others to share its batch. Unset: 0."
                         format: int32
                         maximum: 500.0
                         minimum: 0.0
@@ -1017,6 +1017,48 @@ spec:
                       x-kubernetes-preserve-unknown-fields: true
                     nullable: true
                     type: array
+                  tracing:
+                    description: |-
+                      Gives each event with a sampled traceparent a span from its commit to Kafka's acknowledgement.
+                      This sets the Pods' OTEL_ variables. Without Kubernetes, set those yourself.
+                    nullable: true
+                    properties:
+                      endpoint:
+                        description: |-
+                          The http or https URL of a collector of OTLP over HTTP, such as http://collector.monitoring:4318.
+                          Spans go to /v1/traces below it. It may hold no user or password.
+                        maxLength: 2048
+                        pattern: ^https?://[^/?#@$\s]+(/[^?#$\s]*)?$
+                        type: string
+                      headers:
+                        description: |-
+                          Headers for the collector, as name=value with commas between. A Pod reads them when it starts,
+                          and goes without if they are missing.
+                        nullable: true
+                        properties:
+                          secretKeyRef:
+                            description: The key of a Secret that holds the value. A final newline is ignored.
+                            properties:
+                              key:
+                                description: A key of that Secret.
+                                maxLength: 253
+                                pattern: ^[-._a-zA-Z0-9]+$
+                                type: string
+                              name:
+                                description: A Secret in the pipeline's namespace.
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                                type: string
+                            required:
+                            - key
+                            - name
+                            type: object
+                        required:
+                        - secretKeyRef
+                        type: object
+                    required:
+                    - endpoint
+                    type: object
                 type: object
               suspend:
                 default: false
@@ -1189,10 +1231,45 @@ spec:
                 - null
                 nullable: true
                 type: string
+              operatorLease:
+                description: >-
+                  The Lease of the operator that wrote this status. The status is current only
+                  while that is renewed.
+                nullable: true
+                properties:
+                  name:
+                    description: Its name.
+                    type: string
+                  namespace:
+                    description: The namespace of the Lease.
+                    type: string
+                required:
+                - name
+                - namespace
+                type: object
               publication:
                 description: The publication.
                 nullable: true
                 type: string
+              recentDeadLetters:
+                description: The newest 20 of them, without their payloads.
+                items:
+                  properties:
+                    id:
+                      description: The event's id, if it has one.
+                      nullable: true
+                      type: string
+                    parkedAt:
+                      description: When it was parked.
+                      type: string
+                    reason:
+                      description: What is wrong with it.
+                      type: string
+                  required:
+                  - parkedAt
+                  - reason
+                  type: object
+                type: array
               record:
                 description: spec.record with the defaults in force.
                 nullable: true
@@ -1279,6 +1356,24 @@ spec:
                 description: The replication slot.
                 nullable: true
                 type: string
+              wal:
+                description: >-
+                  The WAL behind the slot. Absent while there is no usable slot, or the database
+                  cannot be read.
+                nullable: true
+                properties:
+                  lagBytesAtMost:
+                    description: "A bound on the WAL that the relay has yet to confirm: a power of two, and 16 MiB at least."
+                    format: int64
+                    type: integer
+                  retainedBytesAtMost:
+                    description: Such a bound on all the WAL that the slot keeps.
+                    format: int64
+                    type: integer
+                required:
+                - lagBytesAtMost
+                - retainedBytesAtMost
+                type: object
             type: object
         required:
         - spec
@@ -1340,6 +1435,18 @@ spec:
                 required:
                 - gap
                 type: object
+              cancel:
+                description: Stops a replay. Deleting its task does not.
+                nullable: true
+                properties:
+                  task:
+                    description: The name of the replay's task, which need not exist any more.
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                required:
+                - task
+                type: object
               pipeline:
                 description: An OutboxPipeline in the same namespace.
                 maxLength: 253
@@ -1357,6 +1464,40 @@ spec:
                 required:
                 - gap
                 type: object
+              replay:
+                description: >-
+                  Sends the table's events of a time range again, with their ids, beside the live
+                  ones.
+                nullable: true
+                properties:
+                  from:
+                    description: The earliest value of outbox.timeColumn to send, such as 2026-03-01T08:00:00Z.
+                    format: date-time
+                    type: string
+                  key:
+                    description: >-
+                      Only the events with this record key. With record.debezium, the text of the
+                      key's column.
+                    maxLength: 1024
+                    nullable: true
+                    type: string
+                  to:
+                    description: "Only events from before this are sent. Unset: the time at which the task is recorded."
+                    format: date-time
+                    nullable: true
+                    type: string
+                  topic:
+                    description: "Sends every event to this topic. Unset: each goes to its own."
+                    maxLength: 249
+                    nullable: true
+                    pattern: ^[a-zA-Z0-9._-]+$
+                    type: string
+                required:
+                - from
+                type: object
+                x-kubernetes-validations:
+                - message: from must be before to
+                  rule: "!has(self.to) || self.from < self.to"
               retryDeadLetters:
                 description: >-
                   Sends dead letters again, under the present spec.record. One that Kafka takes
@@ -1377,8 +1518,8 @@ spec:
             x-kubernetes-validations:
             - message: a task's spec is immutable; create another task
               rule: self == oldSelf
-            - message: give exactly one of recover, acceptGap and retryDeadLetters
-              rule: "[has(self.recover), has(self.acceptGap), has(self.retryDeadLetters)].exists_one(given, given)"
+            - message: give exactly one of recover, acceptGap, retryDeadLetters, replay and cancel
+              rule: "[has(self.recover), has(self.acceptGap), has(self.retryDeadLetters), has(self.replay), has(self.cancel)].exists_one(given, given)"
           status:
             default:
               observedGeneration: -1

@@ -95,8 +95,9 @@ impl Stream<'_, '_, '_> {
             }
             run.pause().await;
             let reads = self.sender.arrived.is_empty();
-            self.wire
-                .send(|postgres| reads.then(|| self.sender.send(postgres)).unwrap_or_default())?;
+            self.wire.send(
+                |postgres| if reads { self.sender.send(postgres) } else { Default::default() },
+            )?;
             self.tools.outlet.listen()?;
             let is_tick = run.now() >= ticks_at;
             if fed == Fed::AwaitsQuorum || (is_tick && self.tools.quorum.pause(run.now()).is_some())
