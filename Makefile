@@ -13,7 +13,8 @@ TEST := cargo test $(CARGO_FLAGS) --no-fail-fast
 TEST_ARGS = -- --test-threads=$(THREADS) $(FILTER)
 BUILD_PACKAGES := g++ make pkg-config libssl-dev zlib1g-dev libcurl4-openssl-dev
 
-.PHONY: bench torture test test-long test-local test-cluster lint format-check generate demo build build-packages
+.PHONY: test test-long test-local test-cluster test-install bench torture simulate deliberate-bugs fuzz
+.PHONY: format-check lint generate fixture demo build build-packages
 .NOTPARALLEL:
 
 test: format-check lint test-local test-cluster
@@ -42,8 +43,6 @@ test-install: build
 	$(TEST) --test relay -- --test-threads=$(THREADS) delivery::
 	$(DEV) node $(TEST) --test cluster -- --test-threads=$(THREADS) delivery:: plugin::
 
-.PHONY: test-install
-
 # Rewrites the figures of docs/performance.md. Nothing else should run meanwhile.
 bench: build-packages
 	cargo bench $(CARGO_FLAGS) --bench decode
@@ -67,8 +66,6 @@ PARSERS ?= frames pgoutput rows uris templates mappings connectors
 FUZZ_SECONDS ?= 150
 fuzz: build-packages
 	fuzz/run.sh $(FUZZ_SECONDS) $(PARSERS)
-
-.PHONY: simulate deliberate-bugs fuzz
 
 format-check:
 	cargo fmt --all --check
@@ -98,8 +95,6 @@ fixture: export OUTBOX_FIXTURE = 1
 fixture: build
 	$(TEST) --test relay --test packaging -- upgrade::
 	$(DEV) node $(TEST) --test cluster -- upgrade::
-
-.PHONY: fixture
 
 demo: build-packages
 	cargo build $(CARGO_FLAGS)
