@@ -1350,6 +1350,12 @@ spec:
                 description: The replication slot.
                 nullable: true
                 type: string
+              undeliveredSince:
+                description: |-
+                  Events committed since this time, by the database's clock, may still wait for Kafka. Absent while
+                  the relay streams less than 30 s behind. Its age may be up to twice the true lag.
+                nullable: true
+                type: string
               wal:
                 description: >-
                   The WAL behind the slot. Absent while there is no usable slot, or the database

@@ -1,5 +1,6 @@
 //! What a pipeline says of itself: in its resource, in its row, and at the relay's `/status`.
 
+use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -39,6 +40,10 @@ pub struct PipelineStatus {
     /// The WAL behind the slot. Absent while there is no usable slot, or the database cannot be read.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub wal: Option<WalStatus>,
+    /// Events committed since this time, by the database's clock, may still wait for Kafka. Absent while
+    /// the relay streams less than 30 s behind. Its age may be up to twice the true lag.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub undelivered_since: Option<String>,
     /// spec.record with the defaults in force.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub record: Option<RecordSpec>,
@@ -63,6 +68,15 @@ pub struct PipelineStatus {
     /// The Lease of the operator that wrote this status. The status is current only while that is renewed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub operator_lease: Option<LeaseRef>,
+}
+
+impl PipelineStatus {
+    /// A relay that streams has no `undelivered_since` until it is this far behind.
+    pub const NOTABLE_LAG: SignedDuration = SignedDuration::from_secs(30);
+
+    pub fn undelivered_since(&self) -> Option<Timestamp> {
+        self.undelivered_since.as_ref()?.parse().ok()
+    }
 }
 
 /// With no `observedGeneration`, kstatus would take a new resource for a healthy one.

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use jiff::{SignedDuration, Timestamp};
 use outbox_crds::{
     Owner, Pipeline, Problem, Reason,
     status::{Activity, Fork, GapStatus},
@@ -197,6 +198,12 @@ impl Row {
 
     pub(crate) fn is_stale(&self) -> bool {
         self.silent_seconds > Lease::STALE.as_secs_f64()
+    }
+
+    /// When it was read, by the database's clock.
+    pub fn read_at(&self) -> Option<Timestamp> {
+        let silence = SignedDuration::try_from_secs_f64(self.silent_seconds).ok()?;
+        self.heartbeat_at.parse::<Timestamp>().ok()?.checked_add(silence).ok()
     }
 
     /// The holder's report, unless the holder is gone or has fallen silent.

@@ -7,6 +7,13 @@ use serde_json::json;
 
 use crate::shop::{PIPELINE, Shop, assert_names};
 
+/// The condition's message, once it and the plugin give this reason.
+async fn blames(shop: &Shop, part: &str, reason: Reason) -> Result<String> {
+    let message = shop.reports(reason).await?;
+    shop.shows(3, &[&format!("FAIL  {part}"), &format!("Cause {reason}"), "\nNext  "]).await?;
+    Ok(message)
+}
+
 #[tokio::test]
 async fn each_obstacle_is_named_in_turn_and_a_late_table_is_delivered_whole() -> Result<()> {
     let mut shop = Shop::new().await?;
@@ -21,22 +28,28 @@ async fn each_obstacle_is_named_in_turn_and_a_late_table_is_delivered_whole() ->
 
     shop.set_uri(&shop.postgres.uri().replace(Postgres::PASSWORD, "wrong"));
     shop.apply(json!({})).await?;
-    assert_names(&shop.reports(Reason::DatabaseUnreachable).await?, shop.postgres.address());
+    assert_names(
+        &blames(&shop, "Database", Reason::DatabaseUnreachable).await?,
+        shop.postgres.address(),
+    );
 
     shop.postgres.start_again().await?;
     shop.reports(Reason::AuthenticationFailed).await?;
 
     shop.set_uri(&shop.postgres.uri());
     shop.apply(json!({})).await?;
-    assert_names(&shop.reports(Reason::WalLevelNotLogical).await?, "wal_level = logical");
+    assert_names(
+        &blames(&shop, "Database", Reason::WalLevelNotLogical).await?,
+        "wal_level = logical",
+    );
 
     shop.postgres.set("wal_level", "logical").await?;
     shop.postgres.restart().await?;
-    let message = shop.reports(Reason::PrivilegeMissing).await?;
+    let message = blames(&shop, "Database", Reason::PrivilegeMissing).await?;
     assert_eq!(shop.namespace.get(PIPELINE).await?["metadata"]["finalizers"], json!(null));
 
     shop.postgres.execute(message.split_once("Run ").unwrap().1.trim_end_matches('.')).await?;
-    assert_names(&shop.reports(Reason::TableMissing).await?, "outbox_events");
+    assert_names(&blames(&shop, "Table", Reason::TableMissing).await?, "outbox_events");
 
     let mut client = shop.postgres.client().await?;
     let migration = client.transaction().await?;
@@ -44,7 +57,7 @@ async fn each_obstacle_is_named_in_turn_and_a_late_table_is_delivered_whole() ->
     shop.outbox.insert_many(&migration, 50, 8, 0).await?;
     migration.batch_execute("ALTER TABLE outbox_events RENAME payload TO body").await?;
     migration.commit().await?;
-    assert_names(&shop.reports(Reason::ColumnMissing).await?, "payload");
+    assert_names(&blames(&shop, "Table", Reason::ColumnMissing).await?, "payload");
 
     client.batch_execute("ALTER TABLE outbox_events RENAME body TO payload").await?;
     shop.namespace.ready("orders").await?;

@@ -4,7 +4,8 @@ use std::fs;
 
 use anyhow::{Result, ensure};
 use outbox_tests::{
-    Cluster, DEADLINE, Namespace, Outbox, Port, Postgres, Scratch, eventually, tools, unique,
+    Cluster, DEADLINE, Kafka, Namespace, Outbox, Port, Postgres, Scratch, eventually, scale, tools,
+    unique,
 };
 use serde_json::{Value, json};
 
@@ -25,8 +26,8 @@ async fn each_breakage_is_diagnosed_from_status_alone_and_mended_as_it_says() ->
     shop.apply(json!({"delivery": {"onGap": "Halt"}, "relay": nowhere})).await?;
 
     let screen = shop.shows(3, &["FAIL  Spec", "SecretMissing", "\"shop-app\""]).await?;
-    let wrong =
-        scratch.write("uri", shop.postgres.uri().replace(Postgres::PASSWORD, "wrong-s3cret"))?;
+    let wrong = shop.postgres.uri().replace(Postgres::PASSWORD, "wrong-s3cret");
+    let wrong = scratch.write("uri", wrong + "\n")?;
     shop.obey(&screen.replace("=FILE", &format!("={}", wrong.display())), "create secret").await?;
 
     let screen =
@@ -41,8 +42,17 @@ async fn each_breakage_is_diagnosed_from_status_alone_and_mended_as_it_says() ->
 
     shop.shows(3, &["FAIL  Kafka", "KafkaUnreachable", &no_broker.address().to_string()]).await?;
     shop.apply(brokers(shop.kafka.bootstrap())).await?;
-    shop.shows(0, &["is streaming", "ok    Relay", "ok    Kafka", "ok    Lag", "ok    Operator"])
-        .await?;
+    shop.shows(
+        0,
+        &[
+            "is streaming",
+            "ok    Relay",
+            "ok    Kafka",
+            "ok    Lag       under 30s",
+            "ok    Operator",
+        ],
+    )
+    .await?;
     shop.flows().await?.exactly_once()?;
 
     shop.postgres.drop_slot(&shop.status("slot").await?).await?;
@@ -61,7 +71,7 @@ async fn each_breakage_is_diagnosed_from_status_alone_and_mended_as_it_says() ->
     let client = shop.postgres.client().await?;
     let padding = String::from_iter(std::iter::repeat_with(fastrand::alphanumeric).take(2_000_000));
     let large = shop.outbox.insert_payload(&client, "key", &json!({"s3cret": padding})).await?;
-    let screen = shop.shows(3, &["FAIL  Kafka", "BadEvent", &large]).await?;
+    let screen = shop.shows(3, &["FAIL  Kafka", "BadEvent", "may be waiting", &large]).await?;
     shop.obey(&screen, "patch").await?;
     let odd = Outbox { aggregate_type: "\x1b[2J".into(), ..shop.outbox.clone() };
     let odd = odd.insert(&client, "key").await?;
@@ -80,7 +90,36 @@ async fn each_breakage_is_diagnosed_from_status_alone_and_mended_as_it_says() ->
     a_gap_is_given_up_only_when_asked_twice(&shop).await?;
     a_user_with_few_rights_sees_what_there_is_to_see(&shop).await?;
     mistakes_are_named(&shop, &scratch).await?;
-    shop.audit().await
+    shop.audit().await?;
+    if scale(false, true) {
+        let Shop { cluster, .. } = shop;
+        the_other_commands_that_status_gives_mend_too(cluster).await?;
+    }
+    Ok(())
+}
+
+async fn the_other_commands_that_status_gives_mend_too(cluster: Cluster) -> Result<()> {
+    let kafka = Kafka::private(&[("auto.create.topics.enable", "false")]);
+    let mut shop = Shop::with(cluster, kafka).await?;
+    shop.apply(json!({"outbox": {"create": false}})).await?;
+    let screen = shop.shows(3, &["FAIL  Table", "TableMissing"]).await?;
+    shop.obey(&screen, "patch").await?;
+    shop.shows(0, &["is streaming"]).await?;
+
+    shop.outbox = Outbox::unique("new");
+    shop.write(8).await?;
+    let screen = shop.shows(3, &["FAIL  Kafka", "TopicMissing", &shop.outbox.topic()]).await?;
+    shop.obey(&screen, "patch").await?;
+    shop.flows().await?.exactly_once()?;
+
+    // A second pipeline finds those rows, and makes the screen a table.
+    let late = shop.manifest.clone().patch(json!({"metadata": {"name": "late"}}));
+    shop.namespace.apply(&late).await?;
+    let table = shop.shows(3, &["Healthy", "ExistingRows", "outbox status late"]).await?;
+    let screen = shop.plugin("status late", 3).await?;
+    assert_names(&table, "MAX LAG");
+    shop.obey(&screen, "Skip").await?;
+    shop.shows(0, &["late ", "orders "]).await.map(drop)
 }
 
 /// Word for word, but for those with a digit, which are addresses, ids and ages.

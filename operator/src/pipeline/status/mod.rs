@@ -1,9 +1,9 @@
 //! From what a pass found to the pipeline's status, and the Events that its changes call for. No I/O.
 
 mod findings;
+mod lag;
 #[cfg(test)]
 mod tests;
-mod wal;
 
 use jiff::Timestamp;
 use outbox_crds::{
@@ -33,6 +33,8 @@ pub fn conclude(
     let row = findings.row();
     status.leader = row.filter(|_| findings.report.is_some()).and_then(|row| row.holder.clone());
     status.last_fork = row.and_then(|row| row.fork.clone()).or(status.last_fork);
+    let since = row.and_then(|row| lag::undelivered_since(row, before.undelivered_since()));
+    status.undelivered_since = since.map(|since| since.to_string());
     match &findings.survey {
         Ok(survey) => {
             status.record = survey.record.clone();
@@ -42,7 +44,7 @@ pub fn conclude(
             status.recent_dead_letters = survey.letters.clone();
             let is_lost = survey.verdicts.iter().any(|verdict| verdict.reason == Reason::SlotLost);
             let slot = survey.figures.slot.filter(|_| !is_lost);
-            status.wal = slot.map(|slot| wal::bounds(slot, before.wal));
+            status.wal = slot.map(|slot| lag::wal(slot, before.wal));
             verdicts.extend(survey.verdicts.iter().cloned());
         }
         Err(problem) => {

@@ -52,6 +52,13 @@ pub struct Advisor<'a> {
     pub shell: &'a Shell,
 }
 
+/// And the rest, which in a condition's message is the remedy.
+fn first_sentence(message: &str) -> (&str, &str) {
+    let mut ends = message.match_indices(". ").map(|(at, _)| message.split_at(at + 1));
+    let end = ends.find(|(_, rest)| rest.trim_start().starts_with(char::is_uppercase));
+    end.map_or((message, ""), |(first, rest)| (first, rest.trim_start()))
+}
+
 impl Advisor<'_> {
     pub fn on_condition(&self, condition: &Condition) -> Finding {
         let (reason, message) = (pipeline::reason(condition), condition.message.as_str());
@@ -59,7 +66,7 @@ impl Advisor<'_> {
             // Its commands lack the user's context, so the steps take their place.
             (Reason::GapHalted, _) => (message.split(" To go on").next().unwrap_or(message), ""),
             (_, Some(cause)) => (cause.trim_end(), reason.remedy()),
-            (_, None) => (message, ""),
+            (_, None) => first_sentence(message),
         };
         let finding = Finding::new(reason, cause, remedy, self.steps(reason, message));
         Finding { reason: condition.reason.clone(), ..finding }
@@ -131,7 +138,7 @@ impl Advisor<'_> {
         let (name, spec) = (self.sight.pipeline.name.as_str(), self.sight.pipeline.spec.as_ref());
         let edit = || vec![self.step("To edit the pipeline", &["edit", "outbox", name])];
         match reason {
-            Reason::SecretMissing => Vec::from_iter(self.create_missing(message)),
+            Reason::SecretMissing => self.supply_missing(message).unwrap_or_default(),
             Reason::AuthenticationFailed | Reason::InvalidUri | Reason::DatabaseMissing => {
                 let secret = spec.and_then(|spec| {
                     let password = spec.postgres.password.as_ref().map(|from| &from.secret_key_ref);
@@ -139,10 +146,14 @@ impl Advisor<'_> {
                     password.or(spec.postgres.uri.secret_key_ref.as_ref())
                 });
                 secret.map_or_else(edit, |secret| {
-                    vec![self.step("To edit the Secret", &["edit", "secret", &secret.name])]
+                    let purpose = "To edit the Secret, which takes plain text under stringData";
+                    vec![self.step(purpose, &["edit", "secret", &secret.name])]
                 })
             }
-            Reason::InvalidSpec | Reason::RelayRejected => edit(),
+            Reason::InvalidSpec
+            | Reason::RelayRejected
+            | Reason::ColumnMissing
+            | Reason::ColumnUnsupported => edit(),
             Reason::TableMissing => {
                 vec![self.patch("To have the table made", json!({"outbox": {"create": true}}))]
             }
@@ -187,8 +198,8 @@ impl Advisor<'_> {
         }
     }
 
-    /// Pasted unchanged, the command fails for want of FILE, and harms nothing.
-    fn create_missing(&self, message: &str) -> Option<Step> {
+    /// Pasted unchanged, the first command fails for want of FILE, and harms nothing.
+    fn supply_missing(&self, message: &str) -> Option<Vec<Step>> {
         let spec = self.sight.pipeline.spec.as_ref()?;
         let mut references =
             [Reference::all(spec), Reference::postgres(spec)].into_iter().flatten().flatten();
@@ -199,7 +210,10 @@ impl Advisor<'_> {
             Store::ConfigMap => &["create", "configmap"],
         };
         let words = [kind, &[missing.name.as_str(), file.as_str()]].concat();
-        Some(self.step("To create it, with the value in FILE", &words))
+        Some(vec![
+            self.step("To create it, with the value in FILE", &words),
+            self.step("If it exists, to add the key", &["edit", kind[1], &missing.name]),
+        ])
     }
 
     fn describe_pods(&self) -> Step {

@@ -4,7 +4,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use outbox_crds::{
     Reason,
     spec::{Guarantee, ValueSource},
-    status::Kind,
+    status::{Kind, PipelineStatus},
 };
 use serde::Serialize;
 
@@ -189,16 +189,19 @@ fn kafka(sight: &Sight) -> Check {
 fn lag(sight: &Sight) -> Check {
     /// Less than this is what a busy database writes between two confirmations.
     const NOTABLE: i64 = 1 << 30;
-    let Some(bytes) = sight.pipeline.status.wal.map(|wal| wal.lag_bytes_at_most) else {
-        return Check::new(Part::Lag, false, "not known".into());
+    let (status, flows) = (&sight.pipeline.status, sight.pipeline.holds(Kind::Streaming));
+    let bytes = status.wal.map(|wal| wal.lag_bytes_at_most);
+    let wal = bytes.map(|bytes| format!("at most {} of WAL", size(bytes)));
+    let time = match (status.undelivered_since(), bytes) {
+        (Some(since), _) => format!("events of the last {} may be waiting", age(since, sight.now)),
+        (None, None) => return Check::new(Part::Lag, false, "not known".into()),
+        (None, _) if flows => format!("under {}s", PipelineStatus::NOTABLE_LAG.as_secs()),
+        (None, _) => "new events wait".into(),
     };
-    let detail = format!("at most {} of WAL", size(bytes));
-    if !sight.pipeline.holds(Kind::Streaming) {
-        Check::warning(Part::Lag, format!("{detail}, and new events wait"))
-    } else if bytes > NOTABLE {
-        Check::warning(Part::Lag, detail)
-    } else {
-        Check::new(Part::Lag, true, detail)
+    let detail = list([Some(time), wal], "");
+    match flows && status.undelivered_since.is_none() && bytes <= Some(NOTABLE) {
+        true => Check::new(Part::Lag, true, detail),
+        false => Check::warning(Part::Lag, detail),
     }
 }
 

@@ -41,6 +41,7 @@ pub struct Diagnosis {
     pub summary: String,
     pub leader: Option<String>,
     pub lag_bytes_at_most: Option<i64>,
+    pub undelivered_since: Option<String>,
     pub dead_letters: i64,
     pub checks: Vec<Check>,
     /// The gravest first.
@@ -156,6 +157,7 @@ impl Diagnosis {
                 .wal
                 .filter(|_| !is_stale)
                 .map(|wal| wal.lag_bytes_at_most),
+            undelivered_since: pipeline.status.undelivered_since.clone().filter(|_| !is_stale),
             dead_letters: pipeline.status.dead_letters.unwrap_or_default(),
             checks,
             problems,

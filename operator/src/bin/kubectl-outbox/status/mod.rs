@@ -18,7 +18,10 @@ use anyhow::Result;
 use clap::Args;
 use serde_json::json;
 
-use self::{diagnosis::Diagnosis, sight::Sight};
+use self::{
+    diagnosis::{Diagnosis, Health},
+    sight::Sight,
+};
 use crate::{
     Outcome,
     cluster::Cluster,
@@ -59,7 +62,13 @@ pub async fn run(cluster: &Cluster, options: &Options) -> Result<Outcome> {
             None => "The cluster has no OutboxPipeline.".into(),
         }),
         (None, [one]) if scope.is_some() => terminal::print(&screen::whole(one))?,
-        (None, _) => terminal::print(&screen::table(&all, scope.is_none()))?,
+        (None, _) => {
+            terminal::print(&screen::table(&all, scope.is_none()))?;
+            if let Some(ill) = all.iter().find(|one| one.health != Health::Healthy) {
+                let more = cluster.shell.kubectl(&ill.namespace, &["outbox", "status", &ill.name]);
+                terminal::say(&format!("For a pipeline's cause and remedy, run: {more}"));
+            }
+        }
     }
     // Finding nothing, as in the wrong namespace, must not pass for health.
     Ok(all.iter().map(|one| one.health.outcome()).max().unwrap_or(Outcome::Unknown))

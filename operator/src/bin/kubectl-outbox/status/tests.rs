@@ -80,8 +80,8 @@ fn diagnose(sight: &Sight) -> Diagnosis {
 #[test]
 fn a_halt_is_one_screen_with_its_commands_for_the_same_cluster() {
     let cause = "the slot is gone. To go on without those events, run: x";
-    let halted =
-        sight(Reason::GapHalted, cause, json!({"status": {"gap": {"id": "a1", "cause": ""}}}));
+    let status = json!({"gap": {"id": "a1", "cause": ""}, "undeliveredSince": THEN});
+    let halted = sight(Reason::GapHalted, cause, json!({"status": status}));
     let shell = Shell { flags: vec!["--context=prod".into()] };
     assert_eq!(
         screen::whole(&Diagnosis::new(&halted, &shell)),
@@ -92,7 +92,7 @@ ok    Table     outbox_events
 FAIL  Slot      outbox_shop_orders, keeps at most 2 GiB of WAL, gap a1 is open
 ok    Relay     relay-a leads, 1 of 1 Pods ready
 ?     Kafka     kafka:9092, topic events, at least once
-warn  Lag       at most 16 MiB of WAL, and new events wait
+warn  Lag       events of the last 5m may be waiting, at most 16 MiB of WAL
 ok    Failover  every standby has a copy
 ok    Operator  operator-a leads
 
@@ -104,6 +104,22 @@ Next  To send what the table holds:
 More  docs/runbook.md#gaphalted
 "
     );
+}
+
+#[test]
+fn a_relay_that_streams_far_behind_is_a_warning() {
+    let late = diagnose(&streaming(json!({"status": {"undeliveredSince": THEN}})));
+    assert_eq!(late.summary, "is streaming, with 1 warning");
+    assert!(screen::whole(&late).contains("warn  Lag       events of the last 5m may be waiting"));
+}
+
+#[test]
+fn a_remedy_made_for_the_case_is_what_comes_next() {
+    let mut sight = sight(Reason::PrivilegeMissing, "", json!({}));
+    let problem = Problem::new(Reason::PrivilegeMissing, "app may not read public.t");
+    sight.pipeline.status.conditions[0].message = problem.with_remedy("Run x. Wait.").message();
+    let found = diagnose(&sight).problems.remove(0);
+    assert_eq!([found.cause, found.remedy], ["app may not read public.t.", "Run x. Wait."]);
 }
 
 #[test]
