@@ -1,27 +1,44 @@
-//! Decodes, maps, dispatches and counts ordinary events with no I/O, and fails if that allocates.
+//! Decodes, maps, dispatches and counts unsampled events with tracing on and no I/O, and fails if that allocates.
 
 #[expect(unused, reason = "the core is private to the relay, and this uses a part of it")]
 #[path = "../src/core/mod.rs"]
 mod core;
+#[expect(unused, reason = "no span is exported here")]
+#[path = "../src/telemetry/traces.rs"]
+mod traces;
 
-use std::{hint::black_box, time::Instant};
+use std::{
+    hint::black_box,
+    time::{Instant, SystemTime},
+};
 
 use outbox_crds::{TableName, spec::RecordSpec};
 
-use crate::core::{
-    Clock, Decoder, Dispatcher, Fed, Quorum, Record, Refusal, Sink, Tally, pgoutput::write,
+use crate::{
+    core::{
+        Clock, Decoder, Dispatcher, Fed, Quorum, Record, Refusal, Sink, Tally, pgoutput::write,
+    },
+    traces::{Tracer, Traces},
 };
 
 const TABLE: u32 = 7;
 const EVENTS: u64 = if cfg!(debug_assertions) { 1000 } else { 2_000_000 };
 
-/// Keeps the ticket of the last record.
-struct Drain(usize);
+#[derive(Default)]
+struct Drain {
+    last_ticket: usize,
+    traces: Traces,
+}
 
 impl Sink for Drain {
-    fn send(&mut self, ticket: usize, _: usize, record: &Record<'_>) -> Result<(), Refusal> {
-        black_box(record);
-        self.0 = ticket;
+    fn send(
+        &mut self,
+        ticket: usize,
+        partition: usize,
+        record: &Record<'_>,
+    ) -> Result<(), Refusal> {
+        self.traces.begin(ticket, partition, black_box(record));
+        self.last_ticket = ticket;
         Ok(())
     }
 
@@ -39,15 +56,17 @@ fn main() -> anyhow::Result<()> {
         ("event_type", Some("Created")),
         ("payload", Some(payload.as_str())),
         ("headers", None),
-        ("traceparent", Some("00-4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba902b7-01")),
+        ("traceparent", Some("00-4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba902b7-00")),
     ]
     .into_iter()
     .unzip();
     let table = TableName::parse("outbox").map_err(anyhow::Error::msg)?;
     let mut decoder = Decoder::new(RecordSpec::default(), Some(table), [TABLE]);
     let (mut dispatcher, mut quorum, mut drain) =
-        (Dispatcher::default(), Quorum::new(0, None), Drain(0));
-    let now = Instant::now();
+        (Dispatcher::default(), Quorum::new(0, None), Drain::default());
+    let (queue, _spans) = tokio::sync::mpsc::channel(1);
+    drain.traces.tracer = Some(Tracer { queue, missed: Default::default() });
+    let (now, wall_time) = (Instant::now(), SystemTime::now());
     let (mut clock, mut tally) = (Clock::default(), Tally::default());
     clock.set(0, now, now);
     dispatcher.learn("events.order", Ok(12), now);
@@ -65,9 +84,11 @@ fn main() -> anyhow::Result<()> {
                     decoder.feed((message, None), &mut quorum, (&mut dispatcher, &mut drain), now);
                 assert_eq!(fed, Ok(Fed::Taken));
             }
-            dispatcher.report(drain.0, Ok(()), now);
+            dispatcher.report(drain.last_ticket, Ok(()), now);
             for receipt in dispatcher.receipts() {
-                tally.add(&receipt, receipt.committed.and_then(|time| clock.since(time, now)));
+                let latency = receipt.committed.and_then(|time| clock.since(time, now));
+                tally.add(&receipt, latency);
+                drain.traces.end(receipt.ticket, latency, wall_time);
             }
         }
     };
