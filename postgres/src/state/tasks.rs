@@ -99,9 +99,11 @@ impl Task {
     }
 
     /// The tasks that have not ended, oldest first. Those of a newer version are left for it.
+    /// Replays come last: they wait for a halted pipeline, and many would hide the task that mends it.
     pub async fn open(session: &Session, pipeline: &Pipeline) -> Result<Vec<Self>> {
         let statement = format!(
-            "SELECT * FROM {}.tasks WHERE slot = $1 AND phase IN ('Pending', 'Running') ORDER BY id LIMIT 100",
+            "SELECT * FROM {}.tasks WHERE slot = $1 AND phase IN ('Pending', 'Running')
+             ORDER BY action ? 'replay', id LIMIT 100",
             pipeline.state_schema
         );
         let rows: Vec<serde_json::Value> =

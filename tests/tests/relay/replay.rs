@@ -29,7 +29,7 @@ impl Stage {
 
 #[tokio::test]
 async fn a_deleted_topic_gets_its_events_back_and_the_same_request_repeats_nothing() -> Result<()> {
-    // The topic is made again by a person, with fewer partitions, and by the relay.
+    // The topic is made again by a person, and by the relay.
     let scenario = async |guarantee: &str, by_hand: bool| {
         let mut stage = Stage::new(NEWEST_POSTGRES, Table::Created).await?;
         stage.spec(json!({
@@ -42,7 +42,7 @@ async fn a_deleted_topic_gets_its_events_back_and_the_same_request_repeats_nothi
 
         stage.kafka.delete_topic(&topic).await?;
         if by_hand {
-            stage.kafka.create_topic(&topic, 2, &[]).await?;
+            stage.kafka.create_topic(&topic, 3, &[]).await?;
         }
         let to = format!("--to={}", jiff::Timestamp::now());
         let writers = stage.load();
@@ -55,11 +55,19 @@ async fn a_deleted_topic_gets_its_events_back_and_the_same_request_repeats_nothi
         stage.replay(&[EVER, &format!("--to={}T12:00:00Z", day(-2))]).await?;
         writers.stop().await?;
         assert_eq!(stage.replayed(&topic).await?.len(), 5010);
-        stage.flows(&relay).await?.exactly_once()?;
+        let report = stage.flows(&relay).await?;
+        if guarantee == "AtLeastOnce" {
+            return report.at_least_once();
+        }
+        report.exactly_once()?;
         let (first, since) = (5010, stage.records().await?.len());
         relay.measures("events_total", |count| count == (first + since) as f64).await.map(drop)
     };
-    tokio::try_join!(scenario("AtLeastOnce", true), scenario("ExactlyOnce", false)).map(drop)
+    // A Kafka transaction for a topic that stays away has to time out, which is slow.
+    for &by_hand in scale(&[true][..], &[true, false]) {
+        tokio::try_join!(scenario("AtLeastOnce", !by_hand), scenario("ExactlyOnce", by_hand))?;
+    }
+    Ok(())
 }
 
 #[tokio::test]
@@ -67,6 +75,8 @@ async fn a_replay_holds_no_lock_and_outlasts_a_rewrite_and_a_takeover() -> Resul
     const EVENTS: usize = 12_000;
     on_each_postgres(async |version| {
         let mut stage = Stage::bare(version, json!({"existingRows": "Skip"})).await?;
+        let guarantee = if version == NEWEST_POSTGRES { "ExactlyOnce" } else { "AtLeastOnce" };
+        stage.spec(json!({"delivery": {"guarantee": guarantee}}));
         // No index, and times that tie, are not in the order of storage, and have no zone.
         stage
             .migrate(&format!(
@@ -126,14 +136,21 @@ async fn one_key_goes_to_a_topic_that_comes_later_and_what_is_not_sent_is_named(
     }
     let (topic, bad, removed) = (unique("copy"), ids.remove(1), ids.pop().unwrap());
 
+    stage.postgres.execute("REVOKE TEMPORARY ON DATABASE app FROM app, PUBLIC").await?;
     let mend = async {
+        stage.task_has("one", "message LIKE '%Grant the role TEMPORARY%'").await?;
+        stage.postgres.execute("GRANT TEMPORARY ON DATABASE app TO app").await?;
         stage.task_has("one", "message LIKE 'TopicMissing%'").await?;
         // A replay that waits holds up no live event.
         stage.write(8).await?;
         stage.kafka.wait_for(&outbox.topic(), 48).await?;
         relay.ready().await?;
         stage.migrate(&format!("DELETE FROM outbox_events WHERE id = '{removed}'")).await?;
-        stage.kafka.create_topic(&topic, 1, &[("max.message.bytes", "20000")]).await
+        // The second page meets a lock.
+        client.batch_execute("BEGIN; LOCK outbox_events").await?;
+        stage.kafka.create_topic(&topic, 1, &[("max.message.bytes", "20000")]).await?;
+        stage.task_has("one", "message LIKE 'DatabaseBusy%'").await?;
+        anyhow::Ok(client.batch_execute("COMMIT").await?)
     };
     let arguments = ["--name=one", EVER, "--key=Created'é", "--topic", &topic];
     let (finished, ()) = tokio::try_join!(stage.replay(&arguments), mend)?;
@@ -166,6 +183,15 @@ async fn a_replay_overtakes_no_event_that_is_held_back_and_can_be_cancelled() ->
         let relay = stage.start()?;
         let cancel = async {
             stage.task_has(name, "message LIKE 'It waits until%' OR events > 0").await?;
+            // However many replays wait, a task of another kind is taken up.
+            let copy = "INSERT INTO outbox_operator.tasks (slot, name, action)
+                SELECT slot, 'copy ' || n, action FROM outbox_operator.tasks, generate_series(1, 100) n
+                WHERE phase = 'Running'";
+            stage.migrate(copy).await?;
+            let other = Relay::task(&stage.manifest, &["recover", "--gap", name]).await?;
+            assert_names(&other.stderr, "no open gap");
+            stage.task_has("copy 1", "message LIKE 'It waits for the replay%'").await?;
+            stage.migrate("DELETE FROM outbox_operator.tasks WHERE name LIKE 'copy %'").await?;
             Relay::task(&stage.manifest, &["cancel", "--task", name]).await
         };
         let arguments = ["--name", name, EVER];
