@@ -171,17 +171,27 @@ impl Row {
             holders = Lease::holders(pipeline),
             schema = pipeline.state_schema,
         );
-        let found: Option<serde_json::Value> =
-            session.value(&expression, &[&pipeline.slot.as_str(), &&POSITIONS[..]]).await?;
-        let Some(row) = found else { return Ok(None) };
-        let format = &row["format_version"];
-        if format.as_i64() > Some(FORMAT_VERSION.into()) {
+        let slot = pipeline.slot.as_str();
+        let found: Result<Option<serde_json::Value>> =
+            session.value(&expression, &[&slot, &&POSITIONS[..]]).await;
+        let format = match &found {
+            Ok(row) => row.as_ref().and_then(|row| row["format_version"].as_i64()),
+            // A later version may have changed all but these two columns.
+            Err(error) if error.problem.reason == Reason::DatabaseError => {
+                let schema = &pipeline.state_schema;
+                let alone =
+                    format!("SELECT format_version FROM {schema}.pipelines WHERE slot = $1");
+                session.value(&alone, &[&slot]).await.unwrap_or_default()
+            }
+            Err(_) => None,
+        };
+        if let Some(format) = format.filter(|format| *format > FORMAT_VERSION.into()) {
             let cause = format!(
                 "the pipeline's row has format {format}, and this version reads {FORMAT_VERSION}"
             );
             return Err(Error::new(Reason::StateTooNew, cause));
         }
-        serde_json::from_value(row).map_err(Error::protocol)
+        found?.map(serde_json::from_value).transpose().map_err(Error::protocol)
     }
 
     pub(crate) fn has_name_of(&self, owner: &Owner) -> bool {

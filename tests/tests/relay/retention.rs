@@ -185,6 +185,18 @@ async fn a_stopped_pipeline_holds_its_rows_and_once_deleted_halts_if_it_comes_ba
 }
 
 #[tokio::test]
+async fn a_pipeline_of_a_newer_format_holds_even_the_rows_that_it_has_delivered() -> Result<()> {
+    let (stage, _) = with_stopped_sibling(NEWEST_POSTGRES, "outbox_operator").await?;
+    let newer = "UPDATE outbox_operator.pipelines SET format_version = format_version + 1,
+        writer = pg_current_xact_id()::xid";
+    stage.migrate(newer).await?;
+    let relay = stage.stream().await?;
+    says(&relay, Reason::RetentionHeld, "waits for shop/audit to have a checkpoint").await?;
+    assert_eq!(stage.rows("outbox_events").await?, 10);
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_pipeline_on_one_partition_holds_the_retention_of_the_whole_table() -> Result<()> {
     let mut stage = Stage::new(NEWEST_POSTGRES, Table::Created).await?;
     stage.stop(stage.stream().await?).await?;

@@ -167,8 +167,15 @@ async fn state_of_a_newer_format_is_left_alone_by_leader_standby_newcomer_and_co
         assert_names(&relay.stopped_by(Reason::StateTooNew).await?, "Run that version");
         relay.terminate().await?;
     }
-    assert_names(&Relay::task(&stage.manifest, FINISHED_REPLAY).await?.stderr, "StateTooNew");
-    assert!(!Relay::check(&stage.manifest).await?.status.success());
+    // That version's tables may be of another shape, too.
+    for change in ["", "ALTER TABLE outbox_operator.pipelines RENAME heartbeat_at TO seen_at"] {
+        stage.migrate(change).await?;
+        assert_names(&Relay::task(&stage.manifest, FINISHED_REPLAY).await?.stderr, "StateTooNew");
+        let check = Relay::check(&stage.manifest).await?;
+        assert_names(&check.stdout, "has format 2, and this version reads 1");
+        assert!(!check.status.success());
+    }
+    stage.start()?.stopped_by(Reason::StateTooNew).await?;
     assert_eq!(stage.postgres.value::<String>(&row_has(state)).await?, before);
     assert_eq!(stage.report().await?.missing.len(), 5);
     Ok(())

@@ -72,7 +72,12 @@ fn dump(postgres: &Postgres) -> Result<String> {
     ensure!(output.status.success(), "{output:?}");
     let sql = String::from_utf8(output.stdout)?;
     let is_statement = |line: &&str| !(line.is_empty() || line.starts_with(['-', '\\']));
-    Ok(sql.lines().filter(is_statement).flat_map(|line| [line, "\n"]).collect())
+    // Since PostgreSQL 17, a partition has the identity column of its table.
+    let portable = |line: &str| match line.starts_with("INSERT INTO public.") {
+        true => line.replacen(" VALUES ", " OVERRIDING SYSTEM VALUE VALUES ", 1) + "\n",
+        false => format!("{line}\n"),
+    };
+    Ok(sql.lines().filter(is_statement).map(portable).collect())
 }
 
 async fn bookmark(stage: &Stage) -> Result<String> {
