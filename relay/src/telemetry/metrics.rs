@@ -8,7 +8,7 @@ use std::{
 
 use outbox_crds::Owner;
 use prometheus_client::{
-    encoding::{EncodeMetric, MetricEncoder, NoLabelSet, text},
+    encoding::{EncodeMetric, MetricEncoder, NoLabelSet, prometheus_text},
     metrics::{MetricType, counter::ConstCounter, gauge::ConstGauge},
     registry::Registry,
 };
@@ -28,7 +28,7 @@ pub struct Figures {
 }
 
 impl Metrics {
-    pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+    pub const CONTENT_TYPE: &str = prometheus_text::CONTENT_TYPE;
 
     pub fn new(owner: &Owner) -> Self {
         Self(Arc::new((owner.clone(), Mutex::default())))
@@ -69,7 +69,7 @@ impl Metrics {
             ConstGauge::new(i64::from(leads)),
         );
         let mut page = String::new();
-        text::encode(&mut page, &registry).map(|()| page)
+        prometheus_text::encode(&mut page, &registry).map(|()| page)
     }
 }
 
