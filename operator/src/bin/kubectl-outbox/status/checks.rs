@@ -88,7 +88,10 @@ impl Check {
 pub fn all(sight: &Sight, blamed: &[Reason], pods_fail: bool, doubt: Option<Doubt>) -> Vec<Check> {
     let blames = |part| blamed.iter().any(|reason| Part::of(*reason) == part);
     let is_surveyed = sight.pipeline.is_surveyed();
-    let spec = format!("generation {} cannot be put to use", sight.pipeline.generation);
+    let spec = match blamed.contains(&Reason::InvalidSpec) {
+        true => "cannot be used as written".into(),
+        false => "refers to a value that is missing or unusable".into(),
+    };
     let mut checks =
         Vec::from_iter(blames(Part::Spec).then(|| Check::new(Part::Spec, false, spec)));
     checks.extend([

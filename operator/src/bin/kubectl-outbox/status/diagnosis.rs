@@ -97,12 +97,23 @@ impl Diagnosis {
 
         // Behind an obstacle, the relay may have a trouble of its own.
         let own = stopped.filter(|stopped| {
-            use Reason::{RelayUnavailable, Starting};
+            use Reason::{NotProvisioned, RelayUnavailable, Starting};
             unready.is_some_and(|unready| unready.reason != stopped.reason)
-                && !matches!(pipeline::reason(stopped), Starting | RelayUnavailable)
+                && !matches!(
+                    pipeline::reason(stopped),
+                    Starting | RelayUnavailable | NotProvisioned
+                )
         });
         let causes = Vec::from_iter(unready.into_iter().chain(own));
-        let reported = causes.iter().map(|condition| advisor.on_condition(condition));
+        let pod_trouble = pod_trouble(sight);
+        let is_told = |trouble: &str| causes.iter().any(|cause| cause.message.contains(trouble));
+        let untold = pod_trouble.as_ref().filter(|trouble| !is_told(trouble));
+        // The Pods may show why there is no relay before the operator has looked.
+        let reported = causes.iter().filter(|cause| {
+            untold.is_none()
+                || !matches!(pipeline::reason(cause), Reason::Starting | Reason::RelayUnavailable)
+        });
+        let reported = reported.map(|condition| advisor.on_condition(condition));
         let mut problems = match doubt.filter(|_| is_stale) {
             Some(doubt) => [advisor.on_doubt(doubt)]
                 .into_iter()
@@ -110,9 +121,6 @@ impl Diagnosis {
                 .collect(),
             None => Vec::from_iter(reported),
         };
-        let pod_trouble = pod_trouble(sight);
-        let is_told = |trouble: &str| causes.iter().any(|cause| cause.message.contains(trouble));
-        let untold = pod_trouble.as_ref().filter(|trouble| !is_told(trouble));
         problems.extend(untold.map(|trouble| advisor.on_pods(trouble)));
         problems.extend(doubt.filter(|_| !is_stale).map(|doubt| advisor.on_doubt(doubt)));
         let first = problems.first().map(|problem| problem.reason.clone());

@@ -164,6 +164,19 @@ fn a_pod_that_cannot_start_is_a_failure_though_the_pipeline_is_ready() {
 }
 
 #[test]
+fn what_is_only_an_effect_is_not_given_as_a_cause() {
+    let reasons = |sight| Vec::from_iter(diagnose(&sight).problems.into_iter().map(|it| it.reason));
+    let unscheduled = json!({"type": "PodScheduled", "status": "False", "message": "no node"});
+    let relays = relays(&[pod("new", THEN, unscheduled)]);
+    let starting = sight(Reason::Starting, "starting", json!({}));
+    assert_eq!(reasons(Sight { relays, ..starting }), ["RelayUnavailable"]);
+
+    let mut tableless = sight(Reason::NotProvisioned, "no publication", json!({}));
+    tableless.pipeline.status.conditions[0].reason = "TableMissing".into();
+    assert_eq!(reasons(tableless), ["TableMissing"]);
+}
+
+#[test]
 fn every_reason_marks_a_part_and_leads_to_its_own_entry_of_the_runbook() {
     let runbook = include_str!("../../../../../docs/runbook.md").to_lowercase();
     for reason in Reason::ALL.iter().filter(|reason| !reason.is_good()) {
