@@ -1,8 +1,8 @@
 //! A `read_committed` consumer that tells whether new events arrive. The verdict reads the topic anew.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use rdkafka::consumer::{BaseConsumer, Consumer as _};
@@ -10,6 +10,8 @@ use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
 use serde_json::Value;
 
 pub(super) const PARTITIONS: [i32; 3] = [0, 1, 2];
+/// A client that has read nothing for this long is replaced, since it may have forgotten every broker.
+const GIVE_UP: Duration = Duration::from_secs(20);
 
 #[derive(Default)]
 struct Seen {
@@ -22,33 +24,26 @@ struct Seen {
 pub(super) struct Consumer(Arc<Mutex<Seen>>);
 
 impl Consumer {
-    pub fn start(bootstrap: &str, topic: &str) -> Result<Self> {
-        let consumer: BaseConsumer = ClientConfig::new()
-            .set("bootstrap.servers", bootstrap)
-            .set("group.id", "outbox-tests")
-            .set("enable.auto.commit", "false")
-            .set("enable.metrics.push", "false")
-            .set("isolation.level", "read_committed")
-            .set("auto.offset.reset", "earliest")
-            .set("reconnect.backoff.max.ms", "500")
-            .set("topic.metadata.refresh.interval.ms", "2000")
-            .create()?;
-        let mut assignment = TopicPartitionList::new();
-        for partition in PARTITIONS {
-            assignment.add_partition_offset(topic, partition, Offset::Beginning)?;
-        }
-        consumer.assign(&assignment)?;
+    pub fn start(bootstrap: &str, topic: &str) -> Self {
         let seen = Arc::new(Mutex::new(Seen::default()));
-        let wanted = Arc::downgrade(&seen);
+        let (wanted, bootstrap, topic) =
+            (Arc::downgrade(&seen), bootstrap.to_owned(), topic.to_owned());
         std::thread::spawn(move || {
-            while let Some(seen) = wanted.upgrade().map(Self) {
-                // Errors are those of the brokers' faults, which the client gets over by itself.
-                if let Some(Ok(message)) = consumer.poll(Duration::from_millis(100)) {
-                    seen.note(&message);
+            let mut offsets = BTreeMap::from(PARTITIONS.map(|at| (at, Offset::Beginning)));
+            while wanted.strong_count() > 0 {
+                let Ok(client) = client(&bootstrap, &topic, &offsets) else { return };
+                let mut heard_at = Instant::now();
+                while let Some(seen) = wanted.upgrade().filter(|_| heard_at.elapsed() < GIVE_UP) {
+                    // Errors are those of the brokers' faults.
+                    if let Some(Ok(message)) = client.poll(Duration::from_millis(100)) {
+                        offsets.insert(message.partition(), Offset::Offset(message.offset() + 1));
+                        heard_at = Instant::now();
+                        Self(seen).note(&message);
+                    }
                 }
             }
         });
-        Ok(Self(seen))
+        Self(seen)
     }
 
     fn note(&self, message: &impl Message) {
@@ -74,4 +69,23 @@ impl Consumer {
     fn seen(&self) -> MutexGuard<'_, Seen> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+fn client(bootstrap: &str, topic: &str, offsets: &BTreeMap<i32, Offset>) -> Result<BaseConsumer> {
+    let client: BaseConsumer = ClientConfig::new()
+        .set("bootstrap.servers", bootstrap)
+        .set("group.id", "outbox-tests")
+        .set("enable.auto.commit", "false")
+        .set("enable.metrics.push", "false")
+        .set("isolation.level", "read_committed")
+        .set("auto.offset.reset", "earliest")
+        .set("reconnect.backoff.max.ms", "500")
+        .set("topic.metadata.refresh.interval.ms", "2000")
+        .create()?;
+    let mut assignment = TopicPartitionList::new();
+    for (&partition, &offset) in offsets {
+        assignment.add_partition_offset(topic, partition, offset)?;
+    }
+    client.assign(&assignment)?;
+    Ok(client)
 }

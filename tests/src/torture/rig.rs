@@ -62,7 +62,7 @@ impl Rig {
         let writers_link = Link::to(&addresses)?;
         Ok(Self {
             writers: Writers::start(&Postgres::uri_at(&writers_link.addresses()), torture.seed),
-            consumer: Consumer::start(&kafka.bootstrap(), &topic)?,
+            consumer: Consumer::start(&kafka.bootstrap(), &topic),
             relays,
             writers_link,
             postgres_links,

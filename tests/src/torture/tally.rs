@@ -201,6 +201,26 @@ mod tests {
     }
 
     #[test]
+    fn each_broken_promise_fails_the_run_and_shows_in_its_row() {
+        type Breach = fn(&mut Tally) -> &mut Vec<String>;
+        let breaches: [(&str, Breach); 5] = [
+            ("missing", |tally| &mut tally.report.missing),
+            ("did not commit", |tally| &mut tally.report.phantom),
+            ("out of order", |tally| &mut tally.report.out_of_order),
+            ("altered", |tally| &mut tally.report.altered),
+            ("other than by a fault", |tally| &mut tally.failures),
+        ];
+        for (row, breach) in breaches {
+            let report = Report { committed: 1, ..Report::default() };
+            let mut tally = Tally { report, ..Tally::default() };
+            tally.judge().unwrap();
+            breach(&mut tally).push("a".into());
+            tally.judge().unwrap_err();
+            assert!(table(&[tally]).contains(&format!("{row}** | 1 |")), "{row}");
+        }
+    }
+
+    #[test]
     fn exactly_once_allows_only_the_repeats_that_a_recovery_marks() {
         verdict(Guarantee::ExactlyOnce, &[None, Some("recovery")]).unwrap();
         verdict(Guarantee::ExactlyOnce, &[Some("recovery"), None]).unwrap_err();

@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use fastrand::Rng;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
-use tokio_postgres::{Client, Error};
+use tokio_postgres::{Client, Error, error::SqlState};
 
 use crate::workload::is_outage;
 use crate::{DEADLINE, Outbox, connect};
@@ -115,10 +115,12 @@ impl Shared {
     async fn write(self: Arc<Self>, mut rng: Rng) {
         while !self.stopping.load(SeqCst) {
             let outages = self.outages_ended.load(SeqCst);
-            if let Ok(client) = connect(&self.uri).await
-                && let Err(error) = self.write_on(&client, &mut rng).await
-            {
-                let error = anyhow::Error::from(error);
+            let error = match connect(&self.uri).await {
+                Ok(client) => self.write_on(&client, &mut rng).await.err().map(Into::into),
+                // Faults explain every other refusal, and only leaked connections explain this one.
+                Err(error) => Some(error).filter(is_full),
+            };
+            if let Some(error) = error {
                 if is_outage(&error) && self.outages_begun.load(SeqCst) > outages {
                     self.diary().interrupted += 1;
                 } else {
@@ -135,7 +137,7 @@ impl Shared {
             let outcome = self.transact(client, rng, &mut writes).await;
             self.diary().writes.extend(writes);
             outcome?;
-            sleep(Duration::from_millis(rng.u64(..300))).await;
+            sleep(Duration::from_millis(rng.u64(..500))).await;
         }
         Ok(())
     }
@@ -177,7 +179,9 @@ impl Shared {
             writes.push((first..first + count, Fate::RolledBack));
             client.batch_execute(&statements).await?;
         }
-        sleep(Duration::from_millis(rng.u64(..40))).await;
+        // A few stay open across a checkpoint, and commit after many that began later.
+        let longest = if rng.u8(..50) == 0 { 2000 } else { 40 };
+        sleep(Duration::from_millis(rng.u64(..longest))).await;
         if rng.u8(..10) == 0 {
             return client.batch_execute("ROLLBACK").await;
         }
@@ -187,6 +191,10 @@ impl Shared {
         }
         outcome
     }
+}
+
+fn is_full(error: &anyhow::Error) -> bool {
+    error.downcast_ref().and_then(Error::code) == Some(&SqlState::TOO_MANY_CONNECTIONS)
 }
 
 fn insert(key: u32, Range { start, end }: Range<i64>, time: &str) -> String {
