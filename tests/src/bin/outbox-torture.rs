@@ -3,7 +3,7 @@
 use anyhow::Result;
 use clap::Parser;
 use outbox_crds::spec::Guarantee;
-use outbox_tests::torture::{Torture, table};
+use outbox_tests::torture::{Faults, Torture, table};
 use outbox_tests::{NEWEST_POSTGRES, hide_logs};
 
 #[derive(Parser)]
@@ -32,7 +32,7 @@ async fn main() -> Result<()> {
     hide_logs();
     let (mut tallies, mut outcome) = (Vec::new(), Ok(()));
     for guarantee in guarantees {
-        let torture = Torture { seed, faults, guarantee, postgres };
+        let torture = Torture { seed, faults: Faults::Dealt(faults), guarantee, postgres };
         eprintln!("== {torture:?}");
         outcome = torture.run().await.map(|tally| tallies.push(tally));
         if outcome.is_err() {

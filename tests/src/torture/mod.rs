@@ -21,6 +21,7 @@ use outbox_crds::spec::Guarantee;
 use tokio::time::timeout;
 
 use self::rig::{Rig, SLOT};
+pub use self::schedule::Faults;
 pub use self::tally::{Tally, table};
 use crate::{DEADLINE, Report, eventually};
 
@@ -35,7 +36,7 @@ const COPYING: Duration = Duration::from_secs(4);
 #[derive(Clone, Copy, Debug)]
 pub struct Torture {
     pub seed: u64,
-    pub faults: usize,
+    pub faults: Faults,
     pub guarantee: Guarantee,
     /// The major version.
     pub postgres: u32,
@@ -58,7 +59,7 @@ impl Torture {
         let mut tally = Tally::new(self);
         let (mut leader, began) = (flows(rig).await?, Instant::now());
         let at_start = rig.relay_logs().await;
-        for round in schedule::rounds(self.seed, self.faults) {
+        for round in self.faults.rounds(self.seed) {
             if self.postgres >= 17 && schedule::wants_slot_copied(&round) {
                 let [primary, standby] = &*rig.servers.lock().await;
                 timeout(COPYING, standby.has_copy_of(SLOT, primary)).await.unwrap_or(Ok(()))?;

@@ -131,8 +131,39 @@ impl Strike {
     }
 }
 
-/// Deals `count` faults from shuffled decks, in rounds of up to three. Only a round's second has a [`Moment`].
-pub(super) fn rounds(seed: u64, count: usize) -> Vec<Vec<Strike>> {
+/// Which faults a run has.
+#[derive(Clone, Copy, Debug)]
+pub enum Faults {
+    /// This many, as the seed deals them.
+    Dealt(usize),
+    /// Twelve fixed ones, none of which has to outlast a time limit or wait for a JVM to start.
+    Brief,
+}
+
+impl Faults {
+    /// Each has up to three faults, and only its second has a [`Moment`].
+    pub(super) fn rounds(self, seed: u64) -> Vec<Vec<Strike>> {
+        match self {
+            Self::Dealt(count) => deal(seed, count),
+            Self::Brief => brief(),
+        }
+    }
+}
+
+fn brief() -> Vec<Vec<Strike>> {
+    let (soon, hold) = (Cue::After(Duration::from_millis(100)), Duration::from_secs(1));
+    let strike = |(fault, cue)| Strike { fault, cue, spares_leader: false, broker: 0, hold };
+    let rounds = [
+        (DropSlot, (KillRelay, Cue::At(Resending)), FreezeWriters),
+        (CutKafkaLink, (DropSlot, soon), Backfill),
+        (LossyFailover, (FreezeRelay, Cue::At(TakingLease)), FreezeBroker),
+        (StopRelay, (CrashPrimary, Cue::At(StartingStream)), LoseCommitAnswer),
+    ];
+    let round = |(first, second, third)| [(first, soon), second, (third, soon)].map(strike).into();
+    rounds.map(round).into()
+}
+
+fn deal(seed: u64, count: usize) -> Vec<Vec<Strike>> {
     let (mut rng, mut deck, mut rounds) = (Rng::with_seed(seed), Vec::new(), Vec::new());
     let mut left = count;
     while left > 0 {
@@ -175,9 +206,9 @@ mod tests {
 
     #[test]
     fn a_seed_gives_one_schedule_that_has_every_fault_and_moment() {
-        let schedule = rounds(1, 200);
-        assert_eq!(schedule, rounds(1, 200));
-        assert_ne!(schedule, rounds(2, 200));
+        let schedule = deal(1, 200);
+        assert_eq!(schedule, deal(1, 200));
+        assert_ne!(schedule, deal(2, 200));
         let strikes = schedule.concat();
         assert_eq!(strikes.len(), 200);
         for fault in Fault::DECK {
