@@ -157,6 +157,9 @@ impl Producer {
         if let Some(id) = transactional_id {
             settings
                 .set("transactional.id", id)
+                // To bootstrap again, librdkafka discards its brokers but keeps one as the group's coordinator,
+                // and the next commit waits for that one for good. The outlet makes a new producer instead.
+                .set("metadata.recovery.strategy", "none")
                 .set("transaction.timeout.ms", TRANSACTION_TIMEOUT.as_millis().to_string());
         }
         let client: ThreadedProducer<Inbox> = settings

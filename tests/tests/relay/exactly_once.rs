@@ -38,6 +38,10 @@ fn is_end_txn(request: &[u8]) -> bool {
     request.get(4..6) == Some(&[0, 26])
 }
 
+fn is_init_producer_id(request: &[u8]) -> bool {
+    request.get(4..6) == Some(&[0, 22])
+}
+
 #[tokio::test]
 async fn kills_under_load_and_within_a_huge_transaction_repeat_nothing() -> Result<()> {
     let stage = transactional(NEWEST_POSTGRES).await?;
@@ -102,6 +106,21 @@ async fn a_commit_with_no_answer_repeats_and_loses_nothing_whichever_way_it_went
         }
         lane.cut();
         lane.heal();
+        stage.flows(&relay).await?.exactly_once()?;
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_producer_that_lost_every_connection_for_a_moment_commits_again() -> Result<()> {
+    let mut stage = transactional(NEWEST_POSTGRES).await?;
+    let lane = stage.kafka_lane().await?;
+    let relay = stage.stream().await?;
+    stage.flows(&relay).await?;
+    // A new producer would deliver too, but only after the relay has waited out the old one.
+    lane.freeze_at(Trap { springs_on: is_init_producer_id, lets_it_pass: false });
+    for _ in 0..3 {
+        lane.cut();
         stage.flows(&relay).await?.exactly_once()?;
     }
     Ok(())
