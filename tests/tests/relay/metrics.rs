@@ -63,7 +63,7 @@ async fn counters_outlast_a_term_and_count_a_recovery_and_a_dead_letter() -> Res
         ("dead_letters_total", "} 1"),
         ("events_total", "} 13"),
         ("commit_to_ack_seconds_count", "} 8"),
-        ("commit_to_ack_seconds_bucket", r#",le="300.0"} 8"#),
+        ("commit_to_ack_seconds_bucket", r#",le="300"} 8"#),
         ("commit_to_ack_seconds_bucket", r#",le="+Inf"} 8"#),
     ] {
         assert_names(&page, format!("outbox_relay_{name}{labels}{rest}\n"));
