@@ -38,8 +38,15 @@ fn is_end_txn(request: &[u8]) -> bool {
     request.get(4..6) == Some(&[0, 26])
 }
 
-fn is_init_producer_id(request: &[u8]) -> bool {
-    request.get(4..6) == Some(&[0, 22])
+/// It may come in one read with the requests before it.
+fn has_init_producer_id(mut requests: &[u8]) -> bool {
+    while let Some((length, rest)) = requests.split_first_chunk() {
+        if rest.starts_with(&[0, 22]) {
+            return true;
+        }
+        requests = rest.get(u32::from_be_bytes(*length) as usize..).unwrap_or_default();
+    }
+    false
 }
 
 #[tokio::test]
@@ -118,7 +125,7 @@ async fn a_producer_that_lost_every_connection_for_a_moment_commits_again() -> R
     let relay = stage.stream().await?;
     stage.flows(&relay).await?;
     // A new producer would deliver too, but only after the relay has waited out the old one.
-    lane.freeze_at(Trap { springs_on: is_init_producer_id, lets_it_pass: false });
+    lane.freeze_at(Trap { springs_on: has_init_producer_id, lets_it_pass: false });
     for _ in 0..3 {
         lane.cut();
         stage.flows(&relay).await?.exactly_once()?;
