@@ -30,14 +30,16 @@ transaction.state.log.num.partitions=1
 group.initial.rebalance.delay.ms=0
 ";
 
+/// With less patience, starved controllers keep deposing one another, and no broker starts.
 const REPLICATED: &str = "\
 default.replication.factor=3
 min.insync.replicas=2
 offsets.topic.replication.factor=3
 transaction.state.log.replication.factor=3
 transaction.state.log.min.isr=2
-broker.heartbeat.interval.ms=500
-broker.session.timeout.ms=4000
+controller.quorum.fetch.timeout.ms=6000
+controller.quorum.request.timeout.ms=6000
+initial.broker.registration.timeout.ms=600000
 leader.imbalance.check.interval.seconds=10
 ";
 
@@ -99,8 +101,8 @@ impl Broker {
         command.current_dir(self.scratch.path()).args(["kafka.Kafka", "broker.properties"]);
         let process = Process::spawn("Kafka", &mut command, &self.scratch.join("log"))?;
         let address = self.address();
-        // On a busy machine a JVM can take over a minute to start.
-        process.until_within("it answers", 3 * DEADLINE, || topics::answers(address)).await?;
+        // On a busy machine a JVM can take minutes to start.
+        process.until_within("it answers", 10 * DEADLINE, || topics::answers(address)).await?;
         self.process = Some(process);
         Ok(())
     }

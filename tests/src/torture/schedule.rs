@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-/// Longer than a relay waits for Kafka, and than the brokers wait for one another.
+/// Longer than a relay waits for Kafka.
 const STALL: Duration = Duration::from_secs(6);
-/// Longer than a relay waits for a silent leader.
+/// Longer than a relay waits for a silent leader, and than the brokers wait for one another.
 const SILENCE: Duration = Duration::from_secs(12);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
