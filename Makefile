@@ -69,7 +69,6 @@ fuzz: build-packages
 
 format-check:
 	cargo fmt --all --check
-	rustfmt --check --edition 2024 fuzz/src/main.rs
 
 # Clippy has the processors while the servers download. --all-targets omits what is `test = false`.
 lint: build

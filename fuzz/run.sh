@@ -1,19 +1,18 @@
 #!/usr/bin/env bash
 # Fuzzes each named parser in turn for so many seconds, and stops at the first finding.
 set -euo pipefail
-cd "$(dirname "$0")"
+cd "$(dirname "$0")/.."
 seconds=$1
 shift
+target=${CARGO_TARGET_DIR:-target}
 
-export PATH="$PWD/target/tools/bin:$PATH"
-command -v cargo-fuzz >/dev/null ||
-  cargo install cargo-fuzz --version 0.13.1 --locked --debug --root target/tools
-# The versions that ship are the ones to fuzz.
-cp ../Cargo.lock .
+RUSTC_WORKSPACE_WRAPPER=$PWD/fuzz/instrument.sh \
+  cargo build --workspace --locked --features outbox-parsers/fuzz --example fuzz
 
 for parser in "$@"; do
-  mkdir -p "corpus/$parser"
-  # The sanitizers need nightly Rust, and we have no unsafe code for them to check.
-  PARSER=$parser CORPUS=corpus/$parser cargo fuzz run --fuzz-dir . --sanitizer none --codegen-units 16 \
-    parsers "corpus/$parser" -- -max_total_time="$seconds" -timeout=10 -verbosity=0 -print_final_stats=1
+  corpus=$target/fuzz/$parser
+  mkdir -p "$corpus"
+  echo "Fuzzing $parser for $seconds s."
+  PARSER=$parser CORPUS=$corpus "$target/debug/examples/fuzz" "$corpus" -artifact_prefix="$corpus-" \
+    -max_total_time="$seconds" -max_len=4096 -timeout=30 -verbosity=0 -print_funcs=0 -print_final_stats=1
 done
