@@ -64,6 +64,24 @@ fn survives(name: &str, seeds: u64) {
 }
 
 #[test]
+fn a_size_that_is_only_announced_takes_no_memory() {
+    let aliases = (1..30).map(|n| format!("a{n}: &a{n} [*a{0}, *a{0}, *a{0}]\n", n - 1));
+    for (name, input) in [
+        ("frames", b"\x01d\0\x7F\xFF\xF0".to_vec()),
+        ("frames", b"\x01D\xFF\xFF\xFF\xFF".to_vec()),
+        ("pgoutput", [&b"w"[..], &[0; 24], b"R\0\0\0\x07s\0t\0d\xFF\xFF"].concat()),
+        ("mappings", r"\p{L}{200}".into()),
+        ("mappings", r"(?=\p{L}{99})".repeat(8).into()),
+        ("mappings", "((.{99}){99}){99}".into()),
+        ("mappings", r"\b".repeat(2000).into()),
+        ("mappings", "(a(?1)?(?1)?(?1)?)".into()),
+        ("connectors", format!("a0: &a0 x\n{}", String::from_iter(aliases)).into()),
+    ] {
+        assert!(!Parser::named(name).unwrap().check(&input), "{}", input.escape_ascii());
+    }
+}
+
+#[test]
 fn frames() {
     survives("frames", 500);
 }
