@@ -31,7 +31,8 @@ pub struct Audit<'a> {
     accounts: Vec<Account>,
     /// Goes up with whatever allows `ExactlyOnce` to repeat an event.
     pub era: u32,
-    moved_at: Instant,
+    /// When a consumer last got anything.
+    pub moved_at: Instant,
     /// The end of the WAL at the last inspection.
     head: Lsn,
 }
@@ -104,7 +105,7 @@ impl<'a> Audit<'a> {
         for (event, account) in postgres.events.iter().zip(&self.accounts) {
             let is_due = match event.fate {
                 Fate::Committed(..) => true,
-                Fate::Lost => self.setup.quorum == 0,
+                Fate::Lost => self.setup.quorum == 0 && !self.setup.holds_stream,
                 Fate::Open | Fate::RolledBack => false,
             };
             assert!(is_due || !account.is_delivered, "rolled back: {event} was delivered");
@@ -174,7 +175,7 @@ impl<'a> Audit<'a> {
     }
 }
 
-/// Not even after a failover, where that would be taken for a gap.
+/// That would be taken for a gap. Under `synchronized_standby_slots` not even a failover brings it about.
 fn the_slot_is_not_ahead_of_the_row(postgres: &Postgres<'_>) {
     let row = postgres.row();
     if let Some(slot) = postgres.slot.filter(|slot| !slot.is_foreign && row.recovery.is_none()) {

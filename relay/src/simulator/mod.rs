@@ -27,9 +27,10 @@ use self::{faults::Fault, run::Run};
 
 const SEEDS: u64 = 2000;
 const LONG_SEEDS: u64 = 50_000;
+const MAX_FAILURES: u32 = 10;
 
 /// Beside each [`Fault`], what the seeds must have led to for their passing to mean anything.
-const SIGHTS: [&str; 24] = [
+const SIGHTS: [&str; 25] = [
     "AtLeastOnce",
     "ExactlyOnce",
     "a report overtakes another",
@@ -41,6 +42,7 @@ const SIGHTS: [&str; 24] = [
     "the slot goes backwards",
     "a failover keeps the slot",
     "a failover loses the slot",
+    "a slot's copy is ahead of the row",
     "another event's commit reuses a position",
     "a change to the publication is in flux",
     "a row is left out of the stream",
@@ -61,26 +63,38 @@ fn variable(name: &str) -> Option<u64> {
     Some(text.parse().unwrap_or_else(|_| panic!("{name} is {text:?}, which is no number")))
 }
 
-/// With `logs`, the run keeps a line for each thing that happens.
-fn simulate(seed: u64, logs: bool) -> Run {
-    let run = Run::new(seed, logs);
-    if catch_unwind(AssertUnwindSafe(|| world::play(&run))).is_err() {
-        panic!("{}seed {seed} fails. To replay it: make simulate SEED={seed}", run.story());
-    }
-    run
+/// Gives whether the promises held. If not, a panic has said which was broken.
+fn holds(run: &Run) -> bool {
+    catch_unwind(AssertUnwindSafe(|| world::play(run))).is_ok()
+}
+
+/// A line for each thing that happens, and whether the promises held.
+fn replay(seed: u64) -> (String, bool) {
+    let run = Run::new(seed, true);
+    let has_held = holds(&run);
+    (run.story(), has_held)
 }
 
 #[test]
 fn the_promises_hold_under_faults_and_delivery_resumes_after_them() {
     if let Some(seed) = variable("SEED") {
-        return print!("{}", simulate(seed, true).story());
+        let (story, has_held) = replay(seed);
+        print!("{story}");
+        return assert!(has_held, "seed {seed} fails there, for the reason at the top");
     }
     let usual = if env::var_os("OUTBOX_TEST_LONG").is_some() { LONG_SEEDS } else { SEEDS };
     let seeds = variable("SEEDS").unwrap_or(usual);
-    let mut tally = BTreeMap::new();
-    for sight in (0..seeds).flat_map(|seed| simulate(seed, false).sights()) {
-        *tally.entry(sight).or_insert(0) += 1;
+    let (mut tally, mut failures) = (BTreeMap::new(), 0);
+    for seed in 0..seeds {
+        let run = Run::new(seed, false);
+        if !holds(&run) {
+            eprintln!("seed {seed} fails. To replay it: make simulate SEED={seed}");
+            failures += 1;
+            assert!(failures < MAX_FAILURES, "{failures} of the first {} seeds fail", seed + 1);
+        }
+        run.sights().into_iter().for_each(|sight| *tally.entry(sight).or_insert(0) += 1);
     }
+    assert!(failures == 0, "{failures} of the first {seeds} seeds fail");
     println!("Of {seeds} seeds, these many had: {tally:#?}");
     let expected = SIGHTS.into_iter().chain(Fault::ALL.map(|(_, name)| name));
     let rare = Vec::from_iter(expected.filter(|sight| tally.get(sight) < Some(&(seeds / 400))));
@@ -90,6 +104,6 @@ fn the_promises_hold_under_faults_and_delivery_resumes_after_them() {
 #[test]
 fn a_seed_always_tells_the_same_story() {
     for seed in 0..20 {
-        assert!(simulate(seed, true).story() == simulate(seed, true).story(), "seed {seed}");
+        assert!(replay(seed) == replay(seed), "seed {seed}");
     }
 }

@@ -29,6 +29,8 @@ pub struct Setup {
     /// Without it, a re-read starts at the checkpoint's oldest open transaction.
     pub has_tx_column: bool,
     pub copies_slot: bool,
+    /// `synchronized_standby_slots` names both standbys.
+    pub holds_stream: bool,
     /// As PostgreSQL 14 does.
     pub sends_empty_transactions: bool,
     pub partitions: usize,
@@ -53,6 +55,7 @@ impl Setup {
             adopts: run.one_in(8),
             has_tx_column: run.one_in(2),
             copies_slot: !run.one_in(4),
+            holds_stream: run.one_in(3),
             sends_empty_transactions: run.one_in(4),
             partitions: 1 + run.below(3),
             longest_tick_millis: run.pick(&[100, 250, 500]),

@@ -21,8 +21,10 @@ use super::{
 };
 
 const TICKS: usize = 300;
-/// How long the relays have, once nothing is wrong any more.
-const PATIENCE: Duration = Duration::from_secs(300);
+/// How long the relays may deliver nothing, once nothing is wrong any more.
+const PATIENCE: Duration = Duration::from_secs(120);
+/// How long they have in all. A re-read starts over for each batch that Kafka refuses, and here those are many.
+const DEADLINE: Duration = Duration::from_secs(3600);
 
 pub struct World<'a> {
     pub run: &'a Run,
@@ -111,7 +113,7 @@ impl World<'_> {
     }
 
     fn settle<'w>(&'w self, processes: &mut [Process<'w>; 2]) {
-        let deadline = self.run.now() + PATIENCE;
+        let began = self.run.now();
         loop {
             for _ in 0..4 {
                 self.run.tick(500);
@@ -121,7 +123,9 @@ impl World<'_> {
             else {
                 return;
             };
-            assert!(self.run.now() < deadline, "no progress: long after the last fault, {what}");
+            let moved_at = self.audit.borrow().moved_at.max(began);
+            let has_time = self.run.now() < (moved_at + PATIENCE).min(began + DEADLINE);
+            assert!(has_time, "no progress: long after the last fault, {what}");
         }
     }
 }

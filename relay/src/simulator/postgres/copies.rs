@@ -16,7 +16,7 @@ pub struct Slot {
     /// What a crash leaves of `confirmed`.
     pub(super) saved: Lsn,
     pub is_invalid: bool,
-    /// Someone other than the relay has made or moved it.
+    /// Someone other than the relay has made or moved it, so it may be ahead of the row.
     pub is_foreign: bool,
     pub(super) synced: bool,
 }
@@ -109,6 +109,14 @@ impl Postgres<'_> {
             Some(_) => "a failover keeps the slot",
             None => "a failover loses the slot",
         });
+        // A slot is copied once the standby has the WAL up to its position, and the row's write comes after that.
+        let delivered = self.row().delivered;
+        if let Some(slot) = self.slot.as_mut().filter(|slot| Some(slot.confirmed) > delivered)
+            && !self.setup.holds_stream
+        {
+            slot.is_foreign = true;
+            self.run.see("a slot's copy is ahead of the row");
+        }
         let copy = other.copy.filter(|copy| copy.confirmed <= fork);
         self.standbys = [
             Standby { flushed: other.flushed.min(fork), copy, ..other },

@@ -64,6 +64,12 @@ impl Postgres<'_> {
         Some(listed)
     }
 
+    /// The absent ones that hold up the sender.
+    pub fn awaited_standbys(&self) -> Vec<String> {
+        let absent = self.standbys.iter().filter(|standby| standby.away_until > self.run.now());
+        Vec::from_iter(absent.filter(|_| self.setup.holds_stream).map(|_| "s".into()))
+    }
+
     pub fn standbys_as_listed(&self) -> Vec<catalog::Standby> {
         let present = self.standbys.iter().filter(|standby| standby.away_until <= self.run.now());
         Vec::from_iter(

@@ -29,19 +29,20 @@ impl Sender {
         Some(Self { next, from, has_described: false, arrived: VecDeque::new() })
     }
 
-    /// Sends some of what is on disk, whether or not it is visible, or on any standby.
+    /// Sends some of what it may, whether or not that is visible.
     pub fn send(&mut self, postgres: &Postgres<'_>) {
-        if self.next >= postgres.flushed || postgres.run.now() < postgres.silent_until {
+        let end = records_before(postgres.released());
+        if self.next >= end || postgres.run.now() < postgres.silent_until {
             return;
         }
         let enough = postgres.run.pick(&[1, 8, 40]);
-        while self.next < postgres.flushed && self.arrived.len() < enough {
+        while self.next < end && self.arrived.len() < enough {
             if position(self.next) >= self.from {
                 self.decode(postgres);
             }
             self.next += 1;
         }
-        if self.next == postgres.flushed || postgres.run.one_in(2) {
+        if self.next == end || postgres.run.one_in(2) {
             self.arrived.push_back(write::keepalive(position(self.next).0));
         }
     }
@@ -82,6 +83,12 @@ impl Sender {
 }
 
 impl Postgres<'_> {
+    /// How far a sender may go.
+    pub fn released(&self) -> Lsn {
+        let awaited = self.standbys.iter().filter(|_| self.setup.holds_stream);
+        awaited.map(|standby| standby.flushed).min().unwrap_or(self.flushed())
+    }
+
     /// Any position is taken, except a lower one.
     pub fn confirm(&mut self, position: Lsn) {
         self.slot.iter_mut().for_each(|slot| slot.confirmed = slot.confirmed.max(position));

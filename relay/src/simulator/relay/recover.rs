@@ -92,6 +92,9 @@ impl<'w, 'a> Term<'w, 'a> {
             self.world.run.pause().await;
             quorum.observe(self.session.call(|postgres| postgres.standbys_as_listed()).await?);
         }
+        while self.session.call(|postgres| postgres.released()).await? < end {
+            self.world.run.pause().await;
+        }
         Ok(())
     }
 

@@ -108,8 +108,11 @@ impl Stream<'_, '_, '_> {
             }
             if is_tick {
                 ticks_at = run.now() + Duration::from_secs(1);
-                self.flow.is_still(&self.decoder, run.now());
-                if let Some(activity) = self.flow.activity(&[], &self.tools.quorum, run.now()) {
+                let awaited = match self.flow.is_still(&self.decoder, run.now()) {
+                    true => term.session.call(|postgres| postgres.awaited_standbys()).await?,
+                    false => Vec::new(),
+                };
+                if let Some(activity) = self.flow.activity(&awaited, &self.tools.quorum, run.now()) {
                     term.post(activity.flowing);
                 }
             }
