@@ -20,6 +20,8 @@ use crate::{
 
 const HEADER_BYTES: usize = 5;
 const READ_BYTES: usize = 128 << 10;
+/// A frame gets room for all of it once this part has arrived. Until then its length is only a claim.
+const EARNEST: usize = 16;
 const MAX_RESULT_BYTES: usize = 4 << 20;
 
 pub(super) trait Stream: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
@@ -107,7 +109,9 @@ impl Wire {
         }
         let needed = if size > Frame::MAX_BYTES { Skim::START_BYTES } else { size };
         if self.input.len() < needed {
-            self.input.reserve(needed - self.input.len());
+            if self.input.len() >= needed / EARNEST {
+                self.input.reserve(needed - self.input.len());
+            }
             return Ok(None);
         }
         if size > Frame::MAX_BYTES {
@@ -210,7 +214,9 @@ impl Wire {
                         let bytes: &[u8] = range.map_or(&[], |range| &row.buffer()[range]);
                         Ok(String::from_utf8_lossy(bytes).into_owned())
                     };
-                    last = row.ranges().map(text).collect().map_err(Error::protocol)?;
+                    // Its own `collect` would make room for as many values as the row claims to have.
+                    let values = row.ranges().map(text).iterator();
+                    last = values.collect::<io::Result<_>>().map_err(Error::protocol)?;
                 }
                 _ => {}
             }
