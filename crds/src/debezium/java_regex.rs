@@ -2,7 +2,7 @@
 
 use std::{ops::Range, str::Chars};
 
-use fancy_regex::Regex;
+use fancy_regex::{Expr, Regex};
 
 use super::refuse;
 use crate::Problem;
@@ -15,6 +15,39 @@ const POSIX: [&str; 13] = [
     "Cntrl", "XDigit", "Space",
 ];
 
+/// What the expressions of one mapping may still weigh. A few bytes can compile to tens of megabytes, and the
+/// operator compiles those of every tenant.
+pub struct Budget(usize);
+
+impl Default for Budget {
+    fn default() -> Self {
+        Self(10_000)
+    }
+}
+
+impl Budget {
+    fn spend(&mut self, weight: usize) -> Result<(), String> {
+        let why = "the mapping's expressions are too large once their repeats are written out";
+        self.0 = self.0.checked_sub(weight).ok_or(why)?;
+        Ok(())
+    }
+}
+
+/// Roughly in proportion to the memory that it takes when compiled.
+fn weight(expr: &Expr) -> usize {
+    let parts = expr.children_iter().map(weight).fold(0, usize::saturating_add);
+    match expr {
+        Expr::Repeat { lo, hi: usize::MAX, .. } => parts.saturating_mul(*lo.max(&1)),
+        Expr::Repeat { lo, hi, .. } => parts.saturating_mul(*lo.max(hi).max(&1)),
+        Expr::Delegate { inner, .. } => {
+            let categories = inner.matches(r"\p").chain(inner.matches(r"\P")).count();
+            10 + inner.len() / 8 + 400 * categories
+        }
+        Expr::Literal { .. } | Expr::Concat(_) => parts.saturating_add(1),
+        _ => parts.saturating_add(10),
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct JavaRegex {
     whole: Regex,
@@ -22,14 +55,17 @@ pub struct JavaRegex {
 }
 
 impl JavaRegex {
-    pub fn new(key: &str, pattern: &str) -> Result<Self, Problem> {
+    pub fn new(key: &str, pattern: &str, budget: &mut Budget) -> Result<Self, Problem> {
         let compile = |pattern: &str| Regex::new(pattern).map_err(|error| error.to_string());
-        let both = translate(pattern).and_then(|pattern| {
-            let anywhere = compile(&pattern)?;
-            Ok(Self { whole: compile(&format!(r"\A(?:{pattern})\z"))?, anywhere })
-        });
+        let both =
+            budget.spend(pattern.len()).and_then(|()| translate(pattern)).and_then(|pattern| {
+                let tree = Expr::parse_tree(&pattern).map_err(|error| error.to_string())?;
+                budget.spend(weight(&tree.expr))?;
+                let anywhere = compile(&pattern)?;
+                Ok(Self { whole: compile(&format!(r"\A(?:{pattern})\z"))?, anywhere })
+            });
         both.map_err(|why| {
-            let why = format!("{pattern:?} cannot be used: {why}");
+            let why = format!("{:?} cannot be used: {why}", format!("{pattern:.200}"));
             refuse(key, why, "Correct the regular expression, or write it without that construct.")
         })
     }
@@ -93,6 +129,10 @@ fn translate(pattern: &str) -> Result<String, String> {
                 let Some(after) = rest.as_str().strip_prefix('?') else { continue };
                 let length = after.find(|flag: char| !flag.is_ascii_alphabetic() && flag != '-');
                 let (flags, after) = after.split_at(length.unwrap_or(after.len()));
+                // The engine has more, such as calls of a group, which it expands without bound.
+                if !after.starts_with([':', ')', '=', '!', '<', '>']) {
+                    return Err("Java has no group that starts so".into());
+                }
                 let mut on = true;
                 for flag in flags.chars() {
                     match flag {

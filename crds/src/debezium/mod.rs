@@ -287,6 +287,23 @@ mod tests {
     }
 
     #[test]
+    fn the_expressions_of_a_mapping_share_one_limit() {
+        let routers = |count: usize| {
+            let aliases = Vec::from_iter((0..count).map(|n| format!("r{n}")));
+            let mut given = properties(json!({"transforms": format!("o,{}", aliases.join(","))}));
+            let options = [("type", "RegexRouter"), ("regex", ".{1,249}"), ("replacement", "$0")];
+            for alias in aliases {
+                given.extend(
+                    options.map(|(key, it)| (format!("transforms.{alias}.{key}"), it.into())),
+                );
+            }
+            Mapping::parse(&given).map(drop).map_err(|problem| problem.cause)
+        };
+        assert_eq!(routers(2), Ok(()));
+        assert!(routers(4).unwrap_err().contains("too large once their repeats are written out"));
+    }
+
+    #[test]
     fn it_stands_alone_in_record() {
         let spec: RecordSpec = from_json(json!({"key": "", "debezium": properties(json!({}))}));
         assert!(spec.mapping().unwrap_err().cause.contains("takes the place of all other fields"));

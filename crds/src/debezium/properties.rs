@@ -2,18 +2,19 @@
 
 use std::collections::BTreeMap;
 
-use super::{Inert, is_mapping_key, refuse};
+use super::{Inert, is_mapping_key, java_regex::Budget, refuse};
 use crate::Problem;
 
 pub struct Properties<'a> {
     unread: BTreeMap<&'a str, &'a str>,
     inert: Vec<Inert>,
+    pub budget: Budget,
 }
 
 impl<'a> Properties<'a> {
     pub fn new(given: &'a BTreeMap<String, String>) -> Self {
         let unread = given.iter().map(|(key, value)| (key.as_str(), value.trim())).collect();
-        Self { unread, inert: Vec::new() }
+        Self { unread, inert: Vec::new(), budget: Budget::default() }
     }
 
     pub fn has(&self, key: &str) -> bool {

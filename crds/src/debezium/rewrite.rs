@@ -1,6 +1,9 @@
 //! A regular expression and its replacement, as Kafka Connect's `RegexRouter` applies them.
 
-use super::{java_regex::JavaRegex, refuse};
+use super::{
+    java_regex::{Budget, JavaRegex},
+    refuse,
+};
 use crate::Problem;
 
 #[derive(Clone, Debug)]
@@ -20,8 +23,9 @@ impl Rewrite {
     pub(super) fn parse(
         (regex_key, regex): (String, &str),
         (key, replacement): (String, &str),
+        budget: &mut Budget,
     ) -> Result<Self, Problem> {
-        let regex = JavaRegex::new(&regex_key, regex)?;
+        let regex = JavaRegex::new(&regex_key, regex, budget)?;
         let pieces = pieces(&regex, replacement).ok_or_else(|| {
             refuse(
                 &key,

@@ -134,7 +134,7 @@ pub(super) fn parse(
                     let text = text.ok_or_else(|| refuse(&key(option), "it is missing", "Set it."));
                     text.map(|text| (key(option), text))
                 });
-                router.rewrites.push(Rewrite::parse(regex?, replacement?)?);
+                router.rewrites.push(Rewrite::parse(regex?, replacement?, &mut properties.budget)?);
             }
             _ => {
                 return Err(refuse(
@@ -186,7 +186,8 @@ impl<'a> Predicates<'a> {
         };
         match self.0.iter().find(|(found, ..)| *found == name) {
             Some((_, class, pattern)) if is_class(class, TOPIC_MATCHES) => {
-                let pattern = JavaRegex::new(&format!("predicates.{name}.pattern"), pattern)?;
+                let key = format!("predicates.{name}.pattern");
+                let pattern = JavaRegex::new(&key, pattern, &mut properties.budget)?;
                 Ok(Some(Predicate::Topic(Box::new(Condition { pattern, negated }))))
             }
             Some((_, class, _)) if is_class(class, IS_TOMBSTONE) => {
@@ -228,14 +229,15 @@ impl Router {
             }
         }
         properties.choice(&key("field.name.adjustment.mode"), &[("none", ())])?;
+        let [regex, replacement] = [
+            ("route.topic.regex", "(?<routedByValue>.*)"),
+            ("route.topic.replacement", "outbox.event.${routedByValue}"),
+        ]
+        .map(|(option, default)| (key(option), properties.text(&key(option)).unwrap_or(default)));
+        let rewrite = Rewrite::parse(regex, replacement, &mut properties.budget)?;
         let mut text = |option: &str, default: &'static str| {
             properties.text(&key(option)).unwrap_or(default).to_owned()
         };
-        let (regex, replacement) = ("route.topic.regex", "route.topic.replacement");
-        let rewrite = Rewrite::parse(
-            (key(regex), &text(regex, "(?<routedByValue>.*)")),
-            (key(replacement), &text(replacement, "outbox.event.${routedByValue}")),
-        )?;
         let given = |column: String| Some(column).filter(|column| !column.is_empty());
         let mut router = Self {
             alias: alias.into(),

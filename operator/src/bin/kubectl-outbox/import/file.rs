@@ -16,6 +16,8 @@ use serde_json::{Map, Value};
 use super::{draft::Settings, worker::Worker};
 
 const MAX_BYTES: u64 = 16 << 20;
+/// How many nodes YAML's aliases may stand for. A few lines of them can stand for any number.
+const MAX_ALIASED: usize = 20_000;
 
 static PROPERTY: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r#"^[^\s:="'{\[]+\s*="#).expect("it is a constant"));
@@ -182,7 +184,8 @@ fn without_comments(text: &str) -> String {
 
 fn documents(text: &str, looks_like_json: bool) -> Result<Vec<Value>> {
     let yaml = || {
-        let options = serde_saphyr::options! { with_snippet: false };
+        let aliases = serde_saphyr::alias_limits! { max_total_replayed_events: MAX_ALIASED };
+        let options = serde_saphyr::options! { with_snippet: false, alias_limits: aliases };
         serde_saphyr::from_multiple_with_options(text, options)
     };
     if !looks_like_json {
