@@ -7,9 +7,9 @@ use outbox_crds::debezium::Mapping;
 
 use crate::{Parser, texts};
 
-/// A short expression can repeat much, as far as the engine's limit on a program.
+/// A short expression can repeat much, as far as the mapping's budget.
 pub const PARSER: Parser =
-    Parser { name: "mappings", examples, read, memory: |input| (16 << 20) + 4096 * input.len() };
+    Parser { name: "mappings", examples, read, memory: |input| (8 << 20) + 1024 * input.len() };
 
 fn examples() -> Vec<Vec<u8>> {
     texts(&[

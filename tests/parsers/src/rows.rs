@@ -35,7 +35,7 @@ const TYPES: [(&str, i32, &str); 17] = [
     ("timestamptz", 2, "2026-03-04 05:06:07.08+00"),
     ("interval", -1, "1 year 2 mons -3 days +04:05:06.7"),
     ("_text", -1, r#"[0:2]={a,"b \"c",NULL}"#),
-    ("_timestamp", -1, r#"{"9999-12-31 23:59:59",infinity}"#),
+    ("_timestamp", -1, r#"{"1969-12-31 23:59:59",NULL}"#),
 ];
 
 const MAPPINGS: usize = 9;

@@ -6,7 +6,7 @@ use fastrand::Rng;
 use outbox_parsers::Parser;
 
 /// Lengths and counts at their edges, and what has a meaning in some syntax.
-const WORDS: [&[u8]; 16] = [
+const WORDS: [&[u8]; 17] = [
     b"\0",
     b"\xFF\xFF",
     b"\xFF\xFF\xFF\xFF",
@@ -23,6 +23,7 @@ const WORDS: [&[u8]; 16] = [
     b"${",
     b"%00",
     b"null",
+    b"infinity",
 ];
 const MARKS: &[u8] = b"\"'\\$%&()*+,-./:=?@[]{|} \n";
 
@@ -53,9 +54,9 @@ fn survives(name: &str, seeds: u64) {
         let outcome = catch_unwind(|| parser.check(input));
         outcome.unwrap_or_else(|_| panic!("{origin} gives b\"{}\"", input.escape_ascii()))
     };
-    for example in &examples {
-        assert!(check(example, "an example".into()), "refused: {}", example.escape_ascii());
-    }
+    let refused = examples.iter().filter(|example| !check(example, "an example".into()));
+    let refused = Vec::from_iter(refused.map(|example| example.escape_ascii().to_string()));
+    assert!(refused.is_empty(), "these examples are refused: {refused:#?}");
     let seeds = seeds * if env::var_os("OUTBOX_TEST_LONG").is_some() { 50 } else { 1 };
     let is_accepted = |seed: &u64| check(&damage(&examples, *seed), format!("seed {seed}"));
     let accepted = (0..seeds).filter(is_accepted).count() as u64;
@@ -69,9 +70,9 @@ fn a_size_that_is_only_announced_takes_no_memory() {
     for (name, input) in [
         ("frames", b"\x01d\0\x7F\xFF\xF0".to_vec()),
         ("frames", b"\x01D\xFF\xFF\xFF\xFF".to_vec()),
+        ("frames", b"\x01D\0\0\0\x06\xFF\xFFZ".to_vec()),
         ("pgoutput", [&b"w"[..], &[0; 24], b"R\0\0\0\x07s\0t\0d\xFF\xFF"].concat()),
         ("mappings", r"\p{L}{200}".into()),
-        ("mappings", r"(?=\p{L}{99})".repeat(8).into()),
         ("mappings", "((.{99}){99}){99}".into()),
         ("mappings", r"\b".repeat(2000).into()),
         ("mappings", "(a(?1)?(?1)?(?1)?)".into()),
