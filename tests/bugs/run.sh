@@ -10,10 +10,10 @@ for bug in tests/bugs/*.patch; do
   git apply --reverse "$bug"
   trap - EXIT
 
-  if ! seed=$(grep --max-count=1 --only-matching 'seed [0-9]* fails' <<<"$output"); then
+  if ! seed=$(grep --max-count=1 '^seed [0-9]* fails: ' <<<"$output"); then
     echo "$output"
     echo "$bug was not caught."
     exit 1
   fi
-  echo "$(basename "$bug" .patch): $seed: $(grep --max-count=1 --after-context=1 'panicked at' <<<"$output" | tail -1)"
+  echo "$(basename "$bug" .patch): $seed"
 done

@@ -125,8 +125,8 @@ impl Checkpoints {
         }
     }
 
-    /// A position to confirm, now that the stream has passed `received`. Any sooner, a standby could get
-    /// the slot's new position and not the row's, and a slot ahead of its row is a gap.
+    /// A position to confirm, now that the stream has passed `received`. Under `synchronized_standby_slots`
+    /// the standbys then have the row's write, so no copy of the slot is ahead of its row, which is a gap.
     pub fn confirmable(&mut self, received: Lsn) -> Option<Lsn> {
         let passed = self.unconfirmed.partition_point(|(written, _)| *written <= received);
         self.unconfirmed.drain(..passed).next_back().map(|(_, delivered)| delivered)

@@ -41,12 +41,22 @@ pub struct Event {
     pub xid: u64,
     /// The publication lacked the table when this row was written.
     pub left_out: bool,
+    pub is_parked: bool,
     pub fate: Fate,
 }
 
 impl Event {
     pub fn new(id: usize, key: usize, xid: u64) -> Self {
-        Self { id, key, flaw: None, is_large: false, xid, left_out: false, fate: Fate::Open }
+        Self {
+            id,
+            key,
+            flaw: None,
+            is_large: false,
+            xid,
+            left_out: false,
+            is_parked: false,
+            fate: Fate::Open,
+        }
     }
 
     pub fn is_message(&self) -> bool {

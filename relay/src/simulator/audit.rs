@@ -35,11 +35,21 @@ pub struct Audit<'a> {
     pub moved_at: Instant,
     /// The end of the WAL at the last inspection.
     head: Lsn,
+    /// How far the standbys let the stream go, and since when.
+    released: (Lsn, Instant),
 }
 
 impl<'a> Audit<'a> {
     pub fn new(run: &'a Run, setup: Setup) -> Self {
-        Self { run, setup, accounts: Vec::new(), era: 0, moved_at: run.now(), head: Lsn(0) }
+        Self {
+            run,
+            setup,
+            accounts: Vec::new(),
+            era: 0,
+            moved_at: run.now(),
+            head: Lsn(0),
+            released: (Lsn(0), run.now()),
+        }
     }
 
     pub fn waive(&mut self, postgres: &Postgres<'_>, which: impl Fn(&Event) -> bool) {
@@ -66,6 +76,9 @@ impl<'a> Audit<'a> {
             self.nothing_is_rolled_back(postgres);
             self.the_row_claims_no_more_than_is_delivered(postgres);
         }
+        if self.setup.holds_stream && self.released.0 != postgres.released() {
+            self.released = (postgres.released(), self.run.now());
+        }
         the_slot_is_not_ahead_of_the_row(postgres);
         relays.iter().for_each(|relay| self.a_stalled_relay_says_so_and_lets_go(postgres, relay));
     }
@@ -74,9 +87,8 @@ impl<'a> Audit<'a> {
     fn owed<'p>(&'p self, postgres: &'p Postgres<'_>) -> impl Iterator<Item = &'p Event> {
         postgres.events.iter().filter(|event| {
             let account = &self.accounts[event.id];
-            !(account.is_delivered || account.is_waived)
+            !(account.is_delivered || account.is_waived || event.is_parked)
                 && event.commit().is_some()
-                && !(event.flaw.is_some() && postgres.is_parked(event.id))
         })
     }
 
@@ -130,7 +142,9 @@ impl<'a> Audit<'a> {
 
     fn a_stalled_relay_says_so_and_lets_go(&self, postgres: &Postgres<'_>, relay: &Relay) {
         let is_long = |since: Instant| self.run.now() - since > GRACE;
-        if relay.flowing_since.get().is_some_and(is_long) && is_long(self.moved_at) {
+        // A stream that follows a slow standby is behind, and not stalled.
+        let is_still = is_long(self.moved_at.max(self.released.1));
+        if relay.flowing_since.get().is_some_and(is_long) && is_still {
             let waits =
                 |event: &&Event| matches!(event.fate, Fate::Committed(_, at) if is_long(at));
             if let Some(event) = self.owed(postgres).find(waits) {

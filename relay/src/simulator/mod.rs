@@ -5,7 +5,7 @@
 //!                    ▲ faults strike all three, and the audit watches ▲
 //! ```
 //!
-//! Nothing depends on anything but the seed: there is one thread, one clock and one source of chance.
+//! Nothing depends on anything but the seed: each has one thread, one clock and one source of chance.
 
 mod application;
 mod audit;
@@ -21,13 +21,16 @@ use std::{
     collections::BTreeMap,
     env,
     panic::{AssertUnwindSafe, catch_unwind},
+    sync::Mutex,
+    thread,
 };
 
 use self::{faults::Fault, run::Run};
 
 const SEEDS: u64 = 2000;
 const LONG_SEEDS: u64 = 50_000;
-const MAX_FAILURES: u32 = 10;
+/// No more seeds are begun once so many have failed.
+const MAX_FAILURES: usize = 3;
 
 /// Beside each [`Fault`], what the seeds must have led to for their passing to mean anything.
 const SIGHTS: [&str; 25] = [
@@ -63,38 +66,62 @@ fn variable(name: &str) -> Option<u64> {
     Some(text.parse().unwrap_or_else(|_| panic!("{name} is {text:?}, which is no number")))
 }
 
-/// Gives whether the promises held. If not, a panic has said which was broken.
-fn holds(run: &Run) -> bool {
-    catch_unwind(AssertUnwindSafe(|| world::play(run))).is_ok()
+/// The error says which promise was broken.
+fn play(run: &Run) -> Result<(), String> {
+    catch_unwind(AssertUnwindSafe(|| world::play(run))).map_err(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str);
+        text.or(panic.downcast_ref().copied()).unwrap_or_default().into()
+    })
 }
 
-/// A line for each thing that happens, and whether the promises held.
-fn replay(seed: u64) -> (String, bool) {
+/// Gives a line for each thing that happens.
+fn replay(seed: u64) -> (String, Result<(), String>) {
     let run = Run::new(seed, true);
-    let has_held = holds(&run);
-    (run.story(), has_held)
+    let outcome = play(&run);
+    (run.story(), outcome)
+}
+
+/// Plays the first `seeds` on all processors, and gives how many had each sight.
+fn play_all(seeds: u64) -> BTreeMap<&'static str, u64> {
+    let (unplayed, tally) = (Mutex::new(0..seeds), Mutex::new(BTreeMap::new()));
+    let failures = Mutex::new(BTreeMap::new());
+    let next = || {
+        let has_enough = failures.lock().unwrap().len() >= MAX_FAILURES;
+        if has_enough { None } else { unplayed.lock().unwrap().next() }
+    };
+    let work = || {
+        while let Some(seed) = next() {
+            let run = Run::new(seed, false);
+            if let Err(broken) = play(&run) {
+                failures.lock().unwrap().insert(seed, broken);
+            }
+            let mut tally = tally.lock().unwrap();
+            run.sights().into_iter().for_each(|sight| *tally.entry(sight).or_insert(0) += 1);
+        }
+    };
+    thread::scope(|scope| {
+        for _ in 0..thread::available_parallelism().map_or(1, usize::from) {
+            scope.spawn(work);
+        }
+    });
+    let failures = failures.into_inner().unwrap();
+    if let Some(first) = failures.keys().next() {
+        let lines = failures.iter().map(|(seed, broken)| format!("seed {seed} fails: {broken}\n"));
+        panic!("{}To replay the first: make simulate SEED={first}", String::from_iter(lines));
+    }
+    tally.into_inner().unwrap()
 }
 
 #[test]
 fn the_promises_hold_under_faults_and_delivery_resumes_after_them() {
     if let Some(seed) = variable("SEED") {
-        let (story, has_held) = replay(seed);
+        let (story, outcome) = replay(seed);
         print!("{story}");
-        return assert!(has_held, "seed {seed} fails there, for the reason at the top");
+        return outcome.unwrap_or_else(|broken| panic!("seed {seed} fails: {broken}"));
     }
     let usual = if env::var_os("OUTBOX_TEST_LONG").is_some() { LONG_SEEDS } else { SEEDS };
     let seeds = variable("SEEDS").unwrap_or(usual);
-    let (mut tally, mut failures) = (BTreeMap::new(), 0);
-    for seed in 0..seeds {
-        let run = Run::new(seed, false);
-        if !holds(&run) {
-            eprintln!("seed {seed} fails. To replay it: make simulate SEED={seed}");
-            failures += 1;
-            assert!(failures < MAX_FAILURES, "{failures} of the first {} seeds fail", seed + 1);
-        }
-        run.sights().into_iter().for_each(|sight| *tally.entry(sight).or_insert(0) += 1);
-    }
-    assert!(failures == 0, "{failures} of the first {seeds} seeds fail");
+    let tally = play_all(seeds);
     println!("Of {seeds} seeds, these many had: {tally:#?}");
     let expected = SIGHTS.into_iter().chain(Fault::ALL.map(|(_, name)| name));
     let rare = Vec::from_iter(expected.filter(|sight| tally.get(sight) < Some(&(seeds / 400))));

@@ -135,10 +135,6 @@ impl<'a> Postgres<'a> {
         rows.expect("no failover goes back before the first")
     }
 
-    pub fn is_parked(&self, event: usize) -> bool {
-        self.wal.iter().any(|commit| matches!(commit.change, Change::Letter(id) if id == event))
-    }
-
     pub fn is_published(&self) -> bool {
         self.alterations.is_multiple_of(2)
     }
@@ -211,6 +207,9 @@ impl<'a> Postgres<'a> {
             let (head, has_table) = (self.head(), self.is_published());
             self.run.log(format_args!("postgres: commits at {head}: published is {has_table}"));
         }
+        if let Change::Letter(id) = change {
+            self.events[id].is_parked = true;
+        }
         self.wal.push(Commit { xid, micros: self.run.elapsed().as_micros() as u64, change });
         if flushes {
             self.flushed = self.wal.len();
@@ -243,6 +242,7 @@ impl<'a> Postgres<'a> {
                     self.lost.push(position(record));
                     ids.into_iter().for_each(|id| self.events[id].fate = Fate::Lost);
                 }
+                Change::Letter(id) => self.events[id].is_parked = false,
                 Change::Publication => self.alterations -= 1,
                 _ => {}
             }

@@ -112,7 +112,8 @@ impl Stream<'_, '_, '_> {
                     true => term.session.call(|postgres| postgres.awaited_standbys()).await?,
                     false => Vec::new(),
                 };
-                if let Some(activity) = self.flow.activity(&awaited, &self.tools.quorum, run.now()) {
+                if let Some(activity) = self.flow.activity(&awaited, &self.tools.quorum, run.now())
+                {
                     term.post(activity.flowing);
                 }
             }

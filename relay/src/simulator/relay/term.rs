@@ -226,7 +226,7 @@ impl<'w, 'a> Term<'w, 'a> {
             let event = postgres.events[id];
             assert!(event.flaw.is_some(), "parked for no fault of its own: {event}");
             self.log(format_args!("parks at {}: {event}", postgres.head()));
-            if !postgres.is_parked(id) {
+            if !event.is_parked {
                 postgres.write(Change::Letter(id));
             }
         });
