@@ -39,10 +39,10 @@ fn examples() -> Vec<Vec<u8>> {
     ]
 }
 
-/// A buffer that grows is held twice for a moment.
+/// A buffer that doubles is held beside the old one for a moment.
 fn memory(input: &[u8]) -> usize {
     match input.first() {
-        Some(&FLOODS) => 2 * Frame::MAX_BYTES + (1 << 20),
+        Some(&FLOODS) => 3 * Frame::MAX_BYTES + (1 << 20),
         _ => (512 << 10) + 32 * input.len(),
     }
 }
