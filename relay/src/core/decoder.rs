@@ -137,7 +137,10 @@ impl Decoder {
 
     /// How far events have been handed to Kafka, given what was `known` of that in this server's history.
     pub fn frontier(&self, known: Option<Frontier>) -> Option<Frontier> {
-        self.frontier.map(|commit| Frontier { timeline: self.timeline, commit }).or(known)
+        let Some(sent) = self.frontier else { return known };
+        // A stream that repeats events is behind what an earlier one sent.
+        let commit = known.map_or(sent, |known| known.commit.max(sent));
+        Some(Frontier { timeline: self.timeline, commit })
     }
 
     /// The last event taken of the transaction in hand.

@@ -90,6 +90,14 @@ fn a_keepalive_within_a_transaction_passes_nothing_and_other_tables_are_left_out
 }
 
 #[test]
+fn a_repeat_does_not_take_back_how_far_events_were_sent() {
+    let (mut rig, at) = (Rig::new(), |commit| Some(Frontier { timeline: 0, commit: Lsn(commit) }));
+    rig.transaction(10, "a");
+    let after = [None, at(5), at(20)].map(|known| rig.decoder.frontier(known));
+    assert_eq!(after, [at(10), at(10), at(20)]);
+}
+
+#[test]
 fn a_new_partition_gets_one_record_before_any_more() {
     let mut rig = Rig::new();
     rig.feed(begin(10));
