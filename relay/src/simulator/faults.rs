@@ -1,8 +1,10 @@
 //! What goes wrong. A seed has only some kinds, so that those can pile up undisturbed by the rest.
 
+use std::time::Duration;
+
 use outbox_crds::Reason;
 
-use super::{run::Run, world::World};
+use super::{run::Run, setup::Setup, world::World};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
@@ -52,7 +54,11 @@ pub struct Faults {
 }
 
 impl Faults {
-    pub fn new(run: &Run) -> Self {
+    pub fn new(run: &Run, setup: &Setup) -> Self {
+        if setup.forks {
+            let kinds = Fault::ALL.into_iter().filter(|(kind, _)| *kind == Fault::FailOver);
+            return Self { kinds: kinds.collect(), pace: 80, waiting: None };
+        }
         let mut kinds = Vec::from_iter((0..=run.below(6)).map(|_| run.pick(&Fault::ALL)));
         // The hardest cases need a second fault soon after a failover or a new leader.
         let takeovers = [Fault::FailOver, Fault::KillRelay, Fault::CutConnection];
@@ -96,6 +102,11 @@ fn strike(fault: Fault, world: &World<'_>) -> bool {
         Fault::FailOver => {
             postgres.fail_over();
             world.audit.borrow_mut().failed_over();
+            // Until the relays find the new primary, the application uses the lost positions again.
+            if world.setup.forks || run.one_in(4) {
+                let found_at = postgres.down_until + Duration::from_secs(4);
+                world.relays.iter().for_each(|relay| relay.frozen_until.set(found_at));
+            }
         }
         Fault::LoseStandby => postgres.standbys[run.below(2)].away_until = end(),
         Fault::DropSlot | Fault::InvalidateSlot | Fault::AdvanceSlot => {

@@ -21,6 +21,8 @@ static PIPELINE: LazyLock<Pipeline> = LazyLock::new(|| {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Setup {
+    /// Everything favours a bookmark whose position a failover gives to another commit. Chance alone seldom does.
+    pub forks: bool,
     pub exactly_once: bool,
     pub quorum: usize,
     pub halts_at_gaps: bool,
@@ -45,9 +47,11 @@ pub struct Setup {
 
 impl Setup {
     pub fn new(run: &Run) -> Self {
-        let exactly_once = run.one_in(2);
+        let forks = run.one_in(10);
+        let exactly_once = forks || run.one_in(2);
         run.see(if exactly_once { "ExactlyOnce" } else { "AtLeastOnce" });
-        Self {
+        let setup = Self {
+            forks,
             exactly_once,
             quorum: run.pick(&[0, 0, 0, 1, 1, 2]),
             halts_at_gaps: run.one_in(5),
@@ -63,6 +67,20 @@ impl Setup {
             application_pace: run.pick(&[2, 4, 8]),
             standby_pace: run.pick(&[2, 6, 20]),
             kafka_pace: run.pick(&[1, 1, 2, 3]),
+        };
+        if !forks {
+            return setup;
+        }
+        Self {
+            quorum: 0,
+            copies_slot: true,
+            holds_stream: false,
+            longest_tick_millis: 250,
+            bad_events: usize::MAX,
+            application_pace: 1,
+            standby_pace: 6,
+            kafka_pace: 1,
+            ..setup
         }
     }
 

@@ -52,7 +52,7 @@ pub fn play(run: &Run) {
         audit: Audit::new(run, setup).into(),
         relays: ["a", "b"].map(|name| Relay::new(name, run.now())),
     };
-    let (mut faults, mut processes) = (Faults::new(run), [None, None]);
+    let (mut faults, mut processes) = (Faults::new(run, &setup), [None, None]);
     for _ in 0..TICKS {
         run.tick(setup.longest_tick_millis);
         faults.step(&world);
