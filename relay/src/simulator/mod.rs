@@ -29,8 +29,6 @@ use self::{faults::Fault, run::Run};
 
 const SEEDS: u64 = 2000;
 const LONG_SEEDS: u64 = 50_000;
-/// No more seeds are begun once so many have failed.
-const MAX_FAILURES: usize = 3;
 
 /// Beside each [`Fault`], what the seeds must have led to for their passing to mean anything.
 const SIGHTS: [&str; 25] = [
@@ -81,13 +79,13 @@ fn replay(seed: u64) -> (String, Result<(), String>) {
     (run.story(), outcome)
 }
 
-/// Plays the first `seeds` on all processors, and gives how many had each sight.
+/// Plays the first `seeds` on all processors until one fails, and gives how many had each sight.
 fn play_all(seeds: u64) -> BTreeMap<&'static str, u64> {
     let (unplayed, tally) = (Mutex::new(0..seeds), Mutex::new(BTreeMap::new()));
     let failures = Mutex::new(BTreeMap::new());
     let next = || {
-        let has_enough = failures.lock().unwrap().len() >= MAX_FAILURES;
-        if has_enough { None } else { unplayed.lock().unwrap().next() }
+        let all_hold = failures.lock().unwrap().is_empty();
+        if all_hold { unplayed.lock().unwrap().next() } else { None }
     };
     let work = || {
         while let Some(seed) = next() {

@@ -98,7 +98,7 @@ impl World<'_> {
         let (now, mut postgres, mut kafka) =
             (self.run.now(), self.postgres.borrow_mut(), self.kafka.borrow_mut());
         (postgres.silent_until, kafka.down_until) = (now, now);
-        postgres.standbys.iter_mut().for_each(|standby| standby.away_until = now);
+        postgres.heal_standbys();
         (kafka.refuses, kafka.loses_report, kafka.loses_answer) = (None, false, false);
         self.relays.iter().for_each(|relay| relay.frozen_until.set(now));
     }

@@ -76,6 +76,12 @@ impl Postgres<'_> {
         }
     }
 
+    /// Brings them back, and ends their lagging.
+    pub fn heal_standbys(&mut self) {
+        self.setup.standby_pace = 2;
+        self.standbys.iter_mut().for_each(|standby| standby.away_until = self.run.now());
+    }
+
     pub fn crash(&mut self) {
         self.restart(self.flushed);
         if let Some(slot) = self.slot.as_mut().filter(|slot| slot.saved < slot.confirmed) {
