@@ -63,7 +63,7 @@ pub enum Doubt {
 impl Doubt {
     fn of(sight: &Sight) -> Option<Self> {
         let Sight { pipeline, operator, relays, .. } = sight;
-        let leader = pipeline.status.leader.as_ref().filter(|_| pipeline.holds(Kind::Ready));
+        let leader = pipeline.status.leader.as_ref();
         if matches!(operator, Operator::Down(_)) {
             Some(Self::OperatorDown)
         } else if pipeline.status.observed_generation != pipeline.generation

@@ -130,6 +130,7 @@ fn a_stale_status_shows_nothing_as_ok() {
         (streaming(json!({"metadata": {"generation": 3}})), "NotObserved"),
         (streaming(json!({"status": null})), "NotObserved"),
         (streaming(json!({"status": {"leader": "relay-gone"}})), "LeaderGone"),
+        (sight(Reason::RollingOut, "old", json!({"status": {"leader": "gone"}})), "LeaderGone"),
     ] {
         let found = diagnose(&sight);
         assert_eq!((found.health, found.reason.as_str()), (Health::Unknown, reason));
@@ -193,7 +194,9 @@ fn every_reason_marks_a_part_and_leads_to_its_own_entry_of_the_runbook() {
 fn text_from_the_database_cannot_steer_the_terminal_or_forge_a_line() {
     let text = "\x1b]0;x\x07\r\nok    Forged \u{9b}2J\u{202e}";
     let status = json!({"leader": text, "slot": text, "gap": {"id": text, "cause": text}, "record": {"topic": text}});
-    let found = diagnose(&sight(Reason::KafkaDenied, text, json!({"status": status})));
+    let relays = Err(text.into());
+    let found =
+        diagnose(&Sight { relays, ..sight(Reason::KafkaDenied, text, json!({"status": status})) });
     for shown in [screen::whole(&found), screen::table(&[found], true)] {
         assert!(!shown.contains(|c| c != '\n' && is_unsafe(c)), "{shown:?}");
         assert!(!shown.contains("\nok    Forged") && !shown.contains("kubectl"), "{shown}");
