@@ -94,6 +94,7 @@ async fn the_largest_rows_are_read_and_streamed() -> Result<()> {
 
 /// In a dead letter's JSON, a control character takes six bytes.
 #[tokio::test]
+#[ignore = "takes long unoptimised, in make test-long"]
 async fn the_largest_row_is_parked_and_retried() -> Result<()> {
     let mut stage = parking(json!({"topic": "$(topic)"})).await?;
     let relay = stage.stream().await?;
@@ -149,8 +150,10 @@ async fn headers_topics_and_messages_pass_up_to_their_limits() -> Result<()> {
 }
 
 #[tokio::test]
+#[ignore = "takes long unoptimised, in make test-long"]
 async fn debeziums_conversions_pass_up_to_their_limits() -> Result<()> {
     let stage = parking(json!({"debezium": {
+        "topic.prefix": "shop",
         "transforms": "outbox",
         "transforms.outbox.type": "io.debezium.transforms.outbox.EventRouter",
         "transforms.outbox.route.by.field": "topic",
@@ -190,18 +193,24 @@ async fn debeziums_conversions_pass_up_to_their_limits() -> Result<()> {
 }
 
 #[tokio::test]
+#[ignore = "takes many passes, in make test-long"]
 async fn a_thousand_partitions_are_made_ahead_and_no_more() -> Result<()> {
     let mut stage = Stage::new(NEWEST_POSTGRES, Table::Created).await?;
     stage.spec(json!({"outbox": {"partitions": {"interval": "Hour", "ahead": "1001h"}}}));
-    let check = Relay::check(&stage.manifest).await?;
-    assert!(!check.status.success());
-    assert_names(&(check.stdout + &check.stderr), "more than 1000 partitions");
+    let relay = stage.stream().await?;
+    relay.reports(Kind::PartitionsReady, Reason::InvalidSpec).await?;
+    assert_names(&Relay::check(&stage.manifest).await?.stdout, "more than 1000 partitions");
+    stage.stop(relay).await?;
 
     stage.spec(json!({"outbox": {"partitions": {"ahead": "1000h"}}}));
     let relay = stage.stream().await?;
     let made =
         "SELECT count(*) > 1000 FROM pg_inherits WHERE inhparent = 'outbox_events'::regclass";
-    stage.postgres.until(made).await?;
+    eventually("all are made", 10 * DEADLINE, || async {
+        ensure!(stage.postgres.value::<bool>(made).await?, "not yet");
+        Ok(())
+    })
+    .await?;
     relay.reports(Kind::PartitionsReady, Reason::PartitionsAhead).await?;
     stage.flows(&relay).await?.exactly_once()?;
     within_the_pod(&relay)
