@@ -7,6 +7,7 @@
 //!
 //! [`survey`] is one whole pass. Every call is bounded in time, and every failure is a `Problem`.
 
+mod calendar;
 pub mod catalog;
 mod connect;
 mod error;
@@ -14,6 +15,7 @@ pub mod figures;
 mod health;
 mod lsn;
 mod provision;
+mod removals;
 pub mod replay;
 mod reread;
 mod snapshot;

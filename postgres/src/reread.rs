@@ -67,7 +67,7 @@ impl Reread {
     }
 
     /// How far the order is sure to be commit order, for status.
-    pub fn describe_order(&self) -> String {
+    pub(crate) fn describe_order(&self) -> String {
         let remedy = "Set track_commit_timestamp = on.";
         match (self.by_commit_time, &self.order) {
             (true, Some(column)) => format!("By commit time, then by {:?}.", column.name),

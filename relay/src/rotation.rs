@@ -9,7 +9,7 @@ use outbox_postgres::state::Row;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use crate::{config::Config, kafka::Outlet, replica::Backoff};
+use crate::{backoff::Backoff, config::Config, kafka::Outlet};
 
 const POLL: Duration = Duration::from_secs(1);
 /// Each try of a wrong password is a line in a server's log.

@@ -7,7 +7,7 @@ use super::{
     Publication, publication,
     table::{self, OID},
 };
-use crate::{Lsn, Result, Session, Snapshot, state::Removals};
+use crate::{Lsn, Result, Session, Snapshot, removals::Removals};
 
 /// Changes whenever rows could have stayed out of the stream, even if the change is undone at once.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -78,7 +78,7 @@ impl Fingerprint {
     }
 
     /// What has happened since `earlier` that may have taken rows out of the table.
-    pub fn loss_since(&self, earlier: &Self) -> Option<&'static str> {
+    pub(crate) fn loss_since(&self, earlier: &Self) -> Option<&'static str> {
         if self.table() != earlier.table() {
             return Some("the table is not the one that the checkpoint was taken on");
         }

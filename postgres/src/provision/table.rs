@@ -4,8 +4,8 @@ use jiff::Timestamp;
 use outbox_crds::{Pipeline, TableName};
 
 use crate::{
+    calendar::Calendar,
     catalog::{Column, Table},
-    upkeep::Calendar,
 };
 
 const COLUMNS: [(&str, &str, &str); 10] = [

@@ -6,12 +6,11 @@
 use jiff::SignedDuration;
 use outbox_crds::{Problem, Reason, TableName};
 
-use super::{
-    Pass, Sight,
+use super::{Pass, Sight, script};
+use crate::{
+    Error, Result, SqlState,
     calendar::{Range, literal},
-    script,
 };
-use crate::{Error, Result, SqlState};
 
 /// A range that begins sooner than this counts as in use, since the application has a clock of its own.
 const IMMINENT: SignedDuration = SignedDuration::from_mins(10);

@@ -9,11 +9,7 @@ use outbox_crds::{Problem, Reason};
 use postgres_protocol::escape::escape_literal;
 
 use super::{Pass, readers::Readers, script, shape::Relation};
-use crate::{
-    Result,
-    reread::written_by,
-    state::{Cursor, Removals},
-};
+use crate::{Result, removals::Removals, reread::written_by, state::Cursor};
 
 /// How many blocks are examined between two looks for a waiting insert.
 const STRIDE: u32 = 128;

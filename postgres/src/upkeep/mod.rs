@@ -8,7 +8,6 @@
 //! The three kinds of work are independent, so one that fails stops no other, and none stops delivery.
 
 mod attach;
-mod calendar;
 mod expire;
 mod plan;
 mod readers;
@@ -21,7 +20,6 @@ mod verdict;
 
 use std::time::{Duration, Instant};
 
-pub(crate) use calendar::Calendar;
 use jiff::Timestamp;
 use outbox_crds::{
     Pipeline, Reason,
@@ -29,13 +27,16 @@ use outbox_crds::{
 };
 
 use self::{
-    calendar::{Range, literal},
     plan::{Plan, Policy},
     readers::Readers,
     shape::{Partition, Shape},
 };
 use crate::{
-    Error, Result, Session, figures::PartitionFigures, provision::Observation, state::Notes,
+    Error, Result, Session,
+    calendar::{Range, literal},
+    figures::PartitionFigures,
+    provision::Observation,
+    state::Notes,
 };
 
 /// After this long, each kind of work leaves the rest to the next pass.

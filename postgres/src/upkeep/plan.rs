@@ -5,10 +5,13 @@ use outbox_crds::{Identifier, Pipeline, Problem, Reason, TableName, spec::Interv
 
 use super::{
     Sight,
-    calendar::{Calendar, Range},
     shape::{Partition, Relation},
 };
-use crate::{catalog::Table, state::Cursor};
+use crate::{
+    calendar::{Calendar, Range},
+    catalog::Table,
+    state::Cursor,
+};
 
 const TIME_TYPES: [&str; 3] = ["timestamp with time zone", "timestamp without time zone", "date"];
 

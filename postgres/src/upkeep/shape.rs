@@ -3,7 +3,7 @@
 use outbox_crds::{Identifier, TableName};
 use serde::{Deserialize, Deserializer, de::Error};
 
-use super::calendar::Range;
+use crate::calendar::Range;
 use crate::{Result, Session, catalog::OID};
 
 #[derive(Clone, Debug, Deserialize)]

@@ -4,11 +4,9 @@ use jiff::Timestamp;
 use outbox_crds::{Problem, Reason};
 use serde::Deserialize;
 
-use super::{Pass, Sight, calendar::literal, readers::Readers, shape::Relation};
+use super::{Pass, Sight, readers::Readers, shape::Relation};
 use crate::{
-    Result, SqlState,
-    reread::written_by,
-    state::{Cursor, Removals},
+    Result, SqlState, calendar::literal, removals::Removals, reread::written_by, state::Cursor,
 };
 
 const STRIDE_BLOCKS: u64 = 256;

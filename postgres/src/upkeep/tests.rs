@@ -3,6 +3,7 @@ use serde_json::{Value, json};
 
 use super::{readers::Reader, shape::Relation, *};
 use crate::{
+    calendar::Calendar,
     catalog::{Column, Table},
     provision::tests::pipeline,
     state::Cursor,
@@ -162,8 +163,11 @@ fn the_verdict_stays_the_same_while_only_time_passes() {
     let verdict = |now: &str| {
         let mut sight = sight(&pipeline, &[("a", "10T00", "11T00"), ("b", "11T00", "12T00")]);
         sight.now = format!("2030-03-{now}Z").parse().unwrap();
-        sight.policy.calendar =
-            pipeline.spec.outbox.partitions.map(|spec| Calendar::new(spec, sight.now));
+        sight.policy.calendar = pipeline
+            .spec
+            .outbox
+            .partitions
+            .map(|spec| crate::calendar::Calendar::new(spec, sight.now));
         verdict::judge(&sight, &Plan::new(&sight)).unwrap()
     };
     let ready = verdict("10T00:00:00");

@@ -5,11 +5,8 @@ use outbox_crds::{
     status::{Kind, Verdict},
 };
 
-use super::{
-    Sight,
-    calendar::{Calendar, Range, merged},
-    plan::Plan,
-};
+use super::{Sight, plan::Plan};
+use crate::calendar::{Calendar, Range, merged};
 
 /// Tells of every finding, under the reason and remedy of the gravest.
 pub(super) fn judge(sight: &Sight, plan: &Plan) -> Option<Verdict> {

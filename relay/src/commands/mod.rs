@@ -5,7 +5,7 @@ mod run;
 mod task;
 
 use std::{
-    io::{self, IsTerminal},
+    io::{self, IsTerminal, Write},
     net::SocketAddr,
     path::PathBuf,
     process::ExitCode,
@@ -109,7 +109,7 @@ pub fn main() -> ExitCode {
     }
     execute(cli.command).unwrap_or_else(|error| {
         match cli.log_format {
-            LogFormat::Text => eprintln!("{PROGRAM}: {error:#}"),
+            LogFormat::Text => drop(writeln!(io::stderr(), "{PROGRAM}: {error:#}")),
             LogFormat::Json => tracing::error!("{error:#}"),
         }
         ExitCode::FAILURE

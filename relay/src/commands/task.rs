@@ -1,6 +1,8 @@
 //! `outbox-relay task`.
 
 use std::{
+    fmt,
+    io::{self, Write},
     process::ExitCode,
     time::{Duration, Instant},
 };
@@ -85,20 +87,20 @@ pub async fn run(
         let task = Task::submit(&session, pipeline, name, &action).await?;
         if shown.is_none() && matches!(action, Action::Replay(_)) {
             match task.phase.is_final() {
-                true => eprintln!(
+                true => note(format_args!(
                     "The task {name} has ended before. To replay again, give another --name."
-                ),
-                false => eprintln!("The task's name, which cancel takes, is {name}."),
+                )),
+                false => note(format_args!("The task's name, which cancel takes, is {name}.")),
             }
         }
         let news = match (task.phase, row.fresh_report()) {
             (Phase::Failed, _) => bail!("the task failed. {}", task.message),
             (Phase::Succeeded, _) if matches!(action, Action::Cancel(_)) => {
-                println!("{}", task.message);
+                say(format_args!("{}", task.message));
                 return Ok(ExitCode::SUCCESS);
             }
             (Phase::Succeeded, _) => {
-                println!("{} {} events were sent.", task.message, task.events);
+                say(format_args!("{} {} events were sent.", task.message, task.events));
                 return Ok(ExitCode::SUCCESS);
             }
             (_, None) => "The task is recorded, and waits for a relay to run.".into(),
@@ -110,11 +112,20 @@ pub async fn run(
             (Phase::Running, Some(report)) => report.activity.detail.to_string(),
         };
         if shown.as_ref().is_none_or(|(last, at)| *last != news && at.elapsed().as_secs() >= 1) {
-            eprintln!("{}", news.trim_end());
+            note(format_args!("{}", news.trim_end()));
             shown = Some((news, Instant::now()));
         }
         tokio::time::sleep(Duration::from_millis(250)).await;
     }
+}
+
+/// A reader that has gone, as `head` does, changes nothing about the task or the exit code.
+fn say(line: fmt::Arguments<'_>) {
+    let _ = writeln!(io::stdout(), "{line}");
+}
+
+fn note(line: fmt::Arguments<'_>) {
+    let _ = writeln!(io::stderr(), "{line}");
 }
 
 /// A gap's id is never used twice, and a replay that is asked for again is most likely still running.

@@ -19,9 +19,9 @@ use tokio::time::sleep;
 
 use super::Term;
 use crate::{
+    backoff::Backoff,
     core::{Event, MessageMapper, Offer, Origin, Position, Shape},
     kafka::Outlet,
-    replica::Backoff,
 };
 
 impl Term<'_> {

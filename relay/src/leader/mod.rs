@@ -6,6 +6,7 @@ mod heartbeat;
 mod letters;
 mod recover;
 mod replay;
+mod reread;
 mod stream;
 
 use std::{
@@ -30,13 +31,14 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use crate::{
+    backoff::Backoff,
     board,
     core::{
         Checkpoints, History, Quorum,
         course::{self, Course, Facts},
     },
     kafka::Outlet,
-    replica::{Backoff, Replica},
+    replica::Replica,
     walsender,
 };
 

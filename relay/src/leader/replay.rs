@@ -22,9 +22,9 @@ use tokio::time::sleep;
 
 use super::Term;
 use crate::{
+    backoff::Backoff,
     core::{Column, Event, Offer, Origin, Position, Quorum, Shape, pgoutput::Encoding, replay},
     kafka::Outlet,
-    replica::Backoff,
 };
 
 const POLL: Duration = Duration::from_millis(250);

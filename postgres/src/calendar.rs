@@ -42,7 +42,7 @@ impl Range {
 }
 
 /// Reads as the same moment in any session, whether as `timestamptz`, `timestamp` or `date`.
-pub(super) fn literal(time: Timestamp) -> String {
+pub(crate) fn literal(time: Timestamp) -> String {
     time.strftime("'%Y-%m-%d %H:%M:%S%.f+00'").to_string()
 }
 
@@ -107,7 +107,7 @@ impl Calendar {
 }
 
 /// Joins the ranges that touch. They are in order.
-pub(super) fn merged(ranges: &[Range]) -> Vec<Range> {
+pub(crate) fn merged(ranges: &[Range]) -> Vec<Range> {
     let runs = ranges.chunk_by(|earlier, later| earlier.to == later.from);
     runs.filter_map(|run| Some(Range { from: run.first()?.from, to: run.last()?.to })).collect()
 }
