@@ -169,7 +169,7 @@ impl Decoder {
         now: Instant,
     ) -> Result<Fed, Problem> {
         if let Some((open, sent)) = self.transaction.as_ref().zip(pgoutput::sent_at(data)) {
-            self.pace.observe(sent, open.last.unix_millis);
+            self.pace.observe(sent, open.last.unix_millis, now);
         }
         match pgoutput::parse(data)? {
             Message::Keepalive { sent, wants_reply } => {

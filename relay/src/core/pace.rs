@@ -4,11 +4,15 @@
 //! decoding. Its kernel joins them only while our receive window is full. So a relay that is behind lets the
 //! window fill, and one that is caught up reads at once. All times are milliseconds of the server's clock.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-/// A read this short has emptied the server's queue, if it is not just the start of a burst.
+/// A read this short may have emptied the server's queue. On a slow link a burst comes in such reads too.
 const TRICKLE_BYTES: usize = 8 << 10;
 const TRICKLES: u8 = 2;
+/// What was sent longer ago than this has a queue behind it.
+const FRESH: Duration = Duration::from_millis(3);
+/// The two clocks are taken to drift apart by no more than one part in this.
+const DRIFT: u32 = 1000;
 const LONGEST: i64 = 32;
 const STEP: i64 = 2;
 /// A pause adds at most this part to the delay that events have anyway.
@@ -19,6 +23,9 @@ pub struct Pace {
     /// How long after its commit the last change was sent.
     lag: i64,
     sent: i64,
+    read: Option<Instant>,
+    /// How much longer the last change was under way than the quickest. This needs no clocks that agree.
+    queued: Duration,
     /// The longest time between two changes since the last pause.
     silence: i64,
     trickles: u8,
@@ -26,7 +33,12 @@ pub struct Pace {
 }
 
 impl Pace {
-    pub fn observe(&mut self, sent: i64, committed: i64) {
+    pub fn observe(&mut self, sent: i64, committed: i64, now: Instant) {
+        if (sent, Some(now)) != (self.sent, self.read) {
+            let ours = self.read.replace(now).map_or(Duration::ZERO, |read| now - read);
+            let theirs = Duration::from_millis(u64::try_from(sent - self.sent).unwrap_or(u64::MAX));
+            self.queued = (self.queued + ours).saturating_sub(theirs + ours / DRIFT);
+        }
         self.silence = self.silence.max(sent - self.sent);
         (self.sent, self.lag) = (sent, sent - committed);
     }
@@ -37,7 +49,8 @@ impl Pace {
 
     /// How long to wait after a read of `bytes`.
     pub fn after_read(&mut self, bytes: usize) -> Option<Duration> {
-        self.trickles = if bytes < TRICKLE_BYTES { self.trickles % TRICKLES + 1 } else { 0 };
+        let is_trickle = bytes < TRICKLE_BYTES && self.queued <= FRESH;
+        self.trickles = if is_trickle { self.trickles % TRICKLES + 1 } else { 0 };
         if self.trickles < TRICKLES {
             return None;
         }
@@ -59,7 +72,7 @@ mod tests {
     /// The pause after two reads of `bytes`, `silence` after the last change.
     fn round(pace: &mut Pace, bytes: usize, lag: i64, silence: i64) -> u128 {
         let sent = pace.sent + silence;
-        pace.observe(sent, sent - lag);
+        pace.observe(sent, sent - lag, pace.read.unwrap_or_else(Instant::now));
         assert_eq!(pace.after_read(bytes), None);
         pace.after_read(bytes).unwrap_or_default().as_millis()
     }
@@ -70,5 +83,18 @@ mod tests {
         assert_eq!([(); 20].map(|()| round(pace, 600, 1000, 0))[14..17], [30, 32, 32]);
         assert_eq!([round(pace, 600, 7, 0), round(pace, 60_000, 1000, 0)], [0, 0]);
         assert_eq!([round(pace, 600, 80, 0), round(pace, 600, 1000, 20)], [10, 12]);
+    }
+
+    #[test]
+    fn short_reads_of_a_queue_that_is_being_emptied_are_no_trickle() {
+        let (pace, start) = (&mut Pace::default(), Instant::now());
+        let mut pauses = |sent: i64, read: u64| {
+            pace.observe(1_000_000 + sent, 0, start + Duration::from_millis(read));
+            pace.after_read(1448).or(pace.after_read(1448)).is_some()
+        };
+        assert!((0..10).filter(|&at| pauses(at, at.cast_unsigned())).count() > 5);
+        // After a pause of 30 ms, the link carries two milliseconds' worth in one.
+        let mut catching_up = |at: u64| pauses(10 + 2 * at.cast_signed(), 40 + at);
+        assert_eq!((0..40).find(|&at| catching_up(at)), Some(27));
     }
 }
