@@ -19,7 +19,8 @@ struct Backlog<'a> {
 }
 
 pub async fn compare(bench: &Bench) -> Result<()> {
-    let peers = Peer::both(bench, Tuning::Throughput).await?;
+    let mut peers = Peer::both(bench, Tuning::Throughput).await?;
+    peers.extend(Peer::wanted(bench, SMALL, Tuning::Memory).await?);
     for batch in [1, 100] {
         let rig = Rig::with_backlog(bench, bench.events, batch, PADDING).await?;
         let backlog = Backlog { rig, count: bench.events, name: batch.to_string() };
@@ -75,8 +76,13 @@ impl Backlog<'_> {
         let rig = &self.rig;
         let slot =
             if subject == REREAD { self.lose_slot().await? } else { rig.copy_slot().await? };
-        let relay = Relay::start(&readers::pipeline(rig, subject, &slot)?)?;
-        let figures = self.watch(relay.process().id()).await?;
+        let (began, relay) =
+            (Instant::now(), Relay::start(&readers::pipeline(rig, subject, &slot)?)?);
+        let mut figures = self.watch(relay.process().id()).await?;
+        if subject == REREAD {
+            // The new slot, the scan and the sort all come before the first record.
+            figures.0.per_second = f64::from(self.count) / began.elapsed().as_secs_f64();
+        }
         rig.check().await?.exactly_once()?;
         relay.terminate().await?;
         rig.clean_up(&slot).await?;

@@ -39,11 +39,14 @@ pub async fn start(bench: &Bench) -> Result<()> {
         let rig = Rig::new(bench).await?;
         let tap = Tap::new(&bench.kafka, &rig.outbox.topic()).await?;
         let mut worker = Tuning::Latency.worker(&bench.kafka).await?;
-        for _ in 0..bench.runs {
+        for run in 0..=bench.runs {
             let (id, began) = (write(&rig).await?, Instant::now());
             worker.start(&[&Tuning::Latency.connector(&rig, "base")])?;
-            bench.note("start", TUNED, millis(tap.arrival(&id).await? - began));
+            let waited = tap.arrival(&id).await? - began;
             worker.stop().await?;
+            if run > 0 {
+                bench.note("start", TUNED, millis(waited));
+            }
         }
     }
     Ok(())

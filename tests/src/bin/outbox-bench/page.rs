@@ -10,8 +10,8 @@ use crate::{
     readers::*,
 };
 
-const ORDER: [&str; 9] =
-    [RELAY, EXACTLY_ONCE, TLS, REREAD, TUNED, DEFAULT, RECVLOGICAL, SERVER, BROKER];
+const ORDER: [&str; 10] =
+    [RELAY, EXACTLY_ONCE, TLS, REREAD, TUNED, SMALL, DEFAULT, RECVLOGICAL, SERVER, BROKER];
 
 /// A table's name, and its columns as measure and heading.
 const TABLES: &[(&str, &[(&str, &str)])] = &[
@@ -56,6 +56,7 @@ const TARGETS: &[(&str, &str, &str, &str, Goal)] = &[
     ("CPU per event, 1 row", "cpu 1", RELAY, TUNED, Goal::AtMost(0.25)),
     ("CPU per event, 100 rows", "cpu 100", RELAY, TUNED, Goal::AtMost(0.25)),
     ("Peak resident memory", "memory 100", RELAY, TUNED, Goal::AtMost(0.1)),
+    ("Peak resident memory", "memory 100", RELAY, SMALL, Goal::AtMost(0.1)),
     ("Latency, p99 at 100/s", "p99 100", RELAY, TUNED, Goal::AtMost(0.5)),
     ("Latency, p99 at 2,000/s", "p99 2000", RELAY, TUNED, Goal::AtMost(0.5)),
     ("Start to first record", "start", RELAY, TUNED, Goal::AtMost(0.1)),

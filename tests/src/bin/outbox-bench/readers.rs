@@ -4,7 +4,7 @@ use anyhow::Result;
 use outbox_tests::*;
 use serde_json::{Value, json};
 
-use crate::rig::{PUBLICATION, Rig};
+use crate::rig::{Bench, PUBLICATION, Rig};
 
 pub const RELAY: &str = "outbox-relay";
 pub const EXACTLY_ONCE: &str = "outbox-relay, ExactlyOnce";
@@ -12,6 +12,7 @@ pub const TLS: &str = "outbox-relay, TLS to both";
 pub const REREAD: &str = "outbox-relay, after a lost slot";
 pub const DEFAULT: &str = "Debezium, defaults";
 pub const TUNED: &str = "Debezium, tuned";
+pub const SMALL: &str = "Debezium, tuned for memory";
 pub const RECVLOGICAL: &str = "pg_recvlogical";
 pub const BROKER: &str = "No relay: the writer produces";
 pub const SERVER: &str = "PostgreSQL decoding alone";
@@ -41,6 +42,7 @@ pub enum Tuning {
     Defaults,
     Throughput,
     Latency,
+    Memory,
 }
 
 impl Tuning {
@@ -63,6 +65,18 @@ impl Tuning {
             }
             Self::Throughput => Debezium::with_settings(kafka, &settings("10"), &jvm).await,
             Self::Latency => Debezium::with_settings(kafka, &settings("0"), &jvm).await,
+            Self::Memory => {
+                let jvm = [
+                    "-Xms32m",
+                    "-Xmx96m",
+                    "-Xss512k",
+                    "-XX:+UseSerialGC",
+                    "-XX:TieredStopAtLevel=1",
+                ];
+                let settings =
+                    [&settings("10")[..], &[("producer.buffer.memory", "8388608")]].concat();
+                Debezium::with_settings(kafka, &settings, &jvm).await
+            }
         }
     }
 
@@ -95,6 +109,13 @@ impl Tuning {
             Self::Defaults => {}
             Self::Throughput => json_patch::merge(&mut connector, &tuned("5")),
             Self::Latency => json_patch::merge(&mut connector, &tuned("1")),
+            Self::Memory => {
+                json_patch::merge(&mut connector, &tuned("5"));
+                json_patch::merge(
+                    &mut connector,
+                    &json!({"max.batch.size": "1024", "max.queue.size": "4096"}),
+                );
+            }
         }
         Debezium::connector(&rig.postgres, connector)
     }
@@ -109,16 +130,22 @@ pub struct Peer {
 
 impl Peer {
     /// One with defaults and one with `tuning`, as far as they are wanted.
-    pub async fn both(bench: &crate::rig::Bench, tuning: Tuning) -> Result<Vec<Self>> {
-        let mut peers = Vec::new();
-        for (subject, tuning) in [(DEFAULT, Tuning::Defaults), (TUNED, tuning)] {
-            if bench.wants(subject) {
-                let mut worker = tuning.worker(&bench.kafka).await?;
-                worker.start(&[])?;
-                peers.push(Self { subject, tuning, worker });
-            }
+    pub async fn both(bench: &Bench, tuning: Tuning) -> Result<Vec<Self>> {
+        let defaults = Self::wanted(bench, DEFAULT, Tuning::Defaults).await?;
+        Ok(defaults.into_iter().chain(Self::wanted(bench, TUNED, tuning).await?).collect())
+    }
+
+    pub async fn wanted(
+        bench: &Bench,
+        subject: &'static str,
+        tuning: Tuning,
+    ) -> Result<Option<Self>> {
+        if !bench.wants(subject) {
+            return Ok(None);
         }
-        Ok(peers)
+        let mut worker = tuning.worker(&bench.kafka).await?;
+        worker.start(&[])?;
+        Ok(Some(Self { subject, tuning, worker }))
     }
 
     pub async fn read(&self, rig: &Rig<'_>, slot: &str) -> Result<()> {

@@ -16,11 +16,16 @@ pub const PADDING: u32 = 450;
 /// Commits `count` events, `batch` to a transaction.
 const WRITE: &str = "
     CREATE SEQUENCE ranks CACHE 1000;
-    CREATE PROCEDURE write(kind text, count int, batch int, padding int) LANGUAGE plpgsql AS $$ BEGIN
+    CREATE PROCEDURE write(kind text, count int, batch int, padding int) LANGUAGE plpgsql AS $$
+    DECLARE
+        -- PostgreSQL cannot compress it.
+        noise text := left(string_agg(translate(encode(sha256(int4send(n)), 'base64'), '=', ''), ''), padding)
+            FROM generate_series(0, padding / 43) n;
+    BEGIN
         FOR done IN 1..count BY batch LOOP
             INSERT INTO outbox_events (id, aggregate_type, aggregate_id, event_type, payload)
             SELECT gen_random_uuid(), kind, pg_backend_pid() || '-' || (done + n) % 10000, 'Created',
-                jsonb_build_object('rank', nextval('ranks'), 'padding', repeat('x', padding))
+                jsonb_build_object('rank', nextval('ranks'), 'padding', noise)
             FROM generate_series(1, batch) n;
             COMMIT;
         END LOOP;
