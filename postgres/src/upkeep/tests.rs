@@ -3,7 +3,6 @@ use serde_json::{Value, json};
 
 use super::{readers::Reader, shape::Relation, *};
 use crate::{
-    calendar::Calendar,
     catalog::{Column, Table},
     provision::tests::pipeline,
     state::Cursor,
