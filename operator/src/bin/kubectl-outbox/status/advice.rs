@@ -141,7 +141,11 @@ impl Advisor<'_> {
             Reason::SecretMissing => self.supply_missing(message).unwrap_or_default(),
             Reason::AuthenticationFailed | Reason::InvalidUri | Reason::DatabaseMissing => {
                 let secret = spec.and_then(|spec| {
-                    let password = spec.postgres.password.as_ref().map(|from| &from.secret_key_ref);
+                    let password = match message.contains("postgres.owner") {
+                        true => spec.postgres.owner.as_ref().map(|owner| &owner.password),
+                        false => spec.postgres.password.as_ref(),
+                    };
+                    let password = password.map(|from| &from.secret_key_ref);
                     let password = password.filter(|_| reason == Reason::AuthenticationFailed);
                     password.or(spec.postgres.uri.secret_key_ref.as_ref())
                 });

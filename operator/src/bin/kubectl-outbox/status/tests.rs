@@ -210,3 +210,15 @@ fn a_spec_that_this_version_cannot_read_still_shows_its_status() {
     assert_eq!(found.problems[0].cause, "odd.");
     assert_eq!(found.problems[0].steps[0].command, "kubectl edit outbox orders -n shop");
 }
+
+#[test]
+fn the_secret_to_edit_is_that_of_the_role_that_was_refused() {
+    let password = json!({"secretKeyRef": {"name": "admin", "key": "password"}});
+    let owner = json!({"username": {"value": "admin"}, "password": password});
+    for (cause, secret) in [("logging in as postgres.owner: refused", "admin"), ("refused", "app")]
+    {
+        let patch = json!({"spec": {"postgres": {"owner": owner}}});
+        let shown = screen::whole(&diagnose(&sight(Reason::AuthenticationFailed, cause, patch)));
+        assert!(shown.contains(&format!("kubectl edit secret {secret} ")), "{shown}");
+    }
+}
