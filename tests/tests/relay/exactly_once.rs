@@ -163,6 +163,7 @@ async fn a_failover_with_a_synchronized_slot_and_a_quorum_repeats_nothing() -> R
         let mut stage = transactional(version).await?;
         stage.spec(json!({"postgres": {"standbys": {"quorum": 1, "timeout": "1s"}}}));
         let mut standby = stage.standby("b", SlotSync::On).await?;
+        stage.postgres.set("synchronized_standby_slots", "b").await?;
         let relay = stage.stream().await?;
         let writers = stage.load();
         stage.slot_is_copied_to(&standby).await?;
