@@ -1,7 +1,7 @@
 # The smallest pipeline. It creates the table outbox_events, and sends each row that is inserted
 # there to the topic events.AGGREGATE_TYPE.
 #
-# The server needs wal_level=logical. The role needs REPLICATION and the right to create the table.
+# The server needs wal_level=logical. The role needs REPLICATION and may create a schema and the table.
 #
 #   kubectl create secret generic shop-app --from-literal=uri=postgresql://app:PASSWORD@postgres.shop/app
 #   kubectl apply -f pipeline.yaml

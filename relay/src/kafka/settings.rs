@@ -11,7 +11,7 @@ use crate::config::PROGRAM;
 /// Well under Kafka's usual limit of 1 MB, which applies to a whole batch.
 const BATCH_BYTES: usize = 256 << 10;
 
-/// `kafka.producer` can replace only the compression and the linger.
+/// Of these, `kafka.producer` can replace only the compression and the linger.
 const DEFAULTS: [(&str, &str); 10] = [
     ("acks", "all"),
     ("enable.idempotence", "true"),
