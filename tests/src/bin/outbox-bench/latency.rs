@@ -20,6 +20,8 @@ use crate::{
 type Producer = ThreadedProducer<DefaultProducerContext>;
 
 const WRITERS: u32 = 4;
+/// Until a JVM has compiled the paths that small batches take, its compiler has one of the cores.
+const JVM_WARMING: Duration = Duration::from_secs(25);
 
 pub async fn compare(bench: &Bench) -> Result<()> {
     let peers = Peer::both(bench, Tuning::Latency).await?;
@@ -40,56 +42,60 @@ pub async fn compare(bench: &Bench) -> Result<()> {
             rig.clean_up(&slot).await?;
         }
     }
-    without_relay(bench).await?;
-    for subject in [RELAY, EXACTLY_ONCE].into_iter().filter(|it| bench.wants(it)) {
-        let rig = Rig::new(bench).await?;
-        let relay = Relay::start(&readers::pipeline(&rig, subject, &rig.copy_slot().await?)?)?;
-        relay.ready().await?;
-        measure(&rig, subject, None).await?;
-        rig.check().await?.exactly_once()?;
-    }
-    for peer in &peers {
-        let rig = Rig::new(bench).await?;
-        peer.read(&rig, "base").await?;
-        peer.worker.streams(&rig.postgres, "base").await?;
-        measure(&rig, peer.subject, None).await?;
-        peer.worker.remove("base").await?;
-    }
-    Ok(())
-}
-
-/// The least that any relay could take: each writer sends its own record straight after its commit.
-async fn without_relay(bench: &Bench) -> Result<()> {
-    let rig = Rig::new(bench).await?;
+    // The least that any relay could take: each writer sends its own record straight after its commit.
     let producer: Producer = ClientConfig::new()
         .set("bootstrap.servers", bench.kafka.bootstrap())
         .set("enable.idempotence", "true")
         .set("linger.ms", "0")
         .create()?;
-    let tap = Tap::new(&bench.kafka, &rig.outbox.topic()).await?;
-    // Until the broker has compiled the paths that small batches take, its compiler has one of the cores.
-    latencies(&rig, &tap, Some(&producer), 2000, Duration::from_secs(25)).await?;
-    drop(tap);
-    if bench.wants(BROKER) {
-        measure(&rig, BROKER, Some(&producer)).await?;
+    let bare = Rig::new(bench).await?;
+    warm(&bare, Some(&producer), JVM_WARMING).await?;
+    let (mut relays, mut connectors) = (Vec::new(), Vec::new());
+    for subject in [RELAY, EXACTLY_ONCE].into_iter().filter(|it| bench.wants(it)) {
+        let rig = Rig::new(bench).await?;
+        relays.push((subject, readers::pipeline(&rig, subject, &rig.copy_slot().await?)?, rig));
+    }
+    for peer in &peers {
+        connectors.push((peer, Rig::new(bench).await?));
+    }
+    // They take turns, since the machine's speed drifts and the broker goes on warming.
+    for run in 0..bench.runs {
+        for (peer, rig) in &connectors {
+            peer.read(rig, "base").await?;
+            peer.worker.streams(&rig.postgres, "base").await?;
+            if run == 0 && peer.subject == TUNED {
+                warm(rig, None, JVM_WARMING).await?;
+            }
+            measure(rig, peer.subject, None).await?;
+            peer.worker.remove("base").await?;
+        }
+        for (subject, manifest, rig) in &relays {
+            let relay = Relay::start(manifest)?;
+            relay.ready().await?;
+            measure(rig, subject, None).await?;
+            rig.check().await?.exactly_once()?;
+            relay.terminate().await?;
+        }
+        if bench.wants(BROKER) {
+            measure(&bare, BROKER, Some(&producer)).await?;
+        }
     }
     Ok(())
 }
 
-async fn measure(rig: &Rig<'_>, subject: &str, direct: Option<&Producer>) -> Result<()> {
+async fn warm(rig: &Rig<'_>, direct: Option<&Producer>, span: Duration) -> Result<Tap> {
     let tap = Tap::new(&rig.bench.kafka, &rig.outbox.topic()).await?;
-    let warming = if subject == TUNED { 25 } else { 3 };
-    latencies(rig, &tap, direct, 2000, Duration::from_secs(warming)).await?;
-    for _ in 0..rig.bench.runs {
-        for (rate, seconds) in [(100, 6), (2000, 3)] {
-            let all = latencies(rig, &tap, direct, rate, Duration::from_secs(seconds)).await?;
-            for percent in [50, 99] {
-                rig.bench.note(
-                    &format!("p{percent} {rate}"),
-                    subject,
-                    millis(all[all.len() * percent / 100]),
-                );
-            }
+    latencies(rig, &tap, direct, 2000, span).await?;
+    Ok(tap)
+}
+
+async fn measure(rig: &Rig<'_>, subject: &str, direct: Option<&Producer>) -> Result<()> {
+    let tap = warm(rig, direct, Duration::from_secs(3)).await?;
+    for (rate, seconds) in [(100, 6), (2000, 3)] {
+        let all = latencies(rig, &tap, direct, rate, Duration::from_secs(seconds)).await?;
+        for percent in [50, 99] {
+            let latency = millis(all[all.len() * percent / 100]);
+            rig.bench.note(&format!("p{percent} {rate}"), subject, latency);
         }
     }
     Ok(())

@@ -63,15 +63,11 @@ pub async fn measure(bench: &Bench) -> Result<()> {
         );
         bench.note(
             "operator",
-            "Of that, until its first Pod runs",
+            "A new pipeline's first Pod runs, in seconds",
             until_running(&namespace, &name).await?,
         );
         bench.note("operator", "Most connections to the database", most as f64);
-        bench.note(
-            "operator",
-            "Peak resident memory, in MiB",
-            gauges::peak_mebibytes(operator_pid()?)?,
-        );
+        bench.note("operator", "Peak resident memory, in MiB", operator_memory()?);
     }
     Ok(())
 }
@@ -90,8 +86,8 @@ async fn until_running(namespace: &Namespace, name: &str) -> Result<f64> {
     Ok(started.duration_since(created).as_secs_f64())
 }
 
-/// The node has a namespace of processes to itself.
-fn operator_pid() -> Result<i32> {
+/// That of the largest replica, which is the leader. The node has a namespace of processes to itself.
+fn operator_memory() -> Result<f64> {
     let is_operator = |pid: &i32| {
         fs::read_to_string(format!("/proc/{pid}/comm"))
             .is_ok_and(|name| name.trim() == "outbox-operator")
@@ -99,5 +95,6 @@ fn operator_pid() -> Result<i32> {
     let pids = fs::read_dir("/proc")?
         .flatten()
         .flat_map(|entry| entry.file_name().to_string_lossy().parse());
-    pids.into_iter().find(is_operator).context("the operator is not running")
+    let peaks: Result<Vec<_>> = pids.filter(is_operator).map(gauges::peak_mebibytes).collect();
+    peaks?.into_iter().reduce(f64::max).context("the operator is not running")
 }
