@@ -14,8 +14,9 @@ use crate::{
 };
 
 /// A schema describes each member of a payload, and may do so in the key and a header as well.
+/// Any one input may be the one that grows the cache of routes, whose table ends at 100 kB.
 pub const PARSER: Parser =
-    Parser { name: "rows", examples, read, memory: |input| (64 << 10) + 512 * input.len() };
+    Parser { name: "rows", examples, read, memory: |input| (192 << 10) + 512 * input.len() };
 
 /// Each with its modifier and a value.
 const TYPES: [(&str, i32, &str); 17] = [
