@@ -60,7 +60,11 @@ groups:
 
       - alert: OutboxSlotInactive
         expr: |-
-          max by (pipeline_namespace, pipeline) (outbox_pipeline_slot_active) == 0
+          max by (pipeline_namespace, pipeline) (
+            outbox_pipeline_slot_active == 0
+            or outbox_pipeline_condition{type="WalHealthy", reason="NoSlot"}
+            and on (pipeline_namespace, pipeline) present_over_time(outbox_pipeline_slot_active[6h])
+          )
           unless on (pipeline_namespace, pipeline) outbox_pipeline_condition{type="Streaming", reason="Recovering"}
           unless on (pipeline_namespace, pipeline) outbox_pipeline_suspended == 1
         for: 2m
