@@ -52,6 +52,7 @@ async fn copies_of_the_slot_count_only_once_they_have_been_seen() -> Result<()> 
         stage.slot_is_copied_to(&standby).await?;
         let ready = relay.reports(Kind::FailoverSafe, Reason::SlotCopiesReady).await?;
         assert_eq!(ready.status, Truth::True);
+        assert_names(&ready.message, "synchronized_standby_slots");
 
         writers.stop().await?;
         stage.flows(&relay).await?.exactly_once()
