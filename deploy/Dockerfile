@@ -5,9 +5,6 @@
 # Both must be of one Debian release, since the programs link to its libraries.
 ARG BUILD_BASE=rust:1.95-bookworm
 ARG BASE=debian:bookworm-slim
-# An image that stands in for a stage, which is then skipped. The tests supply both.
-ARG RUNTIME=runtime
-ARG PROGRAMS=programs
 
 FROM ${BUILD_BASE} AS programs
 RUN apt-get update \
@@ -22,10 +19,8 @@ RUN apt-get update \
  && apt-get install --yes --no-install-recommends ca-certificates libssl3 zlib1g libcurl4 \
  && rm -rf /var/lib/apt/lists/* /var/cache/apt/*
 
-FROM ${PROGRAMS} AS chosen-programs
-
-FROM ${RUNTIME}
-COPY --from=chosen-programs /programs/ /usr/local/bin/
+FROM runtime
+COPY --from=programs /programs/ /usr/local/bin/
 # A number, so that the kubelet can verify runAsNonRoot.
 USER 65532:65532
 ENTRYPOINT ["outbox-operator"]

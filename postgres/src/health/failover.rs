@@ -99,11 +99,13 @@ fn judge(pipeline: &Pipeline, seen: &Observation, connected: usize, copies: &[Co
             Reason::StandbysUnverified,
             format!("{} of {connected} standbys could be asked for the slot's copy", copies.len()),
         ),
-        None if !held_by_server && seen.server.synchronized_standby_slots.is_some() => Problem::new(
-            Reason::SlotCopiesReady,
-            "every standby has a usable copy of the slot, but without synchronized_standby_slots \
+        None if !held_by_server && seen.server.synchronized_standby_slots.is_some() => {
+            Problem::new(
+                Reason::SlotCopiesReady,
+                "every standby has a usable copy of the slot, but without synchronized_standby_slots \
              a failover can still open a gap",
-        ),
+            )
+        }
         None => Problem::new(Reason::SlotCopiesReady, Reason::SlotCopiesReady.meaning()),
     }
 }

@@ -121,13 +121,17 @@ pub(super) async fn product() -> Result<String> {
         return Ok(PACKAGED_TAG.into());
     }
     let builder = Builder::new()?;
+    let programs = builder.context("programs");
+    fs::create_dir(&programs)?;
     for name in ["outbox-operator", "outbox-relay"] {
-        fs::copy(tools::built(name)?, builder.context(name))?;
+        fs::copy(tools::built(name)?, programs.join(name))?;
     }
-    builder.build("FROM scratch\nCOPY . /programs/\n", "localhost/programs", &[]).await?;
     let (tag, file) = (unique("test"), builder.0.join("image.tar"));
-    let runtime = format!("--build-arg=RUNTIME={}", archive(&runtime().await?));
-    let flags = [&runtime, "--build-arg=PROGRAMS=localhost/programs"];
+    // Each stands in for the stage of its name, which is then skipped.
+    let flags: [&str; 2] = [
+        &format!("--build-context=runtime=container-image://{}", archive(&runtime().await?)),
+        &format!("--build-context=programs={}", builder.context("").display()),
+    ];
     let destination = format!("{}:{REPOSITORY}:{tag}", archive(&file));
     builder.build(&dockerfile()?, &destination, &flags).await?;
     load(&file).await?;
