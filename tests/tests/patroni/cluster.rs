@@ -69,6 +69,12 @@ impl Cluster {
     /// Makes the replica the leader, and waits until the former leader follows it.
     pub async fn switch_over(&mut self) -> Result<()> {
         let [leader, replica] = &self.members;
+        // Patroni also promotes a replica that has yet to stream, which loses transactions.
+        let streams =
+            "SELECT FROM pg_stat_replication WHERE application_name = $1 AND state = 'streaming'";
+        let found =
+            || async { Ok(leader.superuser().await?.query_one(streams, &[&replica.name]).await?) };
+        replica.process.until("it streams", found).await?;
         let body = json!({"leader": leader.name, "candidate": replica.name});
         // Patroni refuses until the replica has reported that it is healthy.
         let ask = || leader.request(Method::POST, "/switchover", body.clone());
