@@ -39,6 +39,9 @@ pub(super) fn look_up(
             let metadata = metadata
                 .map_err(|_| client.context().unreachable("Kafka did not answer for 5 s"))?;
             client.context().answered();
+            if metadata.brokers().is_empty() {
+                return Err(Problem::new(Reason::KafkaUnreachable, "Kafka lists no brokers"));
+            }
             let (Some(name), [found]) = (&topic, metadata.topics()) else { return Ok(None) };
             let mut code = match found.error().map(Code::from) {
                 None if !found.partitions().is_empty() => {

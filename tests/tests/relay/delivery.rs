@@ -171,9 +171,9 @@ async fn delivery_resumes_after_the_broker_has_listed_no_brokers() -> Result<()>
     stage.flows(&relay).await?.exactly_once()?;
 
     stage.kafka.unregister().await?;
-    // It still answers, so only an event shows that there is no broker to take it.
-    let writers = stage.load();
     relay.stopped_by(Reason::KafkaUnreachable).await?;
+    let writers = stage.load();
+    writers.commit_more(20).await?;
     writers.stop().await?;
     stage.kafka.crash(0).await?;
 
