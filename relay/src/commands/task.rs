@@ -16,7 +16,10 @@ use outbox_crds::{
 };
 use outbox_postgres::state::{Row, Task};
 
-use crate::config::{Config, PROGRAM};
+use crate::{
+    config::{Config, PROGRAM},
+    core::words::events,
+};
 
 #[derive(Subcommand)]
 pub enum Request {
@@ -100,14 +103,14 @@ pub async fn run(
                 return Ok(ExitCode::SUCCESS);
             }
             (Phase::Succeeded, _) => {
-                say(format_args!("{} {} events were sent.", task.message, task.events));
+                say(format_args!("{} {} sent.", task.message, events(task.events.unsigned_abs())));
                 return Ok(ExitCode::SUCCESS);
             }
             (_, None) => "The task is recorded, and waits for a relay to run.".into(),
             (Phase::Pending, _) => format!("The task is recorded. {}", task.message),
             (Phase::Running, _) if matches!(action, Action::Replay(_)) => task.message,
             (Phase::Running, _) if action.gap().is_none() => {
-                format!("{} events are sent. {}", task.events, task.message)
+                format!("{} sent so far. {}", events(task.events.unsigned_abs()), task.message)
             }
             (Phase::Running, Some(report)) => report.activity.detail.to_string(),
         };

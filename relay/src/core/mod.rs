@@ -19,6 +19,7 @@ pub mod replay;
 mod routes;
 mod shape;
 mod transactions;
+pub mod words;
 
 pub use backlog::Backlog;
 pub use checkpoints::Checkpoints;

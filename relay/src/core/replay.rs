@@ -4,6 +4,8 @@ use jiff::Timestamp;
 use outbox_crds::{Pipeline, task::Phase};
 use outbox_postgres::state::Tally;
 
+use super::words::events;
+
 pub fn outcome(
     pipeline: &Pipeline,
     (from, to): (Timestamp, Timestamp),
@@ -18,16 +20,17 @@ pub fn outcome(
     let sentences = [
         Some(match oldest {
             Some(oldest) => {
-                format!("From {from} to {to} the table had {found} events, the oldest of {oldest}.")
+                let found = events(*found);
+                format!("From {from} to {to} the table had {found}, the oldest of {oldest}.")
             }
             None => format!("From {from} to {to} the table had no such event."),
         }),
         cutoff.filter(|cutoff| *cutoff > from).map(|cutoff| {
             format!("Retention may have removed the events from before {cutoff:.0}.")
         }),
-        (gone > 0).then(|| format!("{gone} were removed or changed before their turn.")),
+        (gone > 0).then(|| format!("Removed or changed before being sent: {gone}.")),
         pipeline.message_prefix().map(|_| "Logical messages cannot be replayed.".into()),
-        (*bad > 0).then(|| format!("{bad} are bad, and were passed over. The last: {last_bad}.")),
+        (*bad > 0).then(|| format!("Passed over as bad: {bad}. The last: {last_bad}.")),
     ];
     let phase = if *bad > 0 { Phase::Failed } else { Phase::Succeeded };
     (phase, Vec::from_iter(sentences.into_iter().flatten()).join(" "))

@@ -23,7 +23,10 @@ use tokio::time::sleep;
 use super::Term;
 use crate::{
     backoff::Backoff,
-    core::{Column, Event, Offer, Origin, Position, Quorum, Shape, pgoutput::Encoding, replay},
+    core::{
+        Column, Event, Offer, Origin, Position, Quorum, Shape, pgoutput::Encoding, replay,
+        words::events,
+    },
     kafka::Outlet,
 };
 
@@ -247,7 +250,7 @@ impl Job<'_> {
     }
 
     async fn store(&self) -> Result<(), Problem> {
-        let message = format!("{} of {} events are sent.", self.sent, self.tally.found);
+        let message = format!("{} of {} sent.", self.sent, events(self.tally.found));
         let progress = (self.sent, &self.tally, message.as_str());
         Ok(Task::count(self.term.session(), self.term.pipeline, self.id, progress).await?)
     }

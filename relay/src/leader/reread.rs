@@ -11,7 +11,9 @@ use outbox_postgres::{
 use tokio::time::{MissedTickBehavior, interval};
 
 use super::{Term, Tools};
-use crate::core::{Column, Event, Offer, Origin, Position, Shape, pgoutput::Encoding};
+use crate::core::{
+    Column, Event, Offer, Origin, Position, Shape, pgoutput::Encoding, words::events,
+};
 
 pub(super) struct Source<'a> {
     pub table: &'a Table,
@@ -40,13 +42,13 @@ impl Term<'_> {
         )?;
         let origin = Origin::Table { resend: progress.started.then_some("recovery") };
         let what = progress.gap.map_or("its existing rows".into(), |gap| {
-            format!("what was missed when {}", gap.cause)
+            format!("what was missed because {}", gap.cause)
         });
         let count_before = outlet.dispatcher.count;
         let tell = |count: u64| {
             self.recovered.set(count - count_before);
             let cause =
-                format!("reading the table for {what}; {} events sent", self.recovered.get());
+                format!("reading the table for {what}; {} sent", events(self.recovered.get()));
             self.post(Activity::stopped(Problem::new(Reason::Recovering, cause)));
         };
         tell(count_before);

@@ -70,7 +70,7 @@ async fn an_event_too_large_for_its_topic_is_parked_whole_and_retried_once_it_fi
         assert_names(&stage.retry(&[]).await?.stderr, &second);
         assert_eq!(stage.dead_letters().await?, [second.as_str()]);
         stage.kafka.configure_topic(&outbox.topic(), "max.message.bytes", "6000000").await?;
-        assert_names(&stage.retry(&[&second]).await?.stdout, "1 events were sent");
+        assert_names(&stage.retry(&[&second]).await?.stdout, "1 event sent");
 
         let mut report = stage.all_but(&[]).await?;
         report.out_of_order.retain(|id| ![&first, &second].contains(&id));
@@ -142,7 +142,7 @@ async fn nothing_passes_an_event_that_cannot_be_parked_and_a_changed_mapping_sen
 
     stage.spec(json!({"record": {"topic": stage.outbox.topic()}}));
     let _relay = stage.stream().await?;
-    assert_names(&stage.retry(&[]).await?.stdout, "1 events were sent");
+    assert_names(&stage.retry(&[]).await?.stdout, "1 event sent");
     assert_eq!(stage.report().await?.phantom, [bad]);
     Ok(())
 }
@@ -190,7 +190,7 @@ async fn a_row_past_the_size_limit_is_parked_by_reference_and_kept_from_retentio
     assert!(peak < MEMORY_LIMIT, "{peak} bytes were resident");
 
     stage.migrate("UPDATE outbox_events SET payload = 'short'").await?;
-    assert_names(&stage.retry(&[]).await?.stdout, "2 events were sent");
+    assert_names(&stage.retry(&[]).await?.stdout, "2 events sent");
     let records = stage.records().await?;
     let sent = Vec::from_iter(records.iter().filter_map(|r| r.header("id").zip(r.value_text())));
     assert_eq!(sent, [("c", "x"), ("it's", "short"), ("b", "short")]);

@@ -49,7 +49,7 @@ async fn a_deleted_topic_gets_its_events_back_and_the_same_request_repeats_nothi
         let from = format!("--from={}T12:00:00Z", day(-2));
         for again in [false, true] {
             let finished = stage.replay(&[&from, &to]).await?;
-            assert_names(&finished.stdout, "5005 events were sent");
+            assert_names(&finished.stdout, "5005 events sent");
             assert_eq!(finished.stderr.contains("has ended before"), again, "{finished:?}");
         }
         stage.replay(&[EVER, &format!("--to={}T12:00:00Z", day(-2))]).await?;
@@ -155,7 +155,8 @@ async fn one_key_goes_to_a_topic_that_comes_later_and_what_is_not_sent_is_named(
     let arguments = ["--name=one", EVER, "--key=Created'é", "--topic", &topic];
     let (finished, ()) = tokio::try_join!(stage.replay(&arguments), mend)?;
     assert!(!finished.status.success());
-    for part in ["had 20 events", "Retention may have removed", "1 were removed", "1 are bad", &bad]
+    for part in
+        ["had 20 events", "Retention may have removed", "being sent: 1.", "as bad: 1.", &bad]
     {
         assert_names(&finished.stderr, part);
     }
@@ -229,7 +230,7 @@ async fn a_replay_gives_the_records_of_debezium_and_says_what_it_cannot_do() -> 
         )
         .await?;
     let relay = stage.stream().await?;
-    assert_names(&stage.replay(&[EVER, "--key=7"]).await?.stdout, "70 events were sent");
+    assert_names(&stage.replay(&[EVER, "--key=7"]).await?.stdout, "70 events sent");
     let records = stage.replayed(&topic).await?;
     let values = Vec::from_iter(
         records.iter().filter_map(|record| record.value_text()?.parse::<u32>().ok()),
