@@ -24,6 +24,7 @@ pub mod spec;
 pub mod status;
 pub mod task;
 mod template;
+pub mod yaml;
 
 pub use duration::Duration;
 pub use layout::{ID_HEADER, Layout, RESEND_HEADER};

@@ -4,10 +4,7 @@ use kube::Resource;
 use openssl::base64;
 use serde_json::Value;
 
-use crate::{OutboxPipeline, Pipeline, Problem, Reason, Reference, Secrets, Store};
-
-/// How many nodes YAML's aliases may stand for. A few lines of them can stand for any number.
-const MAX_ALIASED: usize = 20_000;
+use crate::{OutboxPipeline, Pipeline, Problem, Reason, Reference, Secrets, Store, yaml};
 
 /// No resource that Kubernetes stores is larger.
 pub const MAX_BYTES: usize = 1 << 20;
@@ -23,13 +20,9 @@ fn documents(text: &str) -> Result<Vec<Value>, Problem> {
             invalid("the manifest is larger than 1 MiB".into()).with_remedy("Split the file.")
         );
     }
-    let aliases = serde_saphyr::alias_limits! { max_total_replayed_events: MAX_ALIASED };
-    // A snippet could show a Secret from the same file.
-    let options = serde_saphyr::options! { with_snippet: false, alias_limits: aliases };
-    let documents: Vec<Value> =
-        serde_saphyr::from_multiple_with_options(text, options).map_err(|e| {
-            invalid(format!("the manifest is not YAML: {e}")).with_remedy("Correct the file.")
-        })?;
+    let documents = yaml::documents(text).map_err(|e| {
+        invalid(format!("the manifest is not YAML: {e}")).with_remedy("Correct the file.")
+    })?;
     let resources = |document: Value| match &document["items"] {
         Value::Array(items) if document["kind"] == "List" => items.clone(),
         _ => vec![document],

@@ -299,7 +299,7 @@ mod tests {
             }
             Mapping::parse(&given).map(drop).map_err(|problem| problem.cause)
         };
-        assert_eq!(routers(2), Ok(()));
+        assert_eq!(routers(3), Ok(()));
         assert!(routers(4).unwrap_err().contains("too large once their repeats are written out"));
     }
 

@@ -65,7 +65,7 @@ impl Page {
             let (element, brackets) = field.get("items").map_or((field, ""), |items| (items, "[]"));
             let shape = shape(element);
             let rules = if shape.is_some() { String::new() } else { rules(element) };
-            let (kind, meaning) = (kind(field), prose(field));
+            let (kind, meaning) = (kind(field) + &cap(field), prose(field));
             writeln!(self.text, "| `{prefix}{name}` | {kind} | {default} | {meaning}{rules} |")
                 .unwrap();
             match shape {
@@ -110,6 +110,12 @@ fn kind(schema: &Value) -> String {
         _ if schema["additionalProperties"].is_object() => "map".into(),
         (other, _) => other.into(),
     }
+}
+
+fn cap(schema: &Value) -> String {
+    let caps = [("maxItems", ""), ("maxProperties", ""), ("maxLength", " characters")];
+    let cap = |(key, unit): (&str, &str)| Some(format!(", up to {}{unit}", schema.get(key)?));
+    caps.into_iter().find_map(cap).unwrap_or_default()
 }
 
 fn prose(schema: &Value) -> String {

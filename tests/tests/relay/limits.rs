@@ -181,8 +181,12 @@ async fn debeziums_conversions_pass_up_to_their_limits() -> Result<()> {
     for (id, items) in [("long", 262_144), ("longer", 262_145)] {
         insert(&stage, id, "numbers", &format!("array_fill(0, ARRAY[{items}])")).await?;
     }
-    let sent = ["deep", "deeper", "wide", "wider", "long"];
-    let records = settle(&stage, &relay, &sent, &["longer"]).await?;
+    // JSON writes this character in six bytes, and the schema takes a few hundred.
+    for (id, bytes) in [("escaped", ROW - 1024), ("swollen", ROW + 6)] {
+        insert(&stage, id, "payload", &format!("repeat(chr(1), {})", bytes / 6)).await?;
+    }
+    let sent = ["deep", "deeper", "wide", "wider", "long", "escaped"];
+    let records = settle(&stage, &relay, &sent, &["longer", "swollen"]).await?;
     for ((id, _, kind), record) in payloads.iter().zip(&records) {
         // Deeper than serde_json reads.
         let start = format!(r#"{{"schema":{{"type":"struct","fields":[{{"type":"{kind}""#);

@@ -10,14 +10,13 @@ use std::{
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use encoding_rs::{UTF_8, WINDOWS_1252};
 use java_properties::PropertiesIter;
+use outbox_crds::yaml;
 use regex::Regex;
 use serde_json::{Map, Value};
 
 use super::{draft::Settings, worker::Worker};
 
 const MAX_BYTES: u64 = 16 << 20;
-/// How many nodes YAML's aliases may stand for. A few lines of them can stand for any number.
-const MAX_ALIASED: usize = 20_000;
 
 static PROPERTY: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r#"^[^\s:="'{\[]+\s*="#).expect("it is a constant"));
@@ -183,18 +182,14 @@ fn without_comments(text: &str) -> String {
 }
 
 fn documents(text: &str, looks_like_json: bool) -> Result<Vec<Value>> {
-    let yaml = || {
-        let aliases = serde_saphyr::alias_limits! { max_total_replayed_events: MAX_ALIASED };
-        let options = serde_saphyr::options! { with_snippet: false, alias_limits: aliases };
-        serde_saphyr::from_multiple_with_options(text, options)
-    };
     if !looks_like_json {
-        return yaml().map_err(|error| anyhow!("it is not YAML, JSON or properties: {error}"));
+        return yaml::documents(text)
+            .map_err(|error| anyhow!("it is not YAML, JSON or properties: {error}"));
     }
     // YAML reads what is left: comments that start with #, and several documents.
     match jsonc_parser::parse_to_serde_value(text, &Default::default()) {
         Ok(document) => Ok(vec![document]),
-        Err(error) => yaml().map_err(|_| anyhow!("it is not JSON: {error}")),
+        Err(error) => yaml::documents(text).map_err(|_| anyhow!("it is not JSON: {error}")),
     }
 }
 
