@@ -16,7 +16,10 @@ use rdkafka::{
     error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code},
     producer::Producer as _,
 };
-use tokio::task::{JoinHandle, spawn_blocking};
+use tokio::{
+    task::{JoinHandle, spawn_blocking},
+    time::timeout_at,
+};
 
 use super::producer::{Client, Inbox, Producer, code, reason};
 use crate::core::{Commit, Dispatcher};
@@ -54,11 +57,14 @@ pub(super) struct Transactor {
     place: Option<Place>,
     committed_at: Option<Instant>,
     job: Option<JoinHandle<Result<Done, Problem>>>,
+    /// When the job is given up, if it is a commit. librdkafka keeps a broker that has left the cluster as the
+    /// group's coordinator, and waits for it past its own timeout.
+    deadline: Option<Instant>,
 }
 
 impl Transactor {
     pub fn new(name: String) -> Self {
-        Self { name, group: None, place: None, committed_at: None, job: None }
+        Self { name, group: None, place: None, committed_at: None, job: None, deadline: None }
     }
 
     pub fn is_open(&self) -> bool {
@@ -83,6 +89,7 @@ impl Transactor {
         let Some(group) = &self.group else {
             let (client, mut settings) = (producer.client(), settings.clone());
             settings.set("group.id", &self.name).set("enable.auto.commit", "false");
+            self.deadline = None;
             return self.start(producer, "begin a transaction", move || open(&client, &settings));
         };
         if let Some(place) = self.place.as_ref()
@@ -94,6 +101,7 @@ impl Transactor {
             let last = self.place.clone().unwrap_or(Place { topic, offset: FIRST_OFFSET });
             let place = Place { offset: last.offset.saturating_add(1), ..last };
             let (client, group) = (producer.client(), group.clone());
+            self.deadline = Some(Instant::now() + TIMEOUT);
             self.start(producer, "commit a transaction", move || {
                 commit(&client, &group, place, bookmark)
             });
@@ -114,7 +122,14 @@ impl Transactor {
 
     /// `None` if nothing is under way. Cancelling it loses nothing.
     pub async fn outcome(&mut self) -> Option<Result<Outcome, Problem>> {
-        let done = self.job.as_mut()?.await;
+        let job = self.job.as_mut()?;
+        let done = match self.deadline {
+            Some(deadline) => timeout_at(deadline.into(), job).await.unwrap_or_else(|_| {
+                let cause = format!("Kafka did not commit a transaction in {TIMEOUT:?}");
+                Ok(Err(Problem::new(Reason::KafkaUnreachable, cause)))
+            }),
+            None => job.await,
+        };
         self.job = None;
         let done = done.map_err(|error| Problem::new(Reason::TransactionFailed, error.to_string()));
         Some(done.flatten().map(|done| match done {
@@ -191,5 +206,20 @@ fn failure(inbox: &Inbox, what: &str, name: &str, error: &KafkaError) -> Problem
         )),
         (Code::OperationTimedOut | Code::BrokerTransportFailure, _) => inbox.unreachable(cause),
         _ => Problem::new(Reason::TransactionFailed, cause),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_commit_that_never_returns_is_given_up() {
+        let mut transactor = Transactor::new("name".into());
+        transactor.job = Some(tokio::spawn(std::future::pending()));
+        transactor.deadline = Some(Instant::now());
+        let outcome = tokio::time::timeout(TIMEOUT, transactor.outcome()).await.unwrap();
+        assert_eq!(outcome.unwrap().err().unwrap().reason, Reason::KafkaUnreachable);
+        assert!(transactor.outcome().await.is_none());
     }
 }
