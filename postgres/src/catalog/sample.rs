@@ -115,6 +115,17 @@ pub struct Sample {
 }
 
 impl Sample {
+    /// Differs from one call to the next if the table's columns or partitions have changed.
+    pub async fn definition(&self, session: &Session) -> Result<Option<String>> {
+        let table = self.fingerprint.table();
+        let parents = Vec::from_iter(table.iter().chain(self.fingerprint.partitions()).copied());
+        let versions = "(SELECT string_agg(version, ' ' ORDER BY version) FROM (
+            SELECT inhrelid || ':' || xmin FROM pg_inherits WHERE inhparent = ANY ($1)
+            UNION ALL SELECT attnum || ':' || xmin FROM pg_attribute WHERE attrelid = $2
+        ) catalog (version))";
+        session.value(versions, &[&parents, &table]).await
+    }
+
     pub async fn read(session: &Session, pipeline: &Pipeline) -> Result<Self> {
         let ours = "pg_publication p WHERE pubname = $3";
         let entries = format!(

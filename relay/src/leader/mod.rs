@@ -20,7 +20,7 @@ use outbox_crds::{
     status::{Activity, Role},
 };
 use outbox_postgres::{
-    Session, Target, Wire,
+    Lsn, Session, Target, Wire,
     catalog::{Sample, Server, Slot},
     state::{Frontier, Lease, Progress, Row, Timeline},
 };
@@ -83,6 +83,8 @@ struct Tools {
     letter: Option<Frontier>,
     /// The last try read the table, and so may repeat events.
     reread: bool,
+    /// The server's last internal error in the stream, where that stream began, and how often both have come.
+    internal_error: Option<((String, Lsn), u32)>,
 }
 
 pub async fn lead(replica: &Replica, office: Office, mut outlet: Outlet) -> Result<(), Problem> {
@@ -107,8 +109,14 @@ pub async fn lead(replica: &Replica, office: Office, mut outlet: Outlet) -> Resu
     };
     let timeout = pipeline.spec.postgres.standbys.timeout.map(|timeout| timeout.get());
     let quorum = Quorum::new(pipeline.quorum(), timeout);
-    let mut tools =
-        Tools { outlet, quorum, patience: Duration::from_secs(5), letter: None, reread: false };
+    let mut tools = Tools {
+        outlet,
+        quorum,
+        patience: Duration::from_secs(5),
+        letter: None,
+        reread: false,
+        internal_error: None,
+    };
     replica.board.post(board::starting());
     replica.board.post_role(Role::Leader);
     tokio::select! {

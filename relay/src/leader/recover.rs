@@ -88,8 +88,16 @@ impl Term<'_> {
         if kept.is_none() {
             Slot::remove(session, &pipeline.slot).await?;
         }
+        let definition = facts.sample.definition(session).await?;
         let (start, snapshot) =
             self.create_slot(wire, temporary.as_ref(), &mut tools.patience).await?;
+        // PostgreSQL can miss DDL that commits while it makes a slot. It would then leave a new partition's
+        // rows out of the stream, with no error.
+        if kept.is_none() && facts.sample.definition(session).await? != definition {
+            tracing::info!("the table was altered while the slot was made, so it is made again");
+            wire.run("COMMIT").await?;
+            return Ok(walsender::drop_slot(wire, &pipeline.slot).await?);
+        }
 
         if let Some((reread, table)) = outbox.filter(|_| rows != Rows::None) {
             self.await_quorum(&mut tools.quorum, start).await?;

@@ -20,6 +20,8 @@ use crate::{
     walsender,
 };
 
+/// An internal error may pass, but not one that comes this often from the same position.
+const MAX_REPEATS: u32 = 3;
 /// Well under `wal_sender_timeout`: while Kafka holds us back, we cannot see the server ask for a status.
 const TICK: Duration = Duration::from_secs(1);
 const SILENT: Duration = Duration::from_secs(20);
@@ -61,7 +63,7 @@ impl Term<'_> {
         let from = self.checkpoints.borrow_mut().resume(&tools.outlet.dispatcher);
         let progress = self.progress();
         if let Err(error) = walsender::start_streaming(&mut wire, self.pipeline, from).await {
-            return self.broken(error).await;
+            return self.broken(error, from, tools).await;
         }
         // Until now the slot was anyone's, and PostgreSQL would start further on without a word.
         if let Some(cause) = course::gap(&progress, &self.facts(facts.timeline).await?) {
@@ -100,19 +102,25 @@ impl Term<'_> {
         }
         match outcome {
             Ok(()) => Ok(()),
-            Err(error) => self.broken(error).await,
+            Err(error) => self.broken(error, from, tools).await,
         }
     }
 
     /// Opens a gap for an error that would come again on every try, though the slot looks whole: its WAL
-    /// is gone, or holds a change from when there was no publication.
-    async fn broken(&self, error: Error) -> Result<(), Problem> {
+    /// is gone, or holds a change from when there was no publication, or one that the server fails to decode.
+    async fn broken(&self, error: Error, from: Lsn, tools: &mut Tools) -> Result<(), Problem> {
         let lasting = [
             SqlState::UNDEFINED_FILE,
             SqlState::UNDEFINED_OBJECT,
             SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE,
         ];
-        if lasting.iter().any(|code| error.is(code)) {
+        if error.is(&SqlState::INTERNAL_ERROR) || error.is(&SqlState::DATA_CORRUPTED) {
+            let this = (error.problem.cause.clone(), from);
+            let earlier = tools.internal_error.take().filter(|(last, _)| *last == this);
+            tools.internal_error = Some((this, earlier.map_or(1, |(_, count)| count + 1)));
+        }
+        let recurs = tools.internal_error.take_if(|(_, count)| *count >= MAX_REPEATS).is_some();
+        if recurs || lasting.iter().any(|code| error.is(code)) {
             return self.open_gap(format!("{UNREADABLE} ({})", error.problem.cause)).await;
         }
         Err(error.problem)

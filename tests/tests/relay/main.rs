@@ -41,6 +41,7 @@ mod retention;
 mod roles;
 mod rotation;
 mod shutdown;
+mod slot_creation;
 mod tls;
 mod topics;
 mod traces;
