@@ -103,7 +103,7 @@ fn judge(pipeline: &Pipeline, seen: &Observation, connected: usize, copies: &[Co
             Problem::new(
                 Reason::SlotCopiesReady,
                 "every standby has a usable copy of the slot, but without synchronized_standby_slots \
-             a failover can still open a gap",
+                 a failover can still open a gap",
             )
         }
         None => Problem::new(Reason::SlotCopiesReady, Reason::SlotCopiesReady.meaning()),
