@@ -147,7 +147,7 @@ reasons! {
         "See what the WAL sender waits for in pg_stat_activity.";
     WaitingForStandby: Waits, "Events are held until a standby has them.",
         "Bring the standby back, or stop requiring it.";
-    QuorumTimedOut: Waits, "Events are delivered without the standby quorum, because standbys.timeout has passed.",
+    QuorumTimedOut: Waits, "Events are delivered without waiting for the standbys, which stayed away or behind for too long.",
         "Bring the standbys back; until then a failover can leave phantom events in Kafka.";
     LeaseLost: Waits, "Another replica or owner took the pipeline over.", "This replica stands by.";
     Recovering: Waits, "The table is being read for events that the slot does not hold.",
@@ -155,7 +155,7 @@ reasons! {
     GapHalted: Stalls, "Events may be missing from the slot, and reading the table again cannot be trusted to find them.",
         "Run a recover task to send what the table holds too, or an acceptGap task to go on with only what the slot holds.";
     TimelineForked: Waits, "After a failover or restore, Kafka holds events that the database no longer has.",
-        "Reconcile consumers with the table, and set standbys.quorum to prevent it.";
+        "Reconcile consumers with the table, and see the condition FailoverSafe for how to prevent it.";
     RelayUnavailable: Waits, "No relay holds the pipeline.", "See the relay's Pods and their Events.";
     RelayRejected: Stalls, "Kubernetes refuses the relay's Deployment, ConfigMap or disruption budget, or its name is taken.",
         "Correct spec.relay, or remove what the message names.";
@@ -199,7 +199,7 @@ reasons! {
     EventsCouldBeLost: Waits, "A failover would lose the slot, and the pipeline would halt.",
         "Synchronize the slot to the standbys, or set delivery.onGap: Recover.";
     PhantomsPossible: Waits, "Kafka can receive events that a failover then undoes.",
-        "Set postgres.standbys.quorum.";
+        "Leave postgres.standbys.wait at Auto, and grant the role pg_read_all_stats if a standby has no slot.";
     LeftoverSlot: Waits, "A former primary still has its old slot, which pins WAL there and blocks a fresh copy.",
         "Drop the slot on that standby with pg_drop_replication_slot.";
     StandbysUnverified: Waits, "The slot's copies cannot be seen from the primary.",

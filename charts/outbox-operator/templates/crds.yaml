@@ -685,6 +685,7 @@ spec:
                   standbys:
                     default:
                       quorum: 0
+                      wait: Auto
                     description: The standbys that may be promoted.
                     properties:
                       hosts:
@@ -699,19 +700,27 @@ spec:
                         type: array
                       quorum:
                         default: 0
-                        description: >-
-                          Holds each event until this many standbys have it, so that a failover cannot
-                          undo what Kafka holds.
+                        description: Above 0, holds each event until this many standbys have it, whatever wait says.
                         format: int32
                         maximum: 16.0
                         minimum: 0.0
                         type: integer
                       timeout:
                         description: |-
-                          After an event has waited this long, such as 30s, delivers without the quorum and says so.
-                          Unset: waits, and status says why.
+                          After an event has waited this long, such as 30s, delivers without the standbys and says so.
+                          Unset: no limit for a quorum or for synchronous standbys, and otherwise 10s.
                         nullable: true
                         pattern: ^[0-9]{1,6}[smhd]$
+                        type: string
+                      wait:
+                        default: Auto
+                        description: |-
+                          Auto holds each event until the standbys have it, so that a failover cannot undo what Kafka holds.
+                          It waits for the standbys that synchronous_standby_names asks for. If that is empty, it waits for
+                          one standby if there is one, and gives up on one that stays away or behind. Never sends at once.
+                        enum:
+                        - Auto
+                        - Never
                         type: string
                     type: object
                   stateSchema:

@@ -72,12 +72,24 @@ pub struct StandbysSpec {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 16), inner(length(min = 1, max = 260)))]
     pub hosts: Vec<String>,
-    /// Holds each event until this many standbys have it, so that a failover cannot undo what Kafka holds.
+    /// Auto holds each event until the standbys have it, so that a failover cannot undo what Kafka holds.
+    /// It waits for the standbys that synchronous_standby_names asks for. If that is empty, it waits for
+    /// one standby if there is one, and gives up on one that stays away or behind. Never sends at once.
+    #[serde(default)]
+    pub wait: Wait,
+    /// Above 0, holds each event until this many standbys have it, whatever wait says.
     #[serde(default)]
     #[schemars(range(min = 0, max = 16))]
     pub quorum: i32,
-    /// After an event has waited this long, such as 30s, delivers without the quorum and says so.
-    /// Unset: waits, and status says why.
+    /// After an event has waited this long, such as 30s, delivers without the standbys and says so.
+    /// Unset: no limit for a quorum or for synchronous standbys, and otherwise 10s.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub timeout: Option<Duration>,
+}
+
+#[derive(JsonSchema, Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Wait {
+    #[default]
+    Auto,
+    Never,
 }

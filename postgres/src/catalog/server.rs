@@ -5,6 +5,7 @@ use std::fmt;
 use outbox_crds::{Pipeline, Problem, Reason};
 use serde::Deserialize;
 
+use super::Synchronous;
 use crate::{Result, Session};
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -55,9 +56,7 @@ impl Server {
     /// Fails if commits would wait for the relay, and so for Kafka.
     pub fn refuse_synchronous(&self) -> std::result::Result<(), Problem> {
         let names = &self.synchronous_standby_names;
-        let list = names.split_once('(').map_or(names.as_str(), |(_, list)| list);
-        let mut list = list.split([',', ')']).map(|name| name.trim().trim_matches('"'));
-        if list.any(|name| name == "*" || name.eq_ignore_ascii_case(&self.application_name)) {
+        if Synchronous::parse(names).and_then(|it| it.priority(&self.application_name)).is_some() {
             let cause = format!("synchronous_standby_names is {names:?}, which takes in the relay");
             return Err(Problem::new(Reason::SynchronousStandby, cause));
         }

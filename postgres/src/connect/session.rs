@@ -1,6 +1,7 @@
 //! Ordinary SQL through tokio-postgres, on a connection that has already logged in.
 
 use std::{
+    collections::HashMap,
     io,
     pin::Pin,
     sync::Arc,
@@ -11,9 +12,9 @@ use std::{
 use serde::de::DeserializeOwned;
 use tokio::{
     io::{AsyncReadExt, AsyncWrite},
-    sync::watch,
+    sync::{Mutex, watch},
 };
-use tokio_postgres::{Client, Config, NoTls, config::SslMode, types::ToSql};
+use tokio_postgres::{Client, Config, NoTls, Row, Statement, config::SslMode, types::ToSql};
 
 use super::{Wire, dial::Peer, owner::Owner};
 use crate::{
@@ -30,6 +31,7 @@ pub(crate) type Parameters<'a> = &'a [&'a (dyn ToSql + Sync)];
 pub struct Session {
     client: Client,
     alive: watch::Receiver<()>,
+    statements: Mutex<HashMap<&'static str, Statement>>,
     pub(super) peer: Peer,
     pub(super) owner: Option<Arc<Owner>>,
     pub(super) acts_for: Option<String>,
@@ -53,7 +55,7 @@ impl Session {
             // An error reaches the caller through the client.
             tokio::select! { _ = connection => {}, () = abandoned => {} }
         });
-        Ok(Self { client, alive, peer, owner: None, acts_for: None })
+        Ok(Self { client, alive, statements: Mutex::default(), peer, owner: None, acts_for: None })
     }
 
     /// The server's major version.
@@ -80,10 +82,22 @@ impl Session {
     ) -> Result<Vec<T>> {
         let as_json = format!("WITH result AS ({statement}) SELECT to_json(result) FROM result");
         let rows = within(CALL_TIMEOUT, self.client.query(&as_json, parameters)).await?;
-        let read = |row: tokio_postgres::Row| {
-            serde_json::from_value(row.try_get(0)?).map_err(Error::misshapen)
-        };
+        let read = |row: Row| serde_json::from_value(row.try_get(0)?).map_err(Error::misshapen);
         rows.into_iter().map(read).collect()
+    }
+
+    /// The rows of a statement that runs often. The server parses and plans it once.
+    pub(crate) async fn prepared(&self, text: &'static str) -> Result<Vec<Row>> {
+        let known = self.statements.lock().await.get(text).cloned();
+        let statement = match known {
+            Some(statement) => statement,
+            None => {
+                let statement = within(CALL_TIMEOUT, self.client.prepare(text)).await?;
+                self.statements.lock().await.insert(text, statement.clone());
+                statement
+            }
+        };
+        within(CALL_TIMEOUT, self.client.query(&statement, &[])).await
     }
 
     pub(crate) async fn optional<T: DeserializeOwned>(

@@ -2,13 +2,14 @@
 
 use outbox_crds::{
     Pipeline, Problem, Reason,
+    spec::Wait,
     status::{Kind, Truth, Verdict},
 };
 use serde::Deserialize;
 
 use crate::{
     Result, Session, Target,
-    catalog::{Slot, Standby},
+    catalog::{Replication, ReplicationReader, Slot},
     provision::Observation,
 };
 
@@ -44,14 +45,21 @@ pub(crate) async fn read(
             copies.push(Copy { server: standby.server(), slot, settings });
         }
     }
-    let finding = judge(pipeline, seen, Standby::all(session).await?.len(), &copies);
+    let replication = ReplicationReader::default().read(session).await?;
+    let finding = judge(pipeline, seen, &replication, &copies);
     Ok(match finding.reason {
         Reason::StandbysUnverified => Verdict::new(Kind::FailoverSafe, Truth::Unknown, &finding),
         _ => Verdict::of(Kind::FailoverSafe, &finding),
     })
 }
 
-fn judge(pipeline: &Pipeline, seen: &Observation, connected: usize, copies: &[Copy]) -> Problem {
+fn judge(
+    pipeline: &Pipeline,
+    seen: &Observation,
+    replication: &Replication,
+    copies: &[Copy],
+) -> Problem {
+    let connected = replication.promotable().count();
     let progress = seen.row.as_ref().map(|row| &row.progress);
     let timeline_start = progress.and_then(|progress| progress.timeline?.start);
     let is_leftover =
@@ -81,14 +89,14 @@ fn judge(pipeline: &Pipeline, seen: &Observation, connected: usize, copies: &[Co
     let held_by_server = seen.slot.as_ref().is_some_and(|slot| slot.failover)
         && seen.server.synchronized_standby_slots.as_ref().is_some_and(|slots| !slots.is_empty());
     let report = seen.row.as_ref().and_then(|row| row.fresh_report());
-    if report.is_some_and(|report| report.activity.detail.reason == Reason::QuorumTimedOut) {
-        return Problem::new(Reason::PhantomsPossible, "postgres.standbys.timeout has passed")
-            .with_remedy("Bring the standbys back.");
+    if let Some(detail) = report.map(|report| &report.activity.detail)
+        && detail.reason == Reason::QuorumTimedOut
+    {
+        return Problem::new(Reason::PhantomsPossible, &detail.cause).with_remedy(detail.remedy());
     }
-    if pipeline.quorum() == 0 && !held_by_server {
-        let cause = "events are sent before a standby has them";
-        let cause = lacking.map_or(cause.into(), |lack| format!("{cause}; besides, {lack}"));
-        return Problem::new(Reason::PhantomsPossible, cause);
+    if let Some(mut problem) = unguarded(pipeline, replication).filter(|_| !held_by_server) {
+        problem.cause.extend(lacking.map(|lack| format!("; besides, {lack}")));
+        return problem;
     }
     match lacking {
         Some(lack) => Problem::new(
@@ -108,6 +116,29 @@ fn judge(pipeline: &Pipeline, seen: &Observation, connected: usize, copies: &[Co
         }
         None => Problem::new(Reason::SlotCopiesReady, Reason::SlotCopiesReady.meaning()),
     }
+}
+
+/// Why the relay would send an event that no standby has, even with every standby connected.
+fn unguarded(pipeline: &Pipeline, replication: &Replication) -> Option<Problem> {
+    let problem = |cause, remedy| Problem::new(Reason::PhantomsPossible, cause).with_remedy(remedy);
+    if pipeline.quorum() > 0 {
+        return None;
+    } else if pipeline.spec.postgres.standbys.wait == Wait::Never {
+        let cause = "postgres.standbys.wait is Never, so events are sent before a standby has them";
+        return Some(problem(cause, "Set it to Auto."));
+    }
+    replication.hidden().or_else(|| match &replication.synchronous {
+        Some(synchronous) => {
+            let others = replication.candidates(synchronous).into_iter().filter(|it| !it.is_promotable);
+            (others.count() >= synchronous.count).then(|| problem(
+                "WAL archivers or logical consumers are enough to satisfy synchronous_standby_names",
+                "Set postgres.standbys.quorum.",
+            ))
+        }
+        None => replication.promotable().all(|standby| standby.is_catching_up).then(|| {
+            problem("no standby has caught up yet", "Events wait for a standby once it has.")
+        }),
+    })
 }
 
 impl Copy {

@@ -9,7 +9,7 @@ use outbox_crds::{Pipeline, Reason};
 use tokio_postgres::types::Json;
 
 use super::{
-    FORMAT_VERSION, Progress, Report, Row,
+    FORMAT_VERSION, Progress, Report, Row, StandbyWait,
     row::{OURS, identity, stamp},
 };
 use crate::{Error, Result, Session, Wire};
@@ -19,6 +19,8 @@ pub struct Lease {
     epoch: i64,
     /// From the report of the holder before.
     pub undelivered_since: Option<i64>,
+    /// Likewise.
+    pub standby_wait: Option<StandbyWait>,
 }
 
 impl Lease {
@@ -40,7 +42,8 @@ impl Lease {
         let statement = format!(
             "UPDATE {0}.pipelines SET epoch = epoch + 1, holder = $5, report = NULL, heartbeat_at = now(), {1}
              WHERE {OURS} AND NOT released AND format_version <= {FORMAT_VERSION} RETURNING epoch,
-                (SELECT report -> 'undelivered_since' FROM {0}.pipelines WHERE slot = $1) AS undelivered_since",
+                (SELECT report -> 'undelivered_since' FROM {0}.pipelines WHERE slot = $1) AS undelivered_since,
+                (SELECT report -> 'standby_wait' FROM {0}.pipelines WHERE slot = $1) AS standby_wait",
             pipeline.state_schema,
             stamp()
         );
@@ -48,12 +51,14 @@ impl Lease {
         struct Taken {
             epoch: i64,
             undelivered_since: Option<i64>,
+            standby_wait: Option<StandbyWait>,
         }
         let taken: Option<Taken> =
             session.optional(&statement, &[&slot, &namespace, &name, &uid, &holder]).await?;
         let (taken, row) = taken.zip(Row::read(session, pipeline).await?).ok_or_else(lost)?;
         Self::evict(session, pipeline).await?;
-        Ok(Some((Self { epoch: taken.epoch, undelivered_since: taken.undelivered_since }, row)))
+        let Taken { epoch, undelivered_since, standby_wait } = taken;
+        Ok(Some((Self { epoch, undelivered_since, standby_wait }, row)))
     }
 
     /// The heartbeat. Fails if the lease has passed to another, or the row is no longer as we left it.

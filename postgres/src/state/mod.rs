@@ -15,7 +15,7 @@ pub use lease::{Lease, Sender};
 pub(crate) use letters::RowKey;
 pub use letters::{Body, Letter, Parked, Values};
 pub(crate) use notes::{Cursor, Notes};
-pub use progress::{Bookmark, Frontier, Progress, Recovery, Report, Rows, Timeline};
+pub use progress::{Bookmark, Frontier, Progress, Recovery, Report, Rows, StandbyWait, Timeline};
 pub use row::{Row, record_fork};
 pub(crate) use row::{claim, note_publication, release};
 pub(crate) use schema::{FORMAT_VERSION, Presence, ddl};

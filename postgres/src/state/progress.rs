@@ -100,4 +100,14 @@ pub struct Report {
     pub frontier: Option<Frontier>,
     /// Kafka has every event committed before this, in Unix milliseconds of the database's clock.
     pub undelivered_since: Option<i64>,
+    /// `None` if it knows of no standby.
+    pub standby_wait: Option<StandbyWait>,
+}
+
+/// Whether `standbys.wait: Auto` holds events for an asynchronous standby. The next holder of the lease goes
+/// on from this, since a standby that is away may leave no trace on the primary.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum StandbyWait {
+    Waiting,
+    GivenUp,
 }

@@ -7,6 +7,7 @@ mod letters;
 mod recover;
 mod replay;
 mod reread;
+mod standbys;
 mod stream;
 
 use std::{
@@ -21,8 +22,8 @@ use outbox_crds::{
 };
 use outbox_postgres::{
     Lsn, Session, Target, Wire,
-    catalog::{Sample, Server, Slot},
-    state::{Frontier, Lease, Progress, Row, Timeline},
+    catalog::{ReplicationReader, Sample, Server, Slot},
+    state::{Frontier, Lease, Progress, Row, StandbyWait, Timeline},
 };
 use tokio::{
     sync::{Mutex, Notify},
@@ -71,6 +72,9 @@ struct Term<'a> {
     busy: Cell<bool>,
     /// How many events the present or last recovery has sent.
     recovered: Cell<u64>,
+    replication: Mutex<ReplicationReader>,
+    /// For the heartbeat to pass on to the next leader.
+    standby_wait: Cell<Option<StandbyWait>>,
 }
 
 /// The work's own, kept from one try to the next.
@@ -99,6 +103,8 @@ pub async fn lead(replica: &Replica, office: Office, mut outlet: Outlet) -> Resu
         replica,
         pipeline,
         checkpoints: RefCell::new(Checkpoints::new(office.row.progress.clone())),
+        replication: Mutex::default(),
+        standby_wait: Cell::new(office.lease.standby_wait),
         office,
         writing: Mutex::new(()),
         news: Notify::new(),
@@ -107,8 +113,7 @@ pub async fn lead(replica: &Replica, office: Office, mut outlet: Outlet) -> Resu
         busy: Cell::new(true),
         recovered: Cell::new(0),
     };
-    let timeout = pipeline.spec.postgres.standbys.timeout.map(|timeout| timeout.get());
-    let quorum = Quorum::new(pipeline.quorum(), timeout);
+    let quorum = Quorum::of(pipeline, term.standby_wait.get());
     let mut tools = Tools {
         outlet,
         quorum,

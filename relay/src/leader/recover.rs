@@ -1,15 +1,12 @@
 //! Makes a new slot, and sends the rows from before it that Kafka may lack. The checkpoint stays as it was
 //! until all are acknowledged, so after a crash the whole is simply done again.
 
-use std::{
-    convert::Infallible,
-    time::{Duration, Instant},
-};
+use std::{convert::Infallible, time::Duration};
 
 use outbox_crds::{Problem, Reason, SlotName, status::Activity};
 use outbox_postgres::{
     Lsn, Reread, Snapshot, SqlState, Wire,
-    catalog::{self, Sample, Server, Slot, Standby, Table, Writer},
+    catalog::{self, Sample, Server, Slot, Table, Writer},
     state::{Frontier, Recovery, Rows, Sender},
 };
 use tokio::time::sleep;
@@ -19,10 +16,7 @@ use super::{
     reread::{Source, require_unmoved},
 };
 use crate::{
-    core::{
-        Quorum,
-        course::{self, Facts},
-    },
+    core::course::{self, Facts},
     walsender,
 };
 
@@ -191,30 +185,5 @@ impl Term<'_> {
             Problem::new(Reason::SlotCreationBlocked, format!("the new slot waits for {writer}"))
         };
         Ok(Writer::oldest(self.session()).await?.map(blocked))
-    }
-
-    /// Waits until the standbys have all that precedes `end`.
-    async fn await_quorum(&self, quorum: &mut Quorum, end: Lsn) -> Result<(), Problem> {
-        while !quorum.admits(end.before(), Instant::now()) {
-            sleep(quorum.pause(Instant::now()).unwrap_or_default()).await;
-            quorum.observe(Standby::all(self.session()).await?);
-            if let Some(trouble) = quorum.trouble(Instant::now()) {
-                self.post(Activity::stopped(trouble.detail));
-            }
-        }
-        // The server holds back a stream for these, but not a query.
-        let since = Instant::now();
-        loop {
-            let awaited = catalog::awaited_standbys(self.session(), end).await?;
-            if awaited.is_empty() {
-                return Ok(());
-            } else if since.elapsed() > Duration::from_secs(2) {
-                let cause = format!(
-                    "the table is read once the standbys {awaited:?} of synchronized_standby_slots have caught up"
-                );
-                self.post(Activity::stopped(Problem::new(Reason::WaitingForStandby, cause)));
-            }
-            sleep((since.elapsed() / 4).min(Duration::from_millis(250))).await;
-        }
     }
 }

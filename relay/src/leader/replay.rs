@@ -14,7 +14,7 @@ use outbox_crds::{
 };
 use outbox_postgres::{
     Error, Frame, Lsn,
-    catalog::{Standby, Table},
+    catalog::Table,
     replay::{List, Selection},
     state::{Tally, Task},
 };
@@ -180,8 +180,7 @@ impl Job<'_> {
     /// overtakes no first delivery, and sends nothing that a failover could undo.
     async fn await_stream(&self, horizon: Lsn) -> Result<(), Problem> {
         let term = self.term;
-        let timeout = term.pipeline.spec.postgres.standbys.timeout.map(|timeout| timeout.get());
-        let mut quorum = Quorum::new(term.pipeline.quorum(), timeout);
+        let mut quorum = Quorum::of(term.pipeline, term.standby_wait.get());
         // A heartbeat gives the stream something to pass.
         term.news.notify_one();
         let mut polls = 0_u64;
@@ -190,8 +189,8 @@ impl Job<'_> {
             || term.progress().delivered < Some(horizon)
         {
             sleep(POLL).await;
-            if term.pipeline.quorum() > 0 {
-                quorum.observe(Standby::all(term.session()).await?);
+            if quorum.next_look(Instant::now()).is_some() {
+                term.look_at_standbys(&mut quorum).await?;
             }
             polls += 1;
             if polls == 4 {

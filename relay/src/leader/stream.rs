@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 use outbox_crds::{Problem, Reason};
 use outbox_postgres::{
     Error, Frame, Lsn, SqlState, Wire,
-    catalog::{self, Sample, Standby, Table},
+    catalog::{self, Sample, Table},
     state::{Letter, Sender},
 };
-use tokio::time::{MissedTickBehavior, interval, sleep, sleep_until};
+use tokio::time::{MissedTickBehavior, interval, sleep_until};
 
-use super::{Term, Tools};
+use super::{Term, Tools, standbys::look_is_due};
 use crate::{
     core::{
         Decoder, Fed, Flow, History,
@@ -156,8 +156,7 @@ impl Stream<'_> {
             self.send_status(pinged, false).await?;
             // The heartbeat shares this thread.
             tokio::task::yield_now().await;
-            let awaits_quorum = matches!(self.held, Some((_, Fed::AwaitsQuorum)));
-            let pause = self.tools.quorum.pause(Instant::now()).unwrap_or_default();
+            let next_look = self.tools.quorum.next_look(Instant::now());
             tokio::select! {
                 () = async {}, if has_more => self.heard_at = Instant::now(),
                 filled = fill_after(&mut self.wire, self.reads_at), if self.held.is_none() && !has_more => {
@@ -166,7 +165,7 @@ impl Stream<'_> {
                     self.reads_at = pause.map(|pause| self.heard_at + pause);
                 }
                 heard = self.tools.outlet.listen() => heard?,
-                () = async { sleep(pause).await }, if awaits_quorum => self.observe_standbys().await?,
+                () = look_is_due(next_look) => self.term.observe_standbys(&mut self.tools.quorum).await?,
                 _ = ticks.tick() => self.tick().await?,
                 () = stop.cancelled(), if !stopping => {}
             }
@@ -266,11 +265,6 @@ impl Stream<'_> {
         Ok(())
     }
 
-    async fn observe_standbys(&mut self) -> Result<(), Error> {
-        self.tools.quorum.observe(Standby::all(self.term.session()).await?);
-        Ok(())
-    }
-
     async fn tick(&mut self) -> Result<(), Error> {
         self.send_status(true, self.held.is_none()).await?;
         let now = Instant::now();
@@ -279,9 +273,6 @@ impl Stream<'_> {
             && Sender::read(self.term.session(), self.term.pipeline).await? != Sender::Busy
         {
             return Err(std::io::Error::other("the replication stream was silent for 20 s").into());
-        }
-        if self.tools.quorum.pause(now).is_some() {
-            self.observe_standbys().await?;
         }
         let awaited = match self.flow.is_still(&self.decoder, now) {
             true => catalog::awaited_standbys(self.term.session(), Lsn(0)).await?,

@@ -21,6 +21,8 @@ struct Account {
     is_delivered: bool,
     /// A person has agreed to do without it, or it precedes what the pipeline was ever to send.
     is_waived: bool,
+    /// It had committed when a relay said that it did not wait for the standbys.
+    is_unguarded: bool,
     /// The eras in which a stream delivered it.
     eras: Vec<u32>,
 }
@@ -31,6 +33,7 @@ pub struct Audit<'a> {
     accounts: Vec<Account>,
     /// Goes up with whatever allows `ExactlyOnce` to repeat an event.
     pub era: u32,
+    has_given_up: bool,
     /// When a consumer last got anything.
     pub moved_at: Instant,
     /// The end of the WAL at the last inspection.
@@ -46,6 +49,7 @@ impl<'a> Audit<'a> {
             setup,
             accounts: Vec::new(),
             era: 0,
+            has_given_up: false,
             moved_at: run.now(),
             head: Lsn(0),
             released: (Lsn(0), run.now()),
@@ -62,8 +66,18 @@ impl<'a> Audit<'a> {
         }
     }
 
+    pub fn gave_up(&mut self, postgres: &Postgres<'_>) {
+        let may = self.setup.quorum == 0 && self.setup.synchronous.is_empty();
+        assert!(may, "gave up: with no timeout, only the wait for an asynchronous standby ends");
+        self.accounts.resize(postgres.events.len(), Account::default());
+        for (event, account) in postgres.events.iter().zip(&mut self.accounts) {
+            account.is_unguarded |= event.commit().is_some();
+        }
+        self.has_given_up = true;
+    }
+
     pub fn failed_over(&mut self) {
-        self.era += u32::from(self.setup.quorum == 0);
+        self.era += u32::from(!self.setup.waits() || self.has_given_up);
         self.head = Lsn(0);
     }
 
@@ -117,7 +131,9 @@ impl<'a> Audit<'a> {
         for (event, account) in postgres.events.iter().zip(&self.accounts) {
             let is_due = match event.fate {
                 Fate::Committed(..) => true,
-                Fate::Lost => self.setup.quorum == 0 && !self.setup.holds_stream,
+                Fate::Lost => {
+                    (!self.setup.waits() || account.is_unguarded) && !self.setup.holds_stream
+                }
                 Fate::Open | Fate::RolledBack => false,
             };
             assert!(is_due || !account.is_delivered, "rolled back: {event} was delivered");

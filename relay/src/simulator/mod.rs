@@ -31,7 +31,7 @@ const SEEDS: u64 = 2000;
 const LONG_SEEDS: u64 = 50_000;
 
 /// Beside each [`Fault`], what the seeds must have led to for their passing to mean anything.
-const SIGHTS: [&str; 25] = [
+const SIGHTS: [&str; 26] = [
     "AtLeastOnce",
     "ExactlyOnce",
     "a report overtakes another",
@@ -49,6 +49,7 @@ const SIGHTS: [&str; 25] = [
     "a row is left out of the stream",
     "a silent leader is evicted",
     "an event waits for the quorum",
+    "the wait for a standby is given up",
     "a phantom is reported",
     "the bookmark is of another history",
     "a slot is adopted",

@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use outbox_crds::{
     Pipeline, manifest,
-    spec::{Guarantee, OnGap},
+    spec::{Guarantee, OnGap, Wait},
 };
 
 use super::run::Run;
@@ -25,6 +25,9 @@ pub struct Setup {
     pub forks: bool,
     pub exactly_once: bool,
     pub quorum: usize,
+    pub wait: Wait,
+    /// `synchronous_standby_names`, of the standbys `a` and `b`.
+    pub synchronous: &'static str,
     pub halts_at_gaps: bool,
     pub has_messages: bool,
     pub adopts: bool,
@@ -53,7 +56,9 @@ impl Setup {
         let setup = Self {
             forks,
             exactly_once,
-            quorum: run.pick(&[0, 0, 0, 1, 1, 2]),
+            quorum: run.pick(&[0, 0, 0, 0, 1, 2]),
+            wait: run.pick(&[Wait::Auto, Wait::Never]),
+            synchronous: run.pick(&["", "", "", "b, a", "ANY 1 (a, b)", "FIRST 2 (a, b)"]),
             halts_at_gaps: run.one_in(5),
             has_messages: run.one_in(6),
             adopts: run.one_in(8),
@@ -73,6 +78,7 @@ impl Setup {
         }
         Self {
             quorum: 0,
+            wait: Wait::Never,
             copies_slot: true,
             holds_stream: false,
             longest_tick_millis: 250,
@@ -84,6 +90,11 @@ impl Setup {
         }
     }
 
+    /// Whether the relay holds events for the standbys.
+    pub fn waits(&self) -> bool {
+        self.quorum > 0 || self.wait == Wait::Auto
+    }
+
     pub fn pipeline(&self) -> Pipeline {
         let mut pipeline = PIPELINE.clone();
         let spec = &mut pipeline.spec;
@@ -91,6 +102,8 @@ impl Setup {
             if self.exactly_once { Guarantee::ExactlyOnce } else { Guarantee::AtLeastOnce };
         spec.delivery.on_gap = Some(if self.halts_at_gaps { OnGap::Halt } else { OnGap::Recover });
         spec.outbox.message_prefix = self.has_messages.then(|| PREFIX.into());
+        spec.postgres.standbys.quorum = self.quorum as i32;
+        spec.postgres.standbys.wait = self.wait;
         spec.postgres.adopt = self.adopts;
         pipeline
     }

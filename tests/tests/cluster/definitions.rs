@@ -69,7 +69,7 @@ pub fn examples(kind: &str) -> Vec<Value> {
                 "publication": "A publication",
                 "stateSchema": "state",
                 "adopt": true,
-                "standbys": {"hosts": ["standby:5433"], "quorum": 1, "timeout": "30s"},
+                "standbys": {"hosts": ["standby:5433"], "wait": "Never", "quorum": 1, "timeout": "30s"},
             },
             "outbox": {
                 "table": "shop.events",
@@ -222,7 +222,7 @@ async fn defaults_are_applied_and_a_new_object_does_not_look_reconciled() -> Res
     let defaults = json!({
         "suspend": false,
         "deletionPolicy": "Delete",
-        "postgres": {"stateSchema": "outbox_operator", "adopt": false, "standbys": {"quorum": 0}},
+        "postgres": {"stateSchema": "outbox_operator", "adopt": false, "standbys": {"wait": "Auto", "quorum": 0}},
         "record": {},
         "delivery": {"guarantee": "AtLeastOnce", "onBadEvent": "Halt"},
         "relay": {"replicas": 2},

@@ -151,7 +151,7 @@ async fn a_failover_that_undoes_delivered_events_is_told_once() -> Result<()> {
     let mut shop = Shop::new().await?;
     let mut standby = shop.postgres.standby("b", SlotSync::Off).await?;
     shop.set_uri(&Postgres::uri_at(&[shop.postgres.address(), standby.address()]));
-    shop.stream(json!({})).await?;
+    shop.stream(json!({"postgres": {"standbys": {"wait": "Never"}}})).await?;
     standby.caught_up_with(&shop.postgres).await?;
     standby.stop().await?;
     shop.flows().await?.exactly_once()?;

@@ -182,6 +182,7 @@ async fn a_failover_with_a_synchronized_slot_and_a_quorum_repeats_nothing() -> R
 async fn a_bookmark_from_a_lost_history_skips_nothing() -> Result<()> {
     on_each_postgres_with_slot_sync(async |version| {
         let mut stage = transactional(version).await?;
+        stage.spec(json!({"postgres": {"standbys": {"wait": "Never"}}}));
         let mut standby = stage.standby("b", SlotSync::On).await?;
         let relay = stage.stream().await?;
         stage.slot_is_copied_to(&standby).await?;

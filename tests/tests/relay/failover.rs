@@ -45,10 +45,7 @@ async fn without_a_copy_of_the_slot_a_crash_under_load_is_recovered_from_the_tab
         writers.commit_more(30).await?;
 
         writers.stop().await?;
-        let mut report = stage.flows(&relay).await?;
-        // With no quorum, Kafka may have what the standby never got.
-        report.phantom.clear();
-        report.at_least_once()
+        stage.flows(&relay).await?.at_least_once()
     })
     .await
 }
@@ -87,6 +84,7 @@ async fn the_slot_that_a_former_primary_kept_is_named_and_never_read() -> Result
     on_each_postgres_with_slot_sync(async |version| {
         let mut stage = Stage::new(version, Table::Created).await?;
         stage.recover_gaps();
+        stage.spec(json!({"postgres": {"standbys": {"wait": "Never"}}}));
         // The URI names the former primary first.
         let mut other = stage.standby("b", SlotSync::On).await?;
         let relay = stage.stream().await?;
@@ -165,6 +163,7 @@ async fn a_timeline_that_forks_behind_kafka_is_reported_and_its_successor_delive
     on_each_postgres(async |version| {
         let mut stage = Stage::new(version, Table::Created).await?;
         stage.recover_gaps();
+        stage.spec(json!({"postgres": {"standbys": {"wait": "Never"}}}));
         let mut standby = stage.standby("b", SlotSync::Off).await?;
         let relay = stage.stream().await?;
         standby.caught_up_with(&stage.postgres).await?;

@@ -28,7 +28,10 @@ async fn each_setting_lowers_the_cost_where_the_slot_has_no_copy() -> Result<()>
         assert_names(&verdict(&stage, Truth::False, Reason::EventsCouldBeLost).await?, "onGap");
 
         stage.recover_gaps();
-        assert_names(&verdict(&stage, Truth::False, Reason::PhantomsPossible).await?, "quorum");
+        verdict(&stage, Truth::True, Reason::TableWouldBeReread).await?;
+
+        stage.spec(json!({"postgres": {"standbys": {"wait": "Never"}}}));
+        assert_names(&verdict(&stage, Truth::False, Reason::PhantomsPossible).await?, "Auto");
 
         stage.spec(json!({"postgres": {"standbys": {"quorum": 1}}}));
         verdict(&stage, Truth::True, Reason::TableWouldBeReread).await.map(drop)
@@ -40,7 +43,6 @@ async fn each_setting_lowers_the_cost_where_the_slot_has_no_copy() -> Result<()>
 async fn copies_of_the_slot_count_only_once_they_have_been_seen() -> Result<()> {
     on_each_postgres_with_slot_sync(async |version| {
         let mut stage = Stage::new(version, Table::Created).await?;
-        stage.spec(json!({"postgres": {"standbys": {"quorum": 1}}}));
         let standby = stage.postgres.standby("b", SlotSync::On).await?;
         let message = verdict(&stage, Truth::Unknown, Reason::StandbysUnverified).await?;
         assert_names(&message, "standbys.hosts");

@@ -3,6 +3,7 @@
 mod dated;
 mod secured;
 mod stage;
+mod standby_wait;
 
 mod adoption;
 mod bad_events;

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use outbox_crds::Reason;
 use outbox_tests::*;
+use serde_json::json;
 
 use crate::stage::*;
 
@@ -92,6 +93,7 @@ async fn no_checkpoint_passes_a_change_that_is_not_yet_visible() -> Result<()> {
         let settings = [("synchronous_commit", "local"), ("synchronous_standby_names", "absent")];
         let mut stage = Stage::with_settings(version, Table::Created, &settings).await?;
         stage.recover_gaps();
+        stage.spec(json!({"postgres": {"standbys": {"wait": "Never"}}}));
         let relay = stage.stream().await?;
 
         let damage = format!("SET synchronous_commit = on; {REMOVE_TABLE}");

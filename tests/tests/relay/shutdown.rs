@@ -3,6 +3,7 @@
 use anyhow::Result;
 use outbox_crds::Reason;
 use outbox_tests::*;
+use serde_json::json;
 
 use crate::stage::*;
 
@@ -92,7 +93,8 @@ async fn the_relay_refuses_to_count_as_a_synchronous_standby() -> Result<()> {
 
 #[tokio::test]
 async fn heartbeats_do_not_wait_for_a_synchronous_standby() -> Result<()> {
-    let stage = Stage::new(NEWEST_POSTGRES, Table::Created).await?;
+    let mut stage = Stage::new(NEWEST_POSTGRES, Table::Created).await?;
+    stage.spec(json!({"postgres": {"standbys": {"wait": "Never"}}}));
     let relay = stage.stream().await?;
     stage.postgres.execute("ALTER ROLE postgres SET synchronous_commit = local").await?;
 

@@ -37,6 +37,7 @@ fn findings(spec: Value, report: Option<(&str, Activity)>) -> Findings {
         activity,
         frontier: None,
         undelivered_since: None,
+        standby_wait: None,
     });
     Findings {
         report,

@@ -90,12 +90,12 @@ impl Postgres<'_> {
         }
     }
 
-    /// Promotes a standby, which under a quorum is the most advanced. The rest are rewound to it.
+    /// Promotes a standby, which if events wait for one is the most advanced. The rest are rewound to it.
     pub fn fail_over(&mut self) {
         let [first, second] = self.standbys;
-        let prefers_first = match self.setup.quorum {
-            0 => self.run.one_in(2),
-            _ => first.flushed >= second.flushed,
+        let prefers_first = match self.setup.waits() {
+            false => self.run.one_in(2),
+            true => first.flushed >= second.flushed,
         };
         let (promoted, other) = if prefers_first { (first, second) } else { (second, first) };
         let fork = position(records_before(promoted.flushed));

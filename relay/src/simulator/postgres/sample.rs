@@ -2,7 +2,7 @@
 
 use outbox_postgres::{
     Snapshot,
-    catalog::{self, Sample},
+    catalog::{self, Replication, Sample, Synchronous},
 };
 use serde_json::json;
 
@@ -70,13 +70,22 @@ impl Postgres<'_> {
         Vec::from_iter(absent.filter(|_| self.setup.holds_stream).map(|_| "s".into()))
     }
 
-    pub fn standbys_as_listed(&self) -> Vec<catalog::Standby> {
-        let present = self.standbys.iter().filter(|standby| standby.away_until <= self.run.now());
-        Vec::from_iter(
-            present.map(|standby| catalog::Standby {
-                name: "s".into(),
-                flushed: Some(standby.flushed),
-            }),
-        )
+    /// Each standby has a slot.
+    pub fn replication(&self) -> Replication {
+        let synchronous = Synchronous::parse(self.setup.synchronous);
+        let mut listed = Replication { end: self.flushed(), synchronous, ..Replication::default() };
+        for (name, standby) in ["a", "b"].into_iter().zip(&self.standbys) {
+            if standby.away_until > self.run.now() {
+                listed.inactive_slots.push(name.into());
+            } else {
+                listed.connected.push(catalog::Standby {
+                    name: name.into(),
+                    flushed: Some(standby.flushed),
+                    is_promotable: true,
+                    is_catching_up: false,
+                });
+            }
+        }
+        listed
     }
 }

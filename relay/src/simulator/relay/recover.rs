@@ -90,8 +90,9 @@ impl<'w, 'a> Term<'w, 'a> {
     async fn await_quorum(&self, quorum: &mut Quorum, end: Lsn) -> Result<(), Problem> {
         while !quorum.admits(end.before(), self.world.run.now()) {
             self.world.run.pause().await;
-            quorum.observe(self.session.call(|postgres| postgres.standbys_as_listed()).await?);
+            self.observe_standbys(quorum).await?;
         }
+        self.own_up(quorum);
         while self.session.call(|postgres| postgres.released()).await? < end {
             self.world.run.pause().await;
         }

@@ -100,11 +100,8 @@ impl Stream<'_, '_, '_> {
             )?;
             self.tools.outlet.listen()?;
             let is_tick = run.now() >= ticks_at;
-            if fed == Fed::AwaitsQuorum || (is_tick && self.tools.quorum.pause(run.now()).is_some())
-            {
-                self.tools
-                    .quorum
-                    .observe(term.session.call(|postgres| postgres.standbys_as_listed()).await?);
+            if self.tools.quorum.next_look(run.now()).is_some_and(|due| due <= run.now()) {
+                term.observe_standbys(&mut self.tools.quorum).await?;
             }
             if is_tick {
                 ticks_at = run.now() + Duration::from_secs(1);
@@ -124,6 +121,7 @@ impl Stream<'_, '_, '_> {
     fn pump(&mut self) -> Result<Fed, Problem> {
         let (run, unread_since) = (self.term.world.run, &self.term.relay.unread_since);
         let Tools { outlet, quorum, .. } = &mut *self.tools;
+        self.term.own_up(quorum);
         while let Some(data) = self.sender.arrived.front() {
             let fed = self.decoder.feed((data, None), quorum, outlet.parts(), run.now())?;
             unread_since

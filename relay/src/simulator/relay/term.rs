@@ -51,7 +51,7 @@ pub async fn lead<'w, 'a>(
     row.progress = session.call(|postgres| postgres.row().clone()).await?;
     let mut tools = Tools {
         outlet: Outlet::new(world, relay, row.progress.bookmark),
-        quorum: Quorum::new(world.setup.quorum, None),
+        quorum: Quorum::of(&world.pipeline, None),
         letter: None,
     };
     let checkpoints = Checkpoints::new(row.progress.clone()).into();
@@ -111,6 +111,20 @@ impl<'w, 'a> Term<'w, 'a> {
 
     pub async fn flushed(&self) -> Result<Lsn, Problem> {
         self.session.call(|postgres| postgres.flushed()).await
+    }
+
+    pub async fn observe_standbys(&self, quorum: &mut Quorum) -> Result<(), Problem> {
+        let asked = self.world.run.now();
+        quorum.observe(self.session.call(|postgres| postgres.replication()).await?, asked);
+        Ok(())
+    }
+
+    /// Tells the audit of what may be sent now with no standby, if status says so.
+    pub fn own_up(&self, quorum: &Quorum) {
+        if quorum.trouble(self.world.run.now()).is_some_and(|trouble| trouble.flowing) {
+            self.world.run.see("the wait for a standby is given up");
+            self.world.audit.borrow_mut().gave_up(&self.world.postgres.borrow());
+        }
     }
 
     async fn beat(&self) -> Result<(), Problem> {

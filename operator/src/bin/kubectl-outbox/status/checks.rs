@@ -218,7 +218,9 @@ fn failover(sight: &Sight) -> Check {
         None => Check::new(Part::Failover, false, "not known".into()),
     };
     let flow = pipeline.condition(Kind::Streaming).filter(|flow| flow.status == "True");
-    let unguarded = flow.filter(|flow| pipeline::reason(flow) == Reason::QuorumTimedOut);
+    let unguarded = flow.filter(|flow| {
+        matches!(pipeline::reason(flow), Reason::QuorumTimedOut | Reason::PhantomsPossible)
+    });
     // Status keeps the last fork for good.
     let fork = pipeline.status.last_fork.as_ref().filter(|fork| {
         fork.time.parse().ok().is_none_or(|time| sight.now.duration_since(time).as_hours() < 7 * 24)
