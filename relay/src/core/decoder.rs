@@ -278,6 +278,7 @@ impl Decoder {
             // A failover must not undo a dead letter that Kafka is past.
             let needed = self.letter.map_or(next.commit, |letter| letter.commit.max(next.commit));
             if !quorum.admits(needed, now) {
+                dispatcher.release();
                 return Ok(Fed::AwaitsQuorum);
             }
             dispatcher.enter(next);

@@ -3,6 +3,9 @@
 //! A record that Kafka may well refuse goes alone, on trial, so that a refusal names it and harms no other.
 //! After any other refusal nothing more is sent or confirmed. The caller starts again with a new producer, and
 //! each record of the refused batch is then on trial.
+//!
+//! Every wait for Kafka ends at [`Dispatcher::stalls_at`]: for an acknowledgement, a commit, the answer to a
+//! request, or a record that is held back for any reason.
 
 use std::{
     collections::BTreeSet,
@@ -78,6 +81,10 @@ pub struct Dispatcher {
     due_since: Option<Instant>,
     /// Since when the oldest outstanding record has been the oldest.
     oldest_since: Option<Instant>,
+    /// Since when the source has waited to send, with no record acknowledged meanwhile.
+    held_since: Option<Instant>,
+    /// Since when a request other than a commit has been unanswered.
+    asked_since: Option<Instant>,
     suspects: BTreeSet<Position>,
     /// The failure gave new suspects, so the next try gets further.
     has_lead: bool,
@@ -91,10 +98,14 @@ pub struct Dispatcher {
 
 impl Dispatcher {
     /// When records wait and none is acknowledged for this long, the source is let go of.
-    pub const STALL: Duration = Duration::from_secs(5);
+    const STALL: Duration = Duration::from_secs(5);
 
     /// The same for one record, however many of other partitions are acknowledged.
     const STALL_OF_ONE: Duration = Duration::from_secs(15);
+
+    /// The same for a record that is held back, and for a request. Either may take several round trips, such as
+    /// to create a topic or to fence a producer.
+    const STALL_OF_REQUEST: Duration = Duration::from_secs(15);
 
     pub fn transactional(bookmark: Option<Bookmark>) -> Self {
         let mut dispatcher =
@@ -105,7 +116,29 @@ impl Dispatcher {
 
     /// For a stream or a query that begins. Nothing may be outstanding.
     pub fn begin(&mut self) {
-        (self.trial, self.source) = (None, None);
+        (self.trial, self.source, self.held_since) = (None, None, None);
+    }
+
+    /// Notes that a source waits until sending can begin, and gives Kafka its full time again for all that is due.
+    pub fn hold(&mut self, now: Instant) {
+        self.held_since = Some(now);
+        for since in [&mut self.due_since, &mut self.oldest_since, &mut self.asked_since] {
+            *since = since.and(Some(now));
+        }
+    }
+
+    /// Notes that the source no longer waits for Kafka.
+    pub fn release(&mut self) {
+        self.held_since = None;
+    }
+
+    /// Notes a request that must be answered before more is sent: a lookup, or the opening of a producer.
+    pub fn asked(&mut self, now: Instant) {
+        self.asked_since.get_or_insert(now);
+    }
+
+    pub fn answered(&mut self) {
+        self.asked_since = None;
     }
 
     /// Names the streamed event that is offered next.
@@ -114,6 +147,21 @@ impl Dispatcher {
     }
 
     pub fn offer(
+        &mut self,
+        position: Position,
+        record: &Record<'_>,
+        sink: &mut impl Sink,
+        now: Instant,
+    ) -> Result<Offer<String>, Problem> {
+        let offer = self.try_send(position, record, sink, now)?;
+        self.held_since = match offer {
+            Offer::Later => self.held_since.or(Some(now)),
+            Offer::Taken | Offer::OnTrial | Offer::Bad(_) => None,
+        };
+        Ok(offer)
+    }
+
+    fn try_send(
         &mut self,
         position: Position,
         record: &Record<'_>,
@@ -183,6 +231,7 @@ impl Dispatcher {
                 self.receipts.settle();
             }
             self.due_since = (!self.is_idle()).then_some(now);
+            self.held_since = self.held_since.and(Some(now));
             if was_oldest {
                 self.oldest_since = self.due_since;
             }
@@ -243,16 +292,31 @@ impl Dispatcher {
         self.spoiled
     }
 
-    /// When Kafka will count as stalled, if it acknowledges nothing until then.
+    /// When Kafka will count as stalled, if nothing moves until then. `None` if nothing waits for it.
     pub fn stalls_at(&self) -> Option<Instant> {
-        Some((self.due_since? + Self::STALL).min(self.oldest_since? + Self::STALL_OF_ONE))
+        let waits = [
+            (self.due_since, Self::STALL),
+            (self.oldest_since, Self::STALL_OF_ONE),
+            (self.held_since, Self::STALL_OF_REQUEST),
+            (self.asked_since, Self::STALL_OF_REQUEST),
+        ];
+        waits.into_iter().filter_map(|(since, limit)| Some(since? + limit)).min()
+    }
+
+    /// What waits, for the message of a stall.
+    pub fn stall_cause(&self) -> String {
+        match &self.wanted {
+            _ if !self.is_idle() => "records wait to be acknowledged".into(),
+            Some(topic) => format!("an event waits until Kafka is ready for the topic {topic:?}"),
+            None => "a request to Kafka waits for its answer".into(),
+        }
     }
 
     /// Forgets all about the last producer, except which events are suspects.
     pub fn start_over(&mut self) {
         self.abandon();
         self.trial.take_if(|trial| trial.refusal.is_none());
-        (self.routes, self.wanted) = (Routes::default(), None);
+        (self.routes, self.wanted, self.asked_since) = (Routes::default(), None, None);
         (self.failure, self.spoiled, self.has_lead) = (None, false, false);
     }
 
@@ -344,3 +408,6 @@ impl Dispatcher {
         self.ledger.marks.acknowledged
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -79,16 +79,12 @@ impl Outlet {
 
     /// Waits until Kafka has said something, and tells the dispatcher. Cancelling it loses nothing.
     pub async fn listen(&mut self) -> Result<(), Problem> {
-        self.listen_until(self.dispatcher.stalls_at(), false).await
+        self.listen_while(false).await
     }
 
     /// `preparing` if no source is being read.
-    async fn listen_until(
-        &mut self,
-        stalls_at: Option<Instant>,
-        preparing: bool,
-    ) -> Result<(), Problem> {
-        let heard = self.hear(stalls_at, preparing).await;
+    async fn listen_while(&mut self, preparing: bool) -> Result<(), Problem> {
+        let heard = self.hear(preparing).await;
         if let Err(problem) = &heard {
             self.heard_at = None;
             // With no broker to try, the last connection's trouble stays the reason for good.
@@ -101,7 +97,7 @@ impl Outlet {
         heard
     }
 
-    async fn hear(&mut self, stalls_at: Option<Instant>, preparing: bool) -> Result<(), Problem> {
+    async fn hear(&mut self, preparing: bool) -> Result<(), Problem> {
         self.dispatcher.failure().cloned().map_or(Ok(()), Err)?;
         if self.dispatcher.is_spoiled() {
             return self.replace_producer(self.producer.batch_bytes());
@@ -116,7 +112,9 @@ impl Outlet {
         if may_ask && (wanted.is_some() || probe_at <= Instant::now()) {
             let create = self.create_topics.clone().map(|spec| (spec, self.settings.clone()));
             self.lookup = Some(topics::look_up(self.producer.client(), wanted, create));
+            self.dispatcher.asked(Instant::now());
         }
+        let stalls_at = self.dispatcher.stalls_at();
         let probes = (may_ask && self.lookup.is_none()).then_some(probe_at);
         let wakes_at = probes.into_iter().chain(self.dispatcher.commits_at()).min();
         tokio::select! {
@@ -128,6 +126,7 @@ impl Outlet {
             }
             Some(found) = async { Some(self.lookup.as_mut()?.await) } => {
                 self.lookup = None;
+                self.dispatcher.answered();
                 let found = found.map_err(|error| self.producer.unreachable(error))??;
                 let now = *self.heard_at.insert(Instant::now());
                 if let Some((topic, partitions)) = found {
@@ -136,10 +135,13 @@ impl Outlet {
             }
             Some(outcome) = async { self.transactor.as_mut()?.outcome().await } => {
                 self.heard_at = Some(Instant::now());
+                if self.lookup.is_none() {
+                    self.dispatcher.answered();
+                }
                 self.conclude(outcome, preparing);
             }
             () = sleep_until(stalls_at.unwrap_or(probe_at).into()), if stalls_at.is_some() => {
-                return Err(self.producer.unreachable("records wait to be acknowledged"));
+                return Err(self.producer.unreachable(self.dispatcher.stall_cause()));
             }
             () = sleep_until(wakes_at.unwrap_or(probe_at).into()), if wakes_at.is_some() => {}
         }
@@ -222,10 +224,11 @@ impl Outlet {
             let shrink = if self.producer.met_size_limit() { 4 } else { 1 };
             self.replace_producer((self.producer.batch_bytes() / shrink).max(1))?;
         }
+        self.dispatcher.hold(Instant::now());
         while !self.is_prepared() {
-            let stalls_at = self.dispatcher.stalls_at().map(|_| Instant::now() + Dispatcher::STALL);
-            self.listen_until(stalls_at, true).await?;
+            self.listen_while(true).await?;
         }
+        self.dispatcher.release();
         self.lost_at = None;
         Ok(())
     }

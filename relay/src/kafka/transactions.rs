@@ -90,6 +90,7 @@ impl Transactor {
             let (client, mut settings) = (producer.client(), settings.clone());
             settings.set("group.id", &self.name).set("enable.auto.commit", "false");
             self.deadline = None;
+            dispatcher.asked(Instant::now());
             return self.start(producer, "begin a transaction", move || open(&client, &settings));
         };
         if let Some(place) = self.place.as_ref()

@@ -23,10 +23,11 @@ pub enum Fault {
     RefuseBatch,
     LoseReport,
     LoseAnswer,
+    HoldRecords,
 }
 
 impl Fault {
-    pub const ALL: [(Self, &str); 15] = [
+    pub const ALL: [(Self, &str); 16] = [
         (Self::KillRelay, "a relay is killed"),
         (Self::FreezeRelay, "a relay freezes"),
         (Self::CutConnection, "a connection is cut"),
@@ -42,6 +43,7 @@ impl Fault {
         (Self::RefuseBatch, "Kafka is to refuse a batch"),
         (Self::LoseReport, "Kafka is to lose a report"),
         (Self::LoseAnswer, "Kafka is to lose a commit's answer"),
+        (Self::HoldRecords, "Kafka is to keep records from being sent"),
     ];
 }
 
@@ -131,6 +133,8 @@ fn strike(fault: Fault, world: &World<'_>) -> bool {
         }
         Fault::LoseReport => kafka.loses_report = true,
         Fault::LoseAnswer => kafka.loses_answer = true,
+        Fault::HoldRecords if run.one_in(2) => kafka.loses_request = true,
+        Fault::HoldRecords => kafka.omits_topics_until = end(),
     }
     true
 }

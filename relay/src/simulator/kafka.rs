@@ -71,10 +71,14 @@ pub struct Kafka<'a> {
     /// What a consumer with `read_committed` would get next.
     pub readable: Vec<Sent>,
     pub down_until: Instant,
+    /// Until then, the answer to a lookup leaves out the topic that it asks for.
+    pub omits_topics_until: Instant,
     /// Each of these happens once, at the next chance.
     pub refuses: Option<Reason>,
     pub loses_report: bool,
     pub loses_answer: bool,
+    /// A lookup, or the opening of a producer, never returns.
+    pub loses_request: bool,
 }
 
 impl<'a> Kafka<'a> {
@@ -89,14 +93,31 @@ impl<'a> Kafka<'a> {
             stored: None,
             readable: Vec::new(),
             down_until: run.now(),
+            omits_topics_until: run.now(),
             refuses: None,
             loses_report: false,
             loses_answer: false,
+            loses_request: false,
         }
     }
 
     pub fn is_up(&self) -> bool {
         self.run.now() >= self.down_until
+    }
+
+    pub fn omits_topics(&self) -> bool {
+        let omits = self.run.now() < self.omits_topics_until;
+        if omits {
+            self.run.see("a lookup's answer lacks the topic");
+        }
+        omits
+    }
+
+    pub fn loses_this_request(&mut self) -> bool {
+        if self.loses_request {
+            self.run.see("a request never returns");
+        }
+        std::mem::take(&mut self.loses_request)
     }
 
     pub fn connect(&mut self) -> usize {
@@ -236,7 +257,7 @@ impl<'a> Kafka<'a> {
         self.run.log(format_args!("kafka: {request:?} succeeds: {}", outcome.is_ok()));
         if matches!(request, Request::Commit(_)) && std::mem::take(&mut self.loses_answer) {
             self.run.see("a commit gets no answer");
-        } else {
+        } else if matches!(request, Request::Commit(_)) || !self.loses_this_request() {
             producer.answer = Some(outcome);
         }
     }

@@ -31,7 +31,7 @@ const SEEDS: u64 = 2000;
 const LONG_SEEDS: u64 = 50_000;
 
 /// Beside each [`Fault`], what the seeds must have led to for their passing to mean anything.
-const SIGHTS: [&str; 26] = [
+const SIGHTS: [&str; 28] = [
     "AtLeastOnce",
     "ExactlyOnce",
     "a report overtakes another",
@@ -39,6 +39,8 @@ const SIGHTS: [&str; 26] = [
     "a first batch is refused",
     "a later batch is refused",
     "a commit gets no answer",
+    "a request never returns",
+    "a lookup's answer lacks the topic",
     "a fenced producer goes on",
     "the slot goes backwards",
     "a failover keeps the slot",

@@ -100,6 +100,7 @@ impl World<'_> {
         (postgres.silent_until, kafka.down_until) = (now, now);
         postgres.heal_standbys();
         (kafka.refuses, kafka.loses_report, kafka.loses_answer) = (None, false, false);
+        (kafka.omits_topics_until, kafka.loses_request) = (now, false);
         self.relays.iter().for_each(|relay| relay.frozen_until.set(now));
     }
 

@@ -15,7 +15,7 @@ use crate::{
     },
 };
 
-/// For a request, and between two probes.
+/// For a commit, for a request while Kafka is down, and between two probes.
 const TIMEOUT: Duration = Duration::from_secs(10);
 const GIVE_UP: Duration = Duration::from_secs(30);
 /// Shorter than the relay's, so that it often meets other things.
@@ -70,6 +70,8 @@ pub struct Outlet<'w, 'a> {
     requested_at: Option<Instant>,
     committed_at: Option<Instant>,
     asked_at: Option<Instant>,
+    /// The lookup under way will never return.
+    is_lookup_lost: bool,
     heard_at: Option<Instant>,
     lost_at: Option<Instant>,
 }
@@ -98,6 +100,7 @@ impl<'w, 'a> Outlet<'w, 'a> {
             requested_at: None,
             committed_at: None,
             asked_at: None,
+            is_lookup_lost: false,
             heard_at: None,
             lost_at: None,
         }
@@ -109,12 +112,12 @@ impl<'w, 'a> Outlet<'w, 'a> {
 
     /// Tells the dispatcher what Kafka has said since the last tick.
     pub fn listen(&mut self) -> Result<(), Problem> {
-        self.listen_until(self.dispatcher.stalls_at(), false)
+        self.listen_while(false)
     }
 
-    fn listen_until(&mut self, stalls_at: Option<Instant>, preparing: bool) -> Result<(), Problem> {
+    fn listen_while(&mut self, preparing: bool) -> Result<(), Problem> {
         let now = self.client.world.run.now();
-        let heard = self.hear(stalls_at, preparing, now);
+        let heard = self.hear(preparing, now);
         if let Err(problem) = &heard {
             self.heard_at = None;
             let since = self.lost_at.unwrap_or(now);
@@ -126,17 +129,13 @@ impl<'w, 'a> Outlet<'w, 'a> {
         heard
     }
 
-    fn hear(
-        &mut self,
-        stalls_at: Option<Instant>,
-        preparing: bool,
-        now: Instant,
-    ) -> Result<(), Problem> {
+    fn hear(&mut self, preparing: bool, now: Instant) -> Result<(), Problem> {
         self.dispatcher.failure().cloned().map_or(Ok(()), Err)?;
         if self.dispatcher.is_spoiled() {
             self.replace_producer();
         }
-        if self.take_reports(now) {
+        let has_reports = self.take_reports(now);
+        if has_reports {
             (self.heard_at, self.lost_at) = (Some(now), None);
         }
         if self.client.world.setup.exactly_once && self.dispatcher.failure().is_none() {
@@ -144,8 +143,8 @@ impl<'w, 'a> Outlet<'w, 'a> {
             self.request_what_is_due(now);
         }
         self.look_up(now)?;
-        if self.heard_at != Some(now) && stalls_at.is_some_and(|at| at <= now) {
-            return Err(unreachable("records wait to be acknowledged"));
+        if !has_reports && self.dispatcher.stalls_at().is_some_and(|at| at <= now) {
+            return Err(unreachable(&self.dispatcher.stall_cause()));
         }
         self.dispatcher.failure().cloned().map_or(Ok(()), Err)
     }
@@ -165,13 +164,22 @@ impl<'w, 'a> Outlet<'w, 'a> {
         {
             return Ok(());
         }
-        if world.kafka.borrow().is_up() {
+        let (mut kafka, wanted) = (world.kafka.borrow_mut(), wanted.map(String::from));
+        let asked_at = *self.asked_at.get_or_insert(now);
+        self.dispatcher.asked(now);
+        self.is_lookup_lost = self.is_lookup_lost || kafka.loses_this_request();
+        if self.is_lookup_lost {
+            return Ok(());
+        }
+        if kafka.is_up() {
             (self.asked_at, self.heard_at) = (None, Some(now));
-            if let Some(topic) = wanted.map(String::from) {
+            self.dispatcher.answered();
+            if let Some(topic) = wanted.filter(|_| !kafka.omits_topics()) {
                 self.dispatcher.learn(&topic, Ok(world.setup.partitions), now);
             }
-        } else if now - *self.asked_at.get_or_insert(now) >= TIMEOUT {
+        } else if now - asked_at >= TIMEOUT {
             self.asked_at = None;
+            self.dispatcher.answered();
             return Err(unreachable("a lookup has timed out"));
         }
         Ok(())
@@ -192,6 +200,8 @@ impl<'w, 'a> Outlet<'w, 'a> {
             let offset = self.offset.unwrap_or_default() + 1;
             request =
                 self.dispatcher.due_commit(now).map(|due| Request::Commit((offset, due.bookmark)));
+        } else {
+            self.dispatcher.asked(now);
         }
         self.requested_at = request.and(Some(now));
         self.client.world.kafka.borrow_mut().producer(self.client.producer).request = request;
@@ -203,7 +213,8 @@ impl<'w, 'a> Outlet<'w, 'a> {
         let answer =
             self.client.world.kafka.borrow_mut().producer(self.client.producer).answer.take();
         match answer {
-            None if now - requested_at < TIMEOUT => return,
+            // Only the dispatcher bounds the opening of a producer.
+            None if !self.is_open || now - requested_at < TIMEOUT => return,
             None => self.dispatcher.fail(unreachable("a request has timed out")),
             Some(Err(())) => self.dispatcher.fail(failed("the producer is fenced")),
             Some(Ok(stored)) => {
@@ -222,6 +233,9 @@ impl<'w, 'a> Outlet<'w, 'a> {
             }
         }
         (self.requested_at, self.heard_at) = (None, Some(now));
+        if self.asked_at.is_none() {
+            self.dispatcher.answered();
+        }
     }
 
     fn replace_producer(&mut self) {
@@ -229,7 +243,7 @@ impl<'w, 'a> Outlet<'w, 'a> {
         let producer = world.kafka.borrow_mut().connect();
         self.client = Client { world, relay, producer, era };
         self.dispatcher.start_over();
-        self.is_open = !world.setup.exactly_once;
+        (self.is_open, self.is_lookup_lost) = (!world.setup.exactly_once, false);
         (self.requested_at, self.asked_at, self.lost_at) = (None, None, None);
     }
 
@@ -260,14 +274,12 @@ impl<'w, 'a> Outlet<'w, 'a> {
             self.take_reports(began);
             self.replace_producer();
         }
+        self.dispatcher.hold(began);
         while !self.is_prepared() {
-            let since = self.heard_at.map_or(began, |at| at.max(began));
-            self.listen_until(
-                self.dispatcher.stalls_at().and(Some(since + Dispatcher::STALL)),
-                true,
-            )?;
+            self.listen_while(true)?;
             run.pause().await;
         }
+        self.dispatcher.release();
         self.lost_at = None;
         Ok(())
     }
