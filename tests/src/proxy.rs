@@ -30,6 +30,7 @@ struct Rules {
     allowance: Option<u32>,
     bytes_per_second: Option<u32>,
     trap: Option<Trap>,
+    rewrite: Option<fn(&mut [u8])>,
     /// A connection ends when this differs from what it was at the start.
     cuts: u64,
 }
@@ -60,6 +61,7 @@ impl Proxy {
             allowance: None,
             bytes_per_second: None,
             trap: None,
+            rewrite: None,
             cuts: 0,
         });
         let mut acceptor = JoinSet::new();
@@ -127,13 +129,19 @@ impl Proxy {
         self.rules.send_modify(|rules| rules.bytes_per_second = Some(bytes_per_second.max(1)));
     }
 
-    /// Ends refusing, freezing and throttling. Bytes that were held go on their way.
+    /// Passes each write of a client through `change`, until [`heal`](Self::heal).
+    pub fn rewrite(&self, change: fn(&mut [u8])) {
+        self.rules.send_modify(|rules| rules.rewrite = Some(change));
+    }
+
+    /// Ends refusing, freezing, throttling and rewriting. Bytes that were held go on their way.
     pub fn heal(&self) {
         self.rules.send_modify(|rules| {
             rules.refusing = false;
             rules.frozen = false;
             rules.allowance = None;
             rules.bytes_per_second = None;
+            rules.rewrite = None;
         });
     }
 }
@@ -178,7 +186,10 @@ async fn forward(
 }
 
 /// Gives whether the write passes, though it may have frozen the proxy.
-fn note_write(rules: &watch::Sender<Rules>, bytes: &[u8]) -> bool {
+fn note_write(rules: &watch::Sender<Rules>, bytes: &mut [u8]) -> bool {
+    if let Some(change) = rules.borrow().rewrite {
+        change(bytes);
+    }
     let mut sprung = None;
     rules.send_if_modified(|rules| {
         sprung = rules.trap.take_if(|trap| (trap.springs_on)(bytes));
@@ -193,7 +204,7 @@ async fn pump(
     mut from: ReadHalf<'_>,
     mut to: WriteHalf<'_>,
     mut rules: watch::Receiver<Rules>,
-    passes: impl Fn(&[u8]) -> bool,
+    passes: impl Fn(&mut [u8]) -> bool,
 ) -> io::Result<()> {
     let mut buffer = vec![0; 64 * 1024];
     loop {
@@ -201,7 +212,7 @@ async fn pump(
         let rate = rules.borrow().bytes_per_second;
         let limit = rate.map_or(buffer.len(), |rate| (rate as usize / 20).clamp(1, buffer.len()));
         let read = from.read(&mut buffer[..limit]).await;
-        let rate = match passes(&buffer[..*read.as_ref().unwrap_or(&0)]) {
+        let rate = match passes(&mut buffer[..*read.as_ref().unwrap_or(&0)]) {
             true => rate,
             false => thawed(&mut rules).await?.bytes_per_second,
         };

@@ -1,6 +1,9 @@
 //! What `ExactlyOnce` adds: a record counts as acknowledged only once its Kafka transaction has committed.
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
+};
 
 use outbox_postgres::state::Bookmark;
 
@@ -18,8 +21,7 @@ pub const TRANSACTION_TIMEOUT: Duration = Duration::from_secs(30);
 struct Open {
     since: Instant,
     records: u32,
-    /// Of its first record.
-    topic: String,
+    topics: BTreeSet<String>,
     /// It takes no more records.
     sealed: bool,
 }
@@ -28,8 +30,10 @@ struct Open {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Commit {
     pub bookmark: Option<Bookmark>,
-    /// A topic that exists, should the bookmark need one to be filed under.
-    pub topic: String,
+    /// The bookmark is filed under each of these: at least one, and all that the transaction wrote.
+    pub topics: BTreeSet<String>,
+    /// False if it only commits the last bookmark again.
+    pub has_records: bool,
 }
 
 #[derive(Default)]
@@ -44,11 +48,19 @@ pub struct Transactions {
 }
 
 impl Transactions {
-    /// Opens a transaction unless one is open. `marks` are the ledger's.
+    /// Opens a transaction unless one is open, and adds `topic` to it. `marks` are the ledger's.
     pub fn open(&mut self, topic: &str, marks: Marks, now: Instant) {
         if self.open.is_none() {
             (self.committed, self.sent) = (marks, self.bookmark);
-            self.open = Some(Open { since: now, records: 0, topic: topic.into(), sealed: false });
+        }
+        let open = self.open.get_or_insert_with(|| Open {
+            since: now,
+            records: 0,
+            topics: BTreeSet::new(),
+            sealed: false,
+        });
+        if !open.topics.contains(topic) {
+            open.topics.insert(topic.into());
         }
     }
 
@@ -88,7 +100,11 @@ impl Transactions {
         let is_due = self.seals_at().is_none_or(|at| at <= now);
         let open = self.open.as_mut().filter(|_| is_due)?;
         open.sealed = true;
-        Some(Commit { bookmark: self.sent, topic: open.topic.clone() })
+        Some(Commit {
+            bookmark: self.sent,
+            topics: open.topics.clone(),
+            has_records: open.records > 0,
+        })
     }
 
     /// Gives the number of records.

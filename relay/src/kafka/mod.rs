@@ -1,5 +1,6 @@
 //! The way out to Kafka.
 
+mod bookmarks;
 mod outlet;
 mod producer;
 mod security;

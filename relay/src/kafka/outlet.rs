@@ -129,7 +129,9 @@ impl Outlet {
                 self.dispatcher.answered();
                 let found = found.map_err(|error| self.producer.unreachable(error))??;
                 let now = *self.heard_at.insert(Instant::now());
-                if let Some((topic, partitions)) = found {
+                if let Some((topic, partitions)) = found
+                    && (partitions.is_err() || self.admits(&topic))
+                {
                     self.dispatcher.learn(&topic, partitions, now);
                 }
             }
@@ -174,12 +176,16 @@ impl Outlet {
             Ok(Outcome::Moved(bookmark)) => {
                 self.dispatcher.set_bookmark(bookmark);
                 if !preparing {
-                    let cause = "another relay has written to Kafka meanwhile";
+                    let cause = "Kafka has a transaction that this relay did not know of";
                     self.dispatcher.fail(Problem::new(Reason::TransactionFailed, cause));
                 }
             }
             Err(problem) => self.dispatcher.fail(problem),
         }
+    }
+
+    fn admits(&mut self, topic: &str) -> bool {
+        self.transactor.as_mut().is_none_or(|transactor| transactor.admits(topic))
     }
 
     fn is_open(&self) -> bool {

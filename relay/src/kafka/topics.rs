@@ -42,7 +42,11 @@ pub(super) fn look_up(
             if metadata.brokers().is_empty() {
                 return Err(Problem::new(Reason::KafkaUnreachable, "Kafka lists no brokers"));
             }
-            let (Some(name), [found]) = (&topic, metadata.topics()) else { return Ok(None) };
+            let Some(name) = &topic else { return Ok(None) };
+            let Some(found) = metadata.topics().iter().find(|found| found.name() == name) else {
+                let cause = format!("Kafka left the topic {name:?} out of its answer");
+                return Err(Problem::new(Reason::KafkaUnreachable, cause));
+            };
             let mut code = match found.error().map(Code::from) {
                 None if !found.partitions().is_empty() => {
                     return Ok(Some((name.clone(), Ok(found.partitions().len()))));

@@ -1,9 +1,7 @@
-//! Kafka's transactions, and the bookmark that each one commits as the offset of a consumer group.
-//!
-//! The offset is filed under partition 0 of a topic that the pipeline writes. Its metadata is the bookmark in
-//! JSON, and its value counts the commits.
+//! Kafka's transactions. Each one also commits the [bookmark](super::bookmarks).
 
 use std::{
+    collections::{BTreeSet, HashSet},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -11,8 +9,8 @@ use std::{
 use outbox_crds::{Problem, Reason};
 use outbox_postgres::state::Bookmark;
 use rdkafka::{
-    ClientConfig, Offset, TopicPartitionList,
-    consumer::{BaseConsumer, Consumer, ConsumerGroupMetadata},
+    ClientConfig,
+    consumer::{Consumer, ConsumerGroupMetadata},
     error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code},
     producer::Producer as _,
 };
@@ -21,14 +19,15 @@ use tokio::{
     time::timeout_at,
 };
 
-use super::producer::{Client, Inbox, Producer, code, reason};
+use super::{
+    bookmarks::{self, Stored},
+    producer::{Client, Inbox, Producer, code, reason},
+};
 use crate::core::{Commit, Dispatcher};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// Half of the shortest time for which a broker can be told to keep offsets.
 const REFRESH: Duration = Duration::from_secs(30);
-/// Past the end of any partition, so that no monitor takes the group for a consumer that lags.
-const FIRST_OFFSET: i64 = 1 << 62;
 
 pub(super) enum Outcome {
     Unchanged,
@@ -37,16 +36,16 @@ pub(super) enum Outcome {
     Moved(Option<Bookmark>),
 }
 
-/// Where the bookmark is, and the offset that it was last stored with.
-#[derive(Clone)]
-struct Place {
-    topic: String,
-    offset: i64,
+enum Done {
+    Opened(ConsumerGroupMetadata, Read),
+    Read(Read),
+    Committed { topic: Option<String>, offset: i64 },
 }
 
-enum Done {
-    Opened(ConsumerGroupMetadata, Option<(Place, Option<Bookmark>)>),
-    Committed(Place),
+/// The topics that the group was asked about, and the newest bookmark under any of them.
+struct Read {
+    topics: BTreeSet<String>,
+    newest: Option<Stored>,
 }
 
 pub(super) struct Transactor {
@@ -54,7 +53,14 @@ pub(super) struct Transactor {
     name: String,
     /// Present once the producer has fenced its predecessors.
     group: Option<Arc<ConsumerGroupMetadata>>,
-    place: Option<Place>,
+    /// The offset of the newest bookmark that we know of.
+    offset: Option<i64>,
+    /// A topic that has a bookmark, under which it is committed again while nothing is sent.
+    topic: Option<String>,
+    /// The topics whose bookmarks were read since the producer opened.
+    read_topics: HashSet<String>,
+    /// The topic whose bookmark the next record waits for.
+    unread_topic: Option<String>,
     committed_at: Option<Instant>,
     job: Option<JoinHandle<Result<Done, Problem>>>,
     /// When the job is given up, if it is a commit. librdkafka keeps a broker that has left the cluster as the
@@ -64,16 +70,34 @@ pub(super) struct Transactor {
 
 impl Transactor {
     pub fn new(name: String) -> Self {
-        Self { name, group: None, place: None, committed_at: None, job: None, deadline: None }
+        Self {
+            name,
+            group: None,
+            offset: None,
+            topic: None,
+            read_topics: HashSet::new(),
+            unread_topic: None,
+            committed_at: None,
+            job: None,
+            deadline: None,
+        }
     }
 
+    /// Whether the producer has fenced its predecessors, and no bookmark is still to be read.
     pub fn is_open(&self) -> bool {
-        self.group.is_some()
+        self.group.is_some() && self.unread_topic.is_none()
+    }
+
+    /// Whether records may go to `topic`. If not, its bookmark is read first.
+    pub fn admits(&mut self, topic: &str) -> bool {
+        self.unread_topic = (!self.read_topics.contains(topic)).then(|| topic.into());
+        self.unread_topic.is_none()
     }
 
     /// For a new producer, whose transactional id it gives.
     pub fn start_over(&mut self) -> &str {
-        (self.group, self.job) = (None, None);
+        (self.group, self.job, self.unread_topic) = (None, None, None);
+        self.read_topics.clear();
         &self.name
     }
 
@@ -86,25 +110,35 @@ impl Transactor {
         if self.job.is_some() {
             return;
         }
+        self.deadline = None;
         let Some(group) = &self.group else {
-            let (client, mut settings) = (producer.client(), settings.clone());
-            settings.set("group.id", &self.name).set("enable.auto.commit", "false");
-            self.deadline = None;
+            let (client, settings) = (producer.client(), bookmarks::settings(settings, &self.name));
+            let known = self.topic.clone();
             dispatcher.asked(Instant::now());
-            return self.start(producer, "begin a transaction", move || open(&client, &settings));
+            return self
+                .start(producer, "begin a transaction", move || open(&client, &settings, known));
         };
-        if let Some(place) = self.place.as_ref()
+        if let Some(topic) = self.unread_topic.clone().filter(|_| dispatcher.is_idle()) {
+            let settings = bookmarks::settings(settings, &self.name);
+            dispatcher.asked(Instant::now());
+            return self.start(producer, "give the group's offsets", move || {
+                let topics = BTreeSet::from([topic]);
+                let newest = bookmarks::newest(&bookmarks::consumer(&settings)?, &topics, TIMEOUT)?;
+                Ok(Done::Read(Read { topics, newest }))
+            });
+        }
+        if let Some(topic) = &self.topic
+            && dispatcher.is_idle()
             && self.committed_at.is_none_or(|at| at.elapsed() >= REFRESH)
         {
-            dispatcher.refresh_bookmark(&place.topic, Instant::now());
+            dispatcher.refresh_bookmark(topic, Instant::now());
         }
-        if let Some(Commit { bookmark, topic }) = dispatcher.due_commit(Instant::now()) {
-            let last = self.place.clone().unwrap_or(Place { topic, offset: FIRST_OFFSET });
-            let place = Place { offset: last.offset.saturating_add(1), ..last };
+        if let Some(due) = dispatcher.due_commit(Instant::now()) {
+            let offset = bookmarks::next_offset(self.offset, due.has_records);
             let (client, group) = (producer.client(), group.clone());
             self.deadline = Some(Instant::now() + TIMEOUT);
             self.start(producer, "commit a transaction", move || {
-                commit(&client, &group, place, bookmark)
+                commit(&client, &group, due, offset)
             });
         }
     }
@@ -134,58 +168,53 @@ impl Transactor {
         self.job = None;
         let done = done.map_err(|error| Problem::new(Reason::TransactionFailed, error.to_string()));
         Some(done.flatten().map(|done| match done {
-            Done::Committed(place) => {
-                (self.place, self.committed_at) = (Some(place), Some(Instant::now()));
+            Done::Committed { topic, offset } => {
+                (self.topic, self.offset) = (topic, Some(offset));
+                self.committed_at = Some(Instant::now());
                 Outcome::Committed
             }
-            Done::Opened(group, found) => {
-                self.group = Some(Arc::new(group));
-                let (place, bookmark) = found.unzip();
-                let known = std::mem::replace(&mut self.place, place).map(|place| place.offset);
-                match bookmark {
-                    Some(bookmark) if self.place.as_ref().map(|place| place.offset) != known => {
-                        Outcome::Moved(bookmark)
-                    }
-                    _ => Outcome::Unchanged,
-                }
+            Done::Opened(group, read) => {
+                (self.group, self.topic) = (Some(Arc::new(group)), None);
+                self.learn(read)
             }
+            Done::Read(read) => self.learn(read),
         }))
+    }
+
+    fn learn(&mut self, Read { topics, newest }: Read) -> Outcome {
+        self.read_topics.extend(topics);
+        self.unread_topic = None;
+        let Some(Stored { topic, offset, bookmark }) = newest else { return Outcome::Unchanged };
+        self.topic.get_or_insert(topic);
+        if Some(offset) <= self.offset {
+            return Outcome::Unchanged;
+        }
+        self.offset = Some(offset);
+        Outcome::Moved(bookmark)
     }
 }
 
-/// Fences every earlier producer, which settles its last transaction, and only then reads the bookmark.
-fn open(client: &Client, settings: &ClientConfig) -> KafkaResult<Done> {
+/// Fences every earlier producer, which settles its last transaction, and only then reads the bookmarks: those of
+/// the topics that Kafka lists, which may be too few, and of the topic `known`.
+fn open(client: &Client, settings: &ClientConfig, known: Option<String>) -> KafkaResult<Done> {
     client.init_transactions(TIMEOUT)?;
-    let consumer: BaseConsumer<Inbox> = settings.create_with_context(Inbox::default())?;
-    let mut candidates = TopicPartitionList::new();
-    for topic in client.client().fetch_metadata(None, TIMEOUT)?.topics() {
-        candidates.add_partition(topic.name(), 0);
-    }
-    if candidates.count() > 0 {
-        candidates = consumer.committed_offsets(candidates, TIMEOUT)?;
-    }
-    let stored = candidates.elements().into_iter().filter_map(|element| {
-        let Offset::Offset(offset) = element.offset() else { return None };
-        let bookmark = serde_json::from_str(element.metadata()).ok().flatten();
-        Some((Place { topic: element.topic().into(), offset }, bookmark))
-    });
-    let found = stored.max_by_key(|(place, _)| place.offset);
+    let consumer = bookmarks::consumer(settings)?;
+    let metadata = client.client().fetch_metadata(None, TIMEOUT)?;
+    let topics = metadata.topics().iter().map(|topic| topic.name().into()).chain(known).collect();
+    let newest = bookmarks::newest(&consumer, &topics, TIMEOUT)?;
     let group = consumer.group_metadata().ok_or(KafkaError::Global(Code::InvalidGroupId))?;
     client.begin_transaction()?;
-    Ok(Done::Opened(group, found))
+    Ok(Done::Opened(group, Read { topics, newest }))
 }
 
 /// Every record has been acknowledged. Leaves the next transaction begun, which costs no request.
 fn commit(
     client: &Client,
     group: &ConsumerGroupMetadata,
-    place: Place,
-    bookmark: Option<Bookmark>,
+    Commit { bookmark, mut topics, .. }: Commit,
+    offset: i64,
 ) -> KafkaResult<Done> {
-    let mut offsets = TopicPartitionList::new();
-    let mut element = offsets.add_partition(&place.topic, 0);
-    element.set_offset(Offset::Offset(place.offset))?;
-    element.set_metadata(serde_json::json!(bookmark).to_string());
+    let offsets = bookmarks::offsets(&topics, offset, bookmark)?;
     client.send_offsets_to_transaction(&offsets, group, TIMEOUT)?;
     // While a report is still being handed over, the commit's own flush would sleep for 100 ms.
     for _ in 0..100 {
@@ -195,7 +224,7 @@ fn commit(
     }
     client.commit_transaction(TIMEOUT)?;
     client.begin_transaction()?;
-    Ok(Done::Committed(place))
+    Ok(Done::Committed { topic: topics.pop_first(), offset })
 }
 
 fn failure(inbox: &Inbox, what: &str, name: &str, error: &KafkaError) -> Problem {

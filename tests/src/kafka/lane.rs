@@ -77,6 +77,36 @@ impl Lane {
     pub fn bootstrap(&self) -> String {
         self.proxy.address().to_string()
     }
+
+    /// Has the broker answer with no topics when it is asked for all of them, until healed.
+    pub fn list_no_topics(&self) {
+        self.rewrite(|requests| ask_for_no_topics(requests, |count| count == ALL_TOPICS));
+    }
+
+    /// Has the broker answer with no topics whichever it is asked for, until healed.
+    pub fn describe_no_topics(&self) {
+        self.rewrite(|requests| ask_for_no_topics(requests, |_| true));
+    }
+}
+
+/// A request gives the length of its list of topics plus one, and 0 for no list.
+const ALL_TOPICS: u8 = 0;
+const NO_TOPICS: u8 = 1;
+
+/// Empties the list of topics in each Metadata request whose count `applies`.
+fn ask_for_no_topics(mut requests: &mut [u8], applies: fn(u8) -> bool) {
+    while let Some((length, rest)) = requests.split_first_chunk_mut() {
+        let length = u32::from_be_bytes(*length) as usize;
+        let Some((request, rest)) = rest.split_at_mut_checked(length) else { return };
+        // The API key, version and correlation id, the client id after its length, and no tagged fields.
+        if let [0, 3, _, _, _, _, _, _, 0, id_length, body @ ..] = request
+            && let Some(count) = body.get_mut(usize::from(*id_length) + 1)
+            && applies(*count)
+        {
+            *count = NO_TOPICS;
+        }
+        requests = rest;
+    }
 }
 
 impl Deref for Lane {

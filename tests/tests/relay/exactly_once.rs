@@ -251,6 +251,27 @@ async fn the_bookmark_is_committed_again_while_idle_and_outlives_its_group() -> 
 }
 
 #[tokio::test]
+async fn the_bookmark_is_found_though_kafka_lists_no_topics() -> Result<()> {
+    let mut stage = transactional(NEWEST_POSTGRES).await?;
+    let lane = stage.kafka_lane().await?;
+    let relay = stage.stream().await?;
+    // The pipeline's first topic is not the one whose event could be repeated.
+    Outbox::unique("first").insert(&stage.postgres.client().await?, "key").await?;
+    stage.flows(&relay).await?;
+
+    // Kafka commits an event, and neither the relay nor the pipeline's row hears of that.
+    lane.freeze_at(Trap { springs_on: is_end_txn, lets_it_pass: true });
+    stage.write(1).await?;
+    stage.delivered().await?;
+    relay.kill().await?;
+    lane.cut();
+    lane.heal();
+
+    lane.list_no_topics();
+    stage.flows(&stage.start()?).await?.exactly_once()
+}
+
+#[tokio::test]
 async fn the_documented_acls_are_asked_for_and_suffice() -> Result<()> {
     let (mut stage, broker, _lane) = Stage::secured(Door::SaslTls).await?;
     stage.trust_kafka(&broker.cluster_ca)?;

@@ -73,3 +73,15 @@ async fn a_topic_that_may_not_be_created_is_named_until_it_may() -> Result<()> {
     broker.allow(&["shop"], "Create", &stage.outbox.topic()).await?;
     stage.flows(&relay).await?.exactly_once()
 }
+
+#[tokio::test]
+async fn a_topic_that_kafka_leaves_out_of_its_answers_is_named_and_waited_for() -> Result<()> {
+    let mut stage = Stage::new(NEWEST_POSTGRES, Table::Created).await?;
+    let lane = stage.kafka_lane().await?;
+    let relay = stage.stream().await?;
+    lane.describe_no_topics();
+    stage.write(10).await?;
+    assert_names(&relay.stopped_by(Reason::KafkaUnreachable).await?, stage.outbox.topic());
+    lane.heal();
+    stage.flows(&relay).await?.exactly_once()
+}
