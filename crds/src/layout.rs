@@ -2,6 +2,7 @@
 
 use crate::{
     Problem, Reason, Template,
+    lookalike::Lookalike,
     spec::{Format, RecordSpec},
 };
 
@@ -12,6 +13,9 @@ pub const RESEND_HEADER: &str = "outbox-resend";
 
 const DEFAULT_HEADERS: [(&str, &str); 2] =
     [("eventType", "event_type"), ("traceparent", "traceparent")];
+
+/// Text that looks like a reference to one of these is a mistake even where no table says so.
+const DEFAULT_COLUMNS: [&str; 4] = ["id", "aggregate_type", "aggregate_id", "event_type"];
 
 /// The CloudEvents attributes that come from `id`, `timestampColumn` and the format itself.
 const DERIVED_ATTRIBUTES: [&str; 3] = ["id", "time", "specversion"];
@@ -39,12 +43,15 @@ pub struct Layout {
     pub timestamp_column: Option<String>,
     pub partition_column: Option<String>,
     pub format: Format,
+    lookalikes: Vec<Lookalike>,
 }
 
 impl Layout {
     /// Fails only on what the spec says; `has_column` decides which optional defaults apply.
     pub fn resolve(spec: &RecordSpec, has_column: impl Fn(&str) -> bool) -> Result<Self, Problem> {
-        let template = |field: &str, text: &str| {
+        let mut lookalikes = Vec::new();
+        let mut template = |field: &'static str, text: &str| {
+            lookalikes.extend(Lookalike::all(field, text));
             Template::parse(text).map_err(|why| Problem::invalid(&format!("record.{field}"), why))
         };
         let required = |field: &str, given: &Option<String>, default: &str| match given.as_deref() {
@@ -74,7 +81,7 @@ impl Layout {
         if format == Format::CloudEvents {
             complete_attributes(&mut headers, &topic)?;
         }
-        Ok(Self {
+        let layout = Self {
             topic: template("topic", &topic)?,
             id: template("id", &required("id", &spec.id, "$(id)")?)?,
             key: match spec.key.as_deref().unwrap_or("$(aggregate_id)") {
@@ -94,7 +101,22 @@ impl Layout {
             timestamp_column: optional(&spec.timestamp_column),
             partition_column: optional(&spec.kafka_partition_column),
             format,
-        })
+            lookalikes,
+        };
+        layout.refuse_lookalikes(|name| DEFAULT_COLUMNS.contains(&name))?;
+        if layout.id.columns().next().is_none() {
+            let why =
+                "it names no column, so consumers would take every event for a repeat of the first";
+            return Err(Problem::invalid("record.id", why)
+                .with_remedy("Write $(column), with a column that tells the events apart."));
+        }
+        Ok(layout)
+    }
+
+    /// Names the first text that was surely meant as a reference, since it has the name of a column.
+    pub fn refuse_lookalikes(&self, has_column: impl Fn(&str) -> bool) -> Result<(), Problem> {
+        let mistake = self.lookalikes.iter().find(|found| has_column(&found.name));
+        mistake.map_or(Ok(()), |mistake| Err(mistake.problem()))
     }
 
     /// Each column that a record is made of, after the field that names it.
@@ -223,6 +245,50 @@ mod tests {
         for (name, text) in [("ce_time", "x"), ("ce_Tenant", "x"), ("ce_type", "")] {
             assert!(with(json!({name: text})).unwrap_err().cause.contains(name));
         }
+    }
+
+    #[test]
+    fn a_reference_in_another_spelling_is_refused_in_every_field() {
+        for text in
+            ["${aggregate_id}", "a.{{ aggregate_id }}", "{{.aggregate_id}}", "a-$aggregate_id"]
+        {
+            for (field, value) in [
+                ("topic", json!(text)),
+                ("id", json!(text)),
+                ("key", json!(text)),
+                ("headers", json!({"a": text})),
+            ] {
+                let message = resolve(json!({field: value}), &[]).unwrap_err().message();
+                assert!(message.contains(&format!("record.{field}")), "{message}");
+                assert!(message.contains("$(aggregate_id)"), "{message}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_key_that_spells_a_column_of_the_table_is_refused() {
+        for key in ["tenant", ":tenant", "(tenant)", "<tenant>", "{tenant}-$(id)", "$tenant"] {
+            let layout = resolve(json!({"key": key}), &[]).unwrap();
+            assert_eq!(layout.refuse_lookalikes(|name| name == "other"), Ok(()));
+            let problem = layout.refuse_lookalikes(|name| name == "tenant").unwrap_err();
+            assert!(problem.message().contains("$(tenant)"), "{key}");
+        }
+    }
+
+    #[test]
+    fn text_that_only_mentions_a_column_stays_text() {
+        let headers =
+            json!({"by": "aggregate_id", "route": "/orders/{id}", "json": r#"{"id":{"id":1}}"#});
+        for key in ["id=$(id)", "id$(id)", "$${id}", "$$id", "$identity", "all-id"] {
+            let layout = resolve(json!({"topic": "id", "key": key, "headers": headers}), &[]);
+            assert_eq!(layout.map(drop), Ok(()), "{key}");
+        }
+    }
+
+    #[test]
+    fn a_constant_id_is_refused() {
+        let problem = resolve(json!({"id": "order"}), &[]).unwrap_err();
+        assert!(problem.cause.contains("record.id") && problem.cause.contains("names no column"));
     }
 
     #[test]

@@ -13,6 +13,7 @@ pub mod debezium;
 pub mod definition;
 mod duration;
 mod layout;
+mod lookalike;
 pub mod manifest;
 mod names;
 mod pipeline;

@@ -12,7 +12,7 @@ pub enum Part {
 pub struct Template(Vec<Part>);
 
 impl Template {
-    /// `$$` stands for `$`, and so does a `$` that starts no reference.
+    /// `$$` stands for `$`, and so does a `$` that starts no reference. Debezium's `${column}` is refused.
     pub fn parse(source: &str) -> Result<Self, String> {
         let mut parts = Vec::new();
         let mut text = String::new();
@@ -27,6 +27,11 @@ impl Template {
                 parts.push(Part::Text(std::mem::take(&mut text)));
                 parts.push(Part::Column(column.to_owned()));
                 rest = after;
+            } else if let Some(reference) = after.strip_prefix('{') {
+                let name = reference.split('}').next().unwrap_or(reference);
+                return Err(format!(
+                    "${{{name}}} is no reference; write $({name}) for the column, or $${{{name}}} for that very text"
+                ));
             } else {
                 text.push('$');
                 rest = after.strip_prefix('$').unwrap_or(after);
@@ -68,6 +73,16 @@ mod tests {
         let text = |text: &str| Part::Text(text.into());
         assert_eq!(template.parts(), [text("a$b."), Part::Column("Type".into()), text("$(x)$")]);
         assert_eq!(Template::parse(&template.to_string()), Ok(template));
+    }
+
+    #[test]
+    fn braces_are_refused_unless_their_dollar_is_doubled() {
+        for source in ["${id}", "a.${id}.$(b)", "$$${id}", "${id"] {
+            assert!(Template::parse(source).unwrap_err().contains("write $(id) "), "{source}");
+        }
+        let literal = Template::parse("$${id}").unwrap();
+        assert_eq!(literal.parts(), [Part::Text("${id}".into())]);
+        assert_eq!(literal.to_string(), "$${id}");
     }
 
     #[test]

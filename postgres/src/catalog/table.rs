@@ -146,6 +146,7 @@ impl Table {
             return Err(Problem::new(Reason::ColumnMissing, cause));
         }
         layout.require(&names)?;
+        layout.refuse_lookalikes(|name| self.column(name).is_some())?;
         layout.require_types(|name| self.type_of(name))?;
         Ok(layout.to_spec())
     }

@@ -282,3 +282,24 @@ async fn columns_give_the_timestamp_and_the_partition_and_an_unusable_one_is_nam
     assert_names(&relay.stopped_by(Reason::BadEvent).await?, "partition 3");
     Ok(())
 }
+
+#[tokio::test]
+async fn a_key_that_would_be_sent_as_its_own_text_is_refused() -> Result<()> {
+    let mut stage = Stage::new(NEWEST_POSTGRES, Table::Own).await?;
+    stage.migrate("ALTER TABLE outbox_events ADD tenant text").await?;
+    for (key, reference) in [("${aggregate_id}", "$(aggregate_id)"), ("tenant", "$(tenant)")] {
+        let checked =
+            Relay::check(&stage.manifest.clone().spec(json!({"record": {"key": key}}))).await?;
+        assert!(!checked.status.success(), "{checked:?}");
+        assert_names(&(checked.stdout + &checked.stderr), reference);
+    }
+
+    stage.spec(json!({"record": {"key": "$${tenant}"}}));
+    let _relay = stage.stream().await?;
+    stage.write(1).await?;
+    assert_eq!(
+        stage.kafka.wait_for(&stage.outbox.topic(), 1).await?[0].key_text(),
+        Some("${tenant}")
+    );
+    Ok(())
+}

@@ -47,7 +47,7 @@ impl MessageMapper {
         self.shapes[place].1.map(self.members.row(), origin)
     }
 
-    /// The id of a message that may not map. A constant one names no message, and is `None`.
+    /// The id of a message that may not map.
     pub fn id(&self, content: &[u8]) -> Option<Vec<u8>> {
         let mut members = Members::new(&self.spec);
         members.read(content).ok()?;
@@ -58,7 +58,7 @@ impl MessageMapper {
             layout.columns().into_iter().for_each(|(_, name)| members.complete(name));
         }
         let mapper = Mapper::new(&self.spec, &members.columns, None).ok()?;
-        mapper.id(members.row()).filter(|_| !mapper.id_columns().is_empty())
+        mapper.id(members.row())
     }
 }
 

@@ -86,6 +86,7 @@ impl Mapper {
         let layout = Layout::resolve(spec, |name| columns.iter().any(|found| found.name == name))?;
         // Judged by the present, so that to change a column's type mends the backlog too.
         layout.require_types(|name| table?.type_of(name))?;
+        layout.refuse_lookalikes(|name| table.is_some_and(|table| table.column(name).is_some()))?;
         Ok(Self(Kind::Native(Box::new(Native::new(&layout, columns)?))))
     }
 
