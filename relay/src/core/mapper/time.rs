@@ -12,6 +12,9 @@ pub fn parse(text: &[u8]) -> Result<Option<Timestamp>, &'static str> {
     }
     let time = match text.parse::<i64>() {
         Ok(millis) if millis < YEAR_ONE_MILLIS => return Ok(None),
+        Ok(millis) if is_in_seconds(millis) => {
+            return Err("has seconds in record.timestampColumn, which takes milliseconds");
+        }
         Ok(millis) => Timestamp::from_millisecond(millis),
         Err(_) => text.parse().or_else(|_| Offset::UTC.to_timestamp(text.parse::<DateTime>()?)),
     };
@@ -20,6 +23,12 @@ pub fn parse(text: &[u8]) -> Result<Option<Timestamp>, &'static str> {
         return Ok(None);
     }
     Ok(Some(time.map_err(|_| unreadable)?).filter(|time| time.as_millisecond() >= YEAR_ONE_MILLIS))
+}
+
+/// Whether a number is a time from 1973 on in seconds. As milliseconds it would be before 1974, so the topic's
+/// retention would delete the record at once.
+pub fn is_in_seconds(number: i64) -> bool {
+    (100_000_000..100_000_000_000).contains(&number)
 }
 
 const YEAR_ONE_MILLIS: i64 = -62_135_596_800_000;
@@ -53,7 +62,7 @@ mod tests {
         ] {
             assert_eq!(parse(text.as_bytes()), Ok(None), "{text}");
         }
-        for text in ["", "soon", "1772600767089000", "10000-01-01 00:00:00", "1.5"] {
+        for text in ["", "soon", "1772600767", "1772600767089000", "10000-01-01 00:00:00", "1.5"] {
             assert!(parse(text.as_bytes()).is_err(), "{text}");
         }
     }

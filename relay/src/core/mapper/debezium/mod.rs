@@ -215,6 +215,11 @@ impl Plan {
             Kind::Integer(_) | Kind::Member => text.parse().ok(),
             _ => time::epoch_micros(text).map(|micros| micros.div_euclid(1000)),
         });
+        if matches!(field.kind, Kind::Integer(_) | Kind::Member)
+            && millis.is_some_and(super::time::is_in_seconds)
+        {
+            return Err(format!("has seconds in {:?}, which takes milliseconds", field.name));
+        }
         let why = || format!("has no time since 1970 in {:?}", field.name);
         millis.filter(|millis| *millis >= 0).map(Some).ok_or_else(why)
     }

@@ -303,6 +303,7 @@ fn partition_and_timestamp_come_from_their_columns() {
     assert_eq!(column("int2", "3").send(&[partition]).unwrap().partition, Some(3));
     column("int4", "-1").refuses(&[partition], "has no number from 0");
     assert_eq!(Event { kind: "int8", ..EVENT }.send(&[time]).unwrap().timestamp, Some(1));
+    column("int8", "1772600767").refuses(&[time], "has seconds");
     column("timestamp", "1969-12-31 23:59:59").refuses(&[time], "has no time since 1970");
 }
 
