@@ -33,6 +33,15 @@ pub enum Body {
     Oversize(Values, Vec<String>),
 }
 
+/// What came of parking an event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Parking {
+    Parked,
+    AlreadyParked,
+    /// It is past the size limit, and has no row to refer to.
+    NoRow,
+}
+
 /// Values that tell one row of the outbox from all others.
 #[derive(Clone, Debug, Deserialize)]
 pub(crate) struct RowKey(BTreeMap<String, String>);
@@ -86,17 +95,17 @@ impl Letter {
         session.value(locked, &[&xid.to_string()]).await
     }
 
-    /// Gives false if the event is past the size limit and has no row to refer to. An event that comes
-    /// again after a restart is parked once.
-    pub async fn park(self, session: &Session, pipeline: &Pipeline) -> Result<bool> {
+    /// An event that comes again after a restart is parked once. Two equal events with no id are told apart by
+    /// their reasons, which give their places in the stream.
+    pub async fn park(self, session: &Session, pipeline: &Pipeline) -> Result<Parking> {
         let table = pipeline.table.as_ref();
         let (table, columns, message, reference) = match (self.body, table) {
             (Body::Message(content), _) => (None, None, Some(content), None),
             (Body::Row(values), table) => (table, Some(Json(values)), None, None),
-            (Body::Oversize(..), None) => return Ok(false),
+            (Body::Oversize(..), None) => return Ok(Parking::NoRow),
             (Body::Oversize(values, id), Some(table)) => {
                 let Some(key) = RowKey::find(session, table, &values, &id).await? else {
-                    return Ok(false);
+                    return Ok(Parking::NoRow);
                 };
                 (Some(table), None, None, Some(Json(key.0)))
             }
@@ -104,20 +113,21 @@ impl Letter {
         let statement = format!(
             "INSERT INTO {}.dead_letters (slot, table_schema, table_name, id, reason, columns, message, reference, digest)
              VALUES ($1, $2, $3, $4, $5, $6, $7, $8,
-                sha256(coalesce($7, convert_to(coalesce($6::jsonb, $8::jsonb)::text, 'UTF8'))))
+                sha256(coalesce($7, convert_to(coalesce($6::jsonb, $8::jsonb)::text, 'UTF8'))
+                    || convert_to(CASE WHEN $4::text IS NULL THEN $5::text ELSE '' END, 'UTF8')))
              ON CONFLICT (slot, digest) DO NOTHING",
             pipeline.state_schema
         );
         let (schema, name) =
             table.map(|table| (table.schema.as_str(), table.name.as_str())).unzip();
         let (slot, id, reason) = (pipeline.slot.as_str(), self.id, self.reason);
-        session
+        let inserted = session
             .execute(
                 &statement,
                 &[&slot, &schema, &name, &id, &reason, &columns, &message, &reference],
             )
             .await?;
-        Ok(true)
+        Ok(if inserted == 0 { Parking::AlreadyParked } else { Parking::Parked })
     }
 }
 

@@ -13,7 +13,7 @@ mod tasks;
 
 pub use lease::{Lease, Sender};
 pub(crate) use letters::RowKey;
-pub use letters::{Body, Letter, Parked, Values};
+pub use letters::{Body, Letter, Parked, Parking, Values};
 pub(crate) use notes::{Cursor, Notes};
 pub use progress::{Bookmark, Frontier, Progress, Recovery, Report, Rows, StandbyWait, Timeline};
 pub use row::{Row, record_fork};

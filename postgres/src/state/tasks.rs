@@ -70,6 +70,7 @@ impl Task {
     ) -> Result<()> {
         let statement = format!(
             "WITH stopped AS (UPDATE {0}.tasks SET phase = 'Failed', message = 'The replay was cancelled.'
+                    || CASE phase WHEN 'Running' THEN ' Kafka may have up to 1,000 events more than its count.' ELSE '' END
                 WHERE slot = $1 AND name = $4 AND action ? 'replay' AND phase IN ('Pending', 'Running') RETURNING id)
              INSERT INTO {0}.tasks (slot, name, action, phase, message)
              SELECT $1, $2, $3, CASE WHEN count(*) > 0 THEN 'Succeeded' ELSE 'Failed' END,

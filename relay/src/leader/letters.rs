@@ -13,7 +13,7 @@ use outbox_crds::{
 use outbox_postgres::{
     Lsn,
     catalog::Table,
-    state::{Body, Bookmark, Letter, Parked, Task},
+    state::{Body, Bookmark, Letter, Parked, Parking, Task},
 };
 use tokio::time::sleep;
 
@@ -48,9 +48,9 @@ impl Term<'_> {
             return Err(Problem::new(Reason::WaitingForStandby, cause));
         }
         let parked = letter.park(self.session(), self.pipeline).await;
-        if !parked
-            .map_err(|error| error.during(format!("{}, and cannot be parked", problem.cause)))?
-        {
+        let parked = parked
+            .map_err(|error| error.during(format!("{}, and cannot be parked", problem.cause)))?;
+        if parked == Parking::NoRow {
             let remedy = source.map_or("Shrink or delete the row.".into(), |source| {
                 format!(
                     "To give up the rest of its transaction, which opens a gap, run SELECT pg_replication_slot_advance('{}', '{}').",
@@ -62,7 +62,7 @@ impl Term<'_> {
                 problem.with_remedy(format!("It has no single row to be parked by. {remedy}"))
             );
         }
-        self.replica.metrics.figures().dead_letters += 1;
+        self.replica.metrics.figures().dead_letters += u64::from(parked == Parking::Parked);
         let news = Problem::new(Reason::DeadLettered, problem.cause);
         tracing::warn!(reason = %news.reason, "{}", news.message());
         self.replica.survey_wanted.notify_one();

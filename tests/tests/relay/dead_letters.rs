@@ -206,3 +206,25 @@ async fn a_row_past_the_size_limit_is_parked_by_reference_and_kept_from_retentio
     assert_eq!(records[3].header("id"), Some("next"));
     Ok(())
 }
+
+#[tokio::test]
+async fn equal_events_with_no_id_are_each_parked_and_a_repeat_is_not_counted() -> Result<()> {
+    let mut stage = parking("AtLeastOnce").await?;
+    stage.spec(json!({"outbox": {"table": "plain", "create": false}}));
+    stage
+        .migrate(
+            "CREATE TABLE plain (id text, aggregate_type text, aggregate_id text, payload text)",
+        )
+        .await?;
+    let relay = stage.stream().await?;
+    let bad = "(NULL, 'a'), (NULL, 'a'), ('same', NULL), ('same', NULL)";
+    let good = format!("('last', '{}')", stage.outbox.aggregate_type);
+    stage.migrate(&format!("INSERT INTO plain VALUES {bad}, {good}")).await?;
+    stage.kafka.wait_for(&stage.outbox.topic(), 1).await?;
+
+    let parked =
+        "SELECT ARRAY(SELECT coalesce(id, 'none') FROM outbox_operator.dead_letters ORDER BY seq)";
+    assert_eq!(stage.postgres.value::<Vec<String>>(parked).await?, ["none", "none", "same"]);
+    assert_eq!(relay.metric("dead_letters_total").await?, 3.0);
+    Ok(())
+}

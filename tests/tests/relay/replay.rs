@@ -199,7 +199,7 @@ async fn a_replay_overtakes_no_event_that_is_held_back_and_can_be_cancelled() ->
         let (replay, cancel) = tokio::try_join!(stage.replay(&arguments), cancel)?;
         assert_eq!(stage.records().await?.len(), 10);
         assert_names(&cancel.stdout, "is cancelled");
-        assert_names(&replay.stderr, "was cancelled");
+        assert_names(&replay.stderr, "was cancelled. Kafka may have up to 1,000 events more");
         relay.logged("the replay has ended").await?;
         stage.stop(relay).await?;
     }
