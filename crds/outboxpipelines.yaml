@@ -85,9 +85,10 @@ spec:
                     type: string
                   onGap:
                     description: |-
-                      What to do when the slot may have missed events. Recover reads them from the table; to set it is
-                      to say that the application never deletes or changes rows. Halt waits for an OutboxTask.
-                      Unset: Recover with outbox.create, else Halt. With outbox.messagePrefix a gap always halts.
+                      What to do when the slot may have missed events. Recover reads them from the table, and halts if the
+                      table's journal shows that one is gone. On a table with no journal, to set it is to say that the
+                      application never deletes or changes rows. Halt waits for an OutboxTask. Unset: Recover if the table
+                      has a journal, as that of outbox.create does, else Halt. With outbox.messagePrefix a gap always halts.
                     enum:
                     - Recover
                     - Halt
@@ -488,7 +489,9 @@ spec:
                 properties:
                   create:
                     default: false
-                    description: Makes the table, partitioned by time, if it does not exist.
+                    description: >-
+                      Makes the table, partitioned by time, if it does not exist. A table of that
+                      shape also gets a journal.
                     type: boolean
                   existingRows:
                     description: |-

@@ -127,18 +127,18 @@ impl Pipeline {
         self.table.as_ref().map_or("the outbox".into(), TableName::to_string)
     }
 
-    pub fn on_gap(&self) -> OnGap {
-        if self.halts_at_gaps().is_some() { OnGap::Halt } else { OnGap::Recover }
+    /// `delivery.onGap` with its default, which is `Recover` where the table can prove a recovery.
+    pub fn on_gap(&self, has_journal: bool) -> OnGap {
+        let default = if has_journal { OnGap::Recover } else { OnGap::Halt };
+        match self.message_prefix() {
+            Some(_) => OnGap::Halt,
+            None => self.spec.delivery.on_gap.unwrap_or(default),
+        }
     }
 
-    /// Why the spec has every gap wait for a task, if it does.
-    pub fn halts_at_gaps(&self) -> Option<&'static str> {
-        let default = if self.spec.outbox.create { OnGap::Recover } else { OnGap::Halt };
-        if self.message_prefix().is_some() {
-            return Some("no table holds the messages of outbox.messagePrefix");
-        }
-        (self.spec.delivery.on_gap.unwrap_or(default) == OnGap::Halt)
-            .then_some("delivery.onGap is Halt")
+    /// Whether the user has said that nothing but retention removes or changes rows.
+    pub fn vouches_for_table(&self) -> bool {
+        self.spec.delivery.on_gap == Some(OnGap::Recover)
     }
 
     /// How many standbys must have an event before it is sent.

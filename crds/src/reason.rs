@@ -102,12 +102,14 @@ reasons! {
 
     TableMissing: Waits, "The outbox table does not exist.",
         "Run the migration that makes it, or set outbox.create: true.";
+    TableMoved: Stalls, "The outbox table was renamed, or moved to another schema.",
+        "Move it back with the SQL in the message, or create a table that takes its place.";
     ColumnMissing: Waits, "The pipeline names a column that the table lacks.",
         "Add the column, or correct the field.";
     ColumnUnsupported: Stalls, "The pipeline names a column of a type that the field cannot use.",
         "Name another column, or set the field to \"\".";
     TableUnsupported: Stalls, "The outbox is not a table whose inserts reach the WAL.",
-        "Use an ordinary or partitioned table that is not UNLOGGED.";
+        "Use an ordinary or partitioned table, with no UNLOGGED or foreign partition.";
     ExistingRows: Stalls, "The table held rows before the pipeline, and nothing says what to do with them.",
         "Set outbox.existingRows to Publish or Skip.";
     OwnershipConflict: Stalls, "The slot, publication or pipeline row belongs to someone else.",
@@ -213,6 +215,8 @@ reasons! {
         "They are delivered like any others. Delete them after that, or let outbox.retention do so.";
     ShapeUnsupported: Waits, "Partitions or retention are asked for on a table that does not allow them.",
         "Correct outbox.timeColumn, or unset outbox.partitions and outbox.retention.";
+    JournalMissing: Waits, "The table of outbox.create has no working journal, so a lost slot would halt the pipeline.",
+        "It is tried again. If writers never leave it 80 ms, run deploy/examples/journal.sql at a quiet time.";
     RetentionHeld: Waits, "Expired rows are kept, because a reader of the table may still need them.",
         "Get that pipeline streaming or delete it, and end any long write transaction.";
     RetentionFailed: Waits, "Expired rows could not be removed.",

@@ -13,11 +13,13 @@ mod connect;
 mod error;
 pub mod figures;
 mod health;
+mod journal;
 mod lsn;
 mod provision;
 mod removals;
 pub mod replay;
 mod reread;
+mod script;
 mod snapshot;
 pub mod state;
 pub mod survey;
@@ -26,8 +28,9 @@ mod upkeep;
 
 pub use connect::{Access, Frame, Session, Target, Wire};
 pub use error::{Error, Result};
+pub use journal::Proof;
 pub use lsn::Lsn;
-pub use reread::Reread;
+pub use reread::{Reread, Scope};
 pub use snapshot::Snapshot;
 pub use tokio_postgres::error::SqlState;
 

@@ -1,10 +1,15 @@
 //! The query that finds the rows which a checkpoint may not cover, and its order.
 
+use std::collections::BTreeSet;
+
 use outbox_crds::{Identifier, Pipeline, Problem, Reason};
 
 use crate::{
     Snapshot,
-    catalog::{Column, Table},
+    catalog::{Column, Fingerprint, Sample, Table},
+    journal,
+    snapshot::widened,
+    state::{Doubt, Progress, Rows},
 };
 
 /// The built-in types that `ORDER BY` refuses.
@@ -16,11 +21,45 @@ const UNORDERED: [&str; 12] = [
 pub struct Reread {
     /// What follows `FROM`.
     pub(crate) source: String,
+    /// The journal's name, for a table that has one.
+    journal: String,
     by_commit_time: bool,
     pub(crate) time: Option<Column>,
     pub(crate) order: Option<Column>,
     /// The column that holds each row's top-level transaction.
     tx: Option<Column>,
+}
+
+/// Which rows to read, and what may be relied on.
+pub struct Scope<'a> {
+    /// `None` for all rows.
+    since: Option<&'a Snapshot>,
+    sample: &'a Sample,
+    /// The journal has the commit of each row, unless that is older than all that it has.
+    is_journaled: bool,
+    /// The journal has proved that `tx` finds each row that the checkpoint does not cover.
+    is_proven: bool,
+}
+
+impl<'a> Scope<'a> {
+    /// `sample` is examined against `progress`. `proof` is what a [`Proof`](crate::Proof) found, if one was run.
+    pub fn new(
+        progress: &'a Progress,
+        rows: Rows,
+        sample: &'a Sample,
+        proof: Option<Option<Doubt>>,
+    ) -> Self {
+        let (now, since) = (
+            &sample.fingerprint,
+            progress.snapshot.as_ref().filter(|_| rows == Rows::SinceCheckpoint),
+        );
+        let was_interrupted =
+            |then: &Fingerprint| since.is_some() && then.has_journal() && !now.has_journal_of(then);
+        let is_journaled = now.has_journal()
+            && !progress.fingerprint.as_ref().is_some_and(was_interrupted)
+            && proof != Some(Some(Doubt::RowsUnrecorded));
+        Self { since, sample, is_journaled, is_proven: proof == Some(None) }
+    }
 }
 
 impl Reread {
@@ -53,12 +92,8 @@ impl Reread {
             return Err(Problem::new(Reason::ColumnUnsupported, cause));
         }
         Ok(Self {
-            // The stream has no rows of a table that merely inherits.
-            source: format!(
-                "{}{} outbox",
-                if table.partitioned { "" } else { "ONLY " },
-                pipeline.outbox()
-            ),
+            source: format!("{} outbox", pipeline.outbox()),
+            journal: journal::name_in_sql(pipeline),
             time: time.cloned(),
             by_commit_time: tracks_commit_time,
             order: order.cloned(),
@@ -67,9 +102,10 @@ impl Reread {
     }
 
     /// How far the order is sure to be commit order, for status.
-    pub(crate) fn describe_order(&self) -> String {
-        let remedy = "Set track_commit_timestamp = on.";
+    pub(crate) fn describe_order(&self, has_journal: bool) -> String {
+        let remedy = "Give the table a journal, or set track_commit_timestamp = on.";
         match (self.by_commit_time, &self.order) {
+            _ if has_journal => "In commit order, as the table's journal records it.".into(),
             (true, Some(column)) => format!("By commit time, then by {:?}.", column.name),
             (true, None) => "By commit time.".into(),
             (false, Some(Column { name, rising: true, .. })) => format!(
@@ -86,52 +122,63 @@ impl Reread {
         }
     }
 
-    /// Selects `columns` in the snapshot `reading`: of all rows, or of those that `since` may not cover.
-    pub fn statement(
-        &self,
-        columns: &[&str],
-        since: Option<&Snapshot>,
-        reading: &Snapshot,
-    ) -> String {
+    pub fn statement(&self, columns: &[&str], scope: &Scope<'_>) -> String {
         let quoted = |name: &str| Identifier::new(name).ok().map(|name| format!("outbox.{name}"));
         let columns: Vec<String> = columns.iter().filter_map(|name| quoted(name)).collect();
         let order = [
+            scope.is_journaled.then(|| "commits.position NULLS FIRST".into()),
             self.by_commit_time.then(|| "pg_xact_commit_timestamp(outbox.xmin) NULLS FIRST".into()),
             self.order.as_ref().and_then(|column| quoted(&column.name)),
             Some("outbox.tableoid, outbox.ctid".into()),
         ];
+        let join = scope.is_journaled.then(|| journal::commit_order(&self.journal, scope.since));
         format!(
-            "SELECT {} FROM {} WHERE {} ORDER BY {}",
+            "SELECT {} FROM {} {} WHERE {} ORDER BY {}",
             columns.join(", "),
             self.source,
-            since.map_or("true".into(), |since| self.uncovered(since, reading)),
+            join.unwrap_or_default(),
+            self.condition(scope),
             order.into_iter().flatten().collect::<Vec<_>>().join(", "),
         )
     }
 
-    /// A row written under a savepoint has an `xmin` that looks visible while its transaction is open,
-    /// so `xmin` is compared only with the snapshot's lower bound. `tx` is exact, and has an index.
-    fn uncovered(&self, since: &Snapshot, reading: &Snapshot) -> String {
-        let (oldest, newest) = (since.xmin, reading.xmax);
-        let by_xmin = format!("{} >= {oldest}", widened_xmin(&newest.to_string()));
-        let by_tx =
-            format!("outbox.tx >= '{oldest}' AND NOT pg_visible_in_snapshot(outbox.tx, '{since}')");
-        match &self.tx {
-            None => by_xmin,
-            Some(tx) if tx.nullable => format!("{by_xmin} AND (outbox.tx IS NULL OR {by_tx})"),
-            Some(_) => format!("{by_xmin} AND {by_tx}"),
+    fn condition(&self, Scope { since, sample, is_proven, .. }: &Scope<'_>) -> String {
+        let Some(since) = since else { return "true".into() };
+        let uncovered = match self.tx {
+            None => uncovered_by_xmin(since),
+            Some(_) if *is_proven => uncovered_by_tx(since),
+            // An insert can give `tx` any value. So it counts only where `xmin` bears it out, or says nothing
+            // because the table was rewritten.
+            Some(_) => format!(
+                "{} AND (NOT ({}) AND (outbox.xmin = outbox.tx::xid OR outbox.xmin = ANY ('{}'))) IS NOT TRUE",
+                uncovered_by_xmin(since),
+                since.hides("outbox.tx"),
+                array(BTreeSet::from_iter(sample.fingerprint.rewriters())),
+            ),
+        };
+        match &sample.joined_with_rows()[..] {
+            [] => uncovered,
+            leaves => format!("{uncovered} OR outbox.tableoid = ANY ('{}')", array(leaves)),
         }
     }
 }
 
-/// The `xmin` of the row `outbox` in 64 bits, given the `xmax` of the snapshot that reads it.
-fn widened_xmin(newest: &str) -> String {
-    format!("{newest} - (({newest} - outbox.xmin::text::bigint) & 4294967295)")
+fn array(numbers: impl IntoIterator<Item: ToString>) -> String {
+    format!("{{{}}}", Vec::from_iter(numbers.into_iter().map(|it| it.to_string())).join(","))
 }
 
-/// The transaction that wrote the row `outbox`. No re-read selects the row once a checkpoint's lower
-/// bound is above this. After a restore from a dump `tx` may lie far in the future, and `xmin` decides.
-pub(crate) fn written_by(has_tx: bool) -> String {
-    let xmin = widened_xmin("(SELECT pg_snapshot_xmax(pg_current_snapshot())::text::bigint)");
-    if has_tx { format!("least(outbox.tx::text::bigint, {xmin})") } else { xmin }
+/// A row written under a savepoint has an `xmin` that looks visible while its transaction is open, so `xmin` is
+/// compared only with the snapshot's lower bound.
+fn uncovered_by_xmin(since: &Snapshot) -> String {
+    format!("{} >= {}", written_by(), since.xmin)
+}
+
+/// `tx` is exact, and has an index. After a restore from a dump it may lie in the future, and `xmin` decides.
+pub(crate) fn uncovered_by_tx(since: &Snapshot) -> String {
+    format!("{} AND {}", uncovered_by_xmin(since), since.hides("outbox.tx"))
+}
+
+/// The transaction that wrote the row `outbox`. No re-read selects the row once a checkpoint's lower bound is above this.
+pub(crate) fn written_by() -> String {
+    widened("outbox.xmin")
 }

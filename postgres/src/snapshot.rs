@@ -14,6 +14,33 @@ pub struct Snapshot {
     running: Vec<u64>,
 }
 
+/// The first transaction that the statement's snapshot cannot see, as a `bigint`.
+pub(crate) const NEXT_XID: &str =
+    "(SELECT greatest(pg_snapshot_xmin(s), pg_snapshot_xmax(s))::text::bigint
+    FROM pg_current_snapshot() s)";
+
+/// The 32-bit transaction id of a visible row, in 64 bits.
+pub(crate) fn widened(xid: &str) -> String {
+    format!("{NEXT_XID} - (({NEXT_XID} - {xid}::text::bigint) & 4294967295)")
+}
+
+impl Snapshot {
+    /// Sees every transaction below `xid`, and no other.
+    pub(crate) fn before(xid: u64) -> Self {
+        Self { xmin: xid, xmax: xid, running: Vec::new() }
+    }
+
+    /// Whether it was surely taken before `other`.
+    pub fn precedes(&self, other: &Self) -> bool {
+        self.xmin < other.xmin || self.xmax < other.xmax
+    }
+
+    /// Holds if it does not see the top-level transaction `tx`, an `xid8`. An index on that serves it.
+    pub(crate) fn hides(&self, tx: &str) -> String {
+        format!("{tx} >= '{}' AND NOT pg_visible_in_snapshot({tx}, '{self}')", self.xmin)
+    }
+}
+
 impl FromStr for Snapshot {
     type Err = String;
 

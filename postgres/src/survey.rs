@@ -2,7 +2,7 @@
 
 use outbox_crds::{
     Pipeline, Problem,
-    spec::RecordSpec,
+    spec::{OnGap, RecordSpec},
     status::{DeadLetter, Verdict},
 };
 
@@ -10,6 +10,7 @@ use crate::{
     Result, Session, Target,
     figures::{Figures, SlotFigures},
     health::{failover, wal},
+    journal::Journal,
     provision::{self, Observation, Plan},
     state::{Parked, Row},
     upkeep,
@@ -30,6 +31,8 @@ pub struct Survey {
     /// `spec.record` with the defaults in force on the table.
     pub record: Option<RecordSpec>,
     pub recovery_order: Option<String>,
+    /// `delivery.onGap` with its default for this table.
+    pub on_gap: OnGap,
     /// `WalHealthy` and `FailoverSafe`, once the pipeline has its row, and `PartitionsReady` if it has
     /// partitions or retention to look after.
     pub verdicts: Vec<Verdict>,
@@ -50,12 +53,23 @@ pub async fn maintain(session: &Session, target: &Target, pipeline: &Pipeline) -
     let owner = session.as_owner().await?;
     let owner = owner.as_ref().unwrap_or(session);
     let mut seen = Observation::read(owner, pipeline).await?;
+    // Before the publication, so that the first slot finds the journal in place.
+    let mut installed = None;
+    if let Some(Ok(installation)) = Plan::new(pipeline, &seen).journal {
+        installed = Some(installation.run(owner, pipeline).await);
+        seen = Observation::read(owner, pipeline).await?;
+    }
     let steps = Plan::new(pipeline, &seen).steps;
     let applied = provision::apply(owner, pipeline, steps.len()).await;
     if !steps.is_empty() {
         seen = Observation::read(owner, pipeline).await?;
     }
-    let upkeep = upkeep::maintain(owner, pipeline, &seen).await;
+    let mut upkeep = upkeep::maintain(owner, pipeline, &seen).await;
+    match installed {
+        Some(Ok(())) => upkeep.done.insert(0, format!("give {} its journal", pipeline.outbox())),
+        Some(Err(trouble)) => upkeep.warn(&trouble),
+        None => {}
+    }
     let mut survey = conclude(session, target, pipeline, seen, upkeep).await?;
     match applied {
         Ok(()) => drop(survey.done.splice(..0, steps.iter().map(|step| step.describe(pipeline)))),
@@ -69,9 +83,16 @@ async fn conclude(
     target: &Target,
     pipeline: &Pipeline,
     mut seen: Observation,
-    upkeep: upkeep::Outcome,
+    mut upkeep: upkeep::Outcome,
 ) -> Result<Survey> {
     let plan = Plan::new(pipeline, &seen);
+    match &plan.journal {
+        Some(Ok(installation)) => {
+            upkeep.pending.insert(0, format!("BEGIN;\n{}", installation.sql()))
+        }
+        Some(Err(trouble)) => upkeep.warn(trouble),
+        None => {}
+    }
     seen.row.take_if(|row| !row.belongs_to(&pipeline.owner));
     let mut verdicts = Vec::new();
     if seen.row.is_some() {
@@ -93,6 +114,7 @@ async fn conclude(
         dead_letters: Some(row.dead_letters),
         partitions: upkeep.figures,
     });
+    let on_gap = pipeline.on_gap(seen.journal == Journal::Recording);
     Ok(Survey {
         problems: plan.problems,
         pending,
@@ -101,6 +123,7 @@ async fn conclude(
         letters,
         record: plan.layout,
         recovery_order: plan.recovery_order,
+        on_gap,
         verdicts,
         figures: figures.unwrap_or_default(),
     })

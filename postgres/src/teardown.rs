@@ -1,11 +1,11 @@
 //! What deleting a pipeline does in its database. The table and the row stay, so it can be applied again.
 
-use outbox_crds::{Pipeline, spec::DeletionPolicy};
+use outbox_crds::{Pipeline, Reason, spec::DeletionPolicy};
 
 use crate::{
-    Lsn, Result, Session,
-    catalog::{Fingerprint, Sample, Slot},
-    state::{self, Lease, Progress, Row, Rows},
+    Lsn, Proof, Result, Session,
+    catalog::{Sample, Slot},
+    state::{self, Doubt, Lease, Progress, Row, Rows},
 };
 
 /// A look into the slot gives up after this many messages.
@@ -28,7 +28,8 @@ pub enum Backlog {
 pub async fn backlog(session: &Session, pipeline: &Pipeline, until: Lsn) -> Result<Backlog> {
     let row = Row::read(session, pipeline).await?.filter(|row| row.belongs_to(&pipeline.owner));
     let Some(row) = row else { return Ok(Backlog::None) };
-    let (progress, now) = (&row.progress, Sample::read(session, pipeline).await?.fingerprint);
+    let sample = Sample::since(session, pipeline, &row.progress).await?;
+    let (progress, now) = (&row.progress, &sample.fingerprint);
     let slot = Slot::read(session, &pipeline.slot).await?;
     let slot = slot.filter(|slot| slot.fits && slot.invalidated.is_none());
     if !progress.started {
@@ -45,22 +46,35 @@ pub async fn backlog(session: &Session, pipeline: &Pipeline, until: Lsn) -> Resu
     let Some(slot) = slot else {
         return Ok(Backlog::NotInSlot("the slot was lost"));
     };
-    let gap = has_gap(progress, &slot, &now);
+    let gap = has_gap(progress, &slot, &sample);
     if !gap && progress.delivered >= Some(until) {
         return Ok(Backlog::None);
     }
     // With no relay, `delivered` stands still while the WAL goes on, whether or not there are events in it.
     if slot.active_pid.is_none() {
         let (from, table) = (progress.delivered.unwrap_or_default(), now.table().filter(|_| !gap));
+        // The inserts into a child by inheritance come under its own OID.
+        let table = table.filter(|_| sample.partitioned || now.partitions().is_empty());
         if is_spent(session, pipeline, from, until, table).await.unwrap_or(false) {
             return Ok(if gap { Backlog::NotInSlot("a gap is open") } else { Backlog::None });
         }
     }
-    Ok(progress.doubt(pipeline, &now).map_or(Backlog::Rereadable, Backlog::OnlyInSlot))
+    let doubt =
+        match (progress.doubt(pipeline, now), Proof::since_checkpoint(pipeline, progress, now)) {
+            (None, Some(proof)) => match proof.run_briefly(session).await {
+                Ok(doubt) => doubt.filter(|doubt| progress.halts_for(pipeline, *doubt)),
+                Err(error) if error.problem.reason == Reason::DatabaseBusy => {
+                    Some(Doubt::JournalTooLong)
+                }
+                Err(error) => return Err(error),
+            },
+            (doubt, _) => doubt,
+        };
+    Ok(doubt.map_or(Backlog::Rereadable, |doubt| Backlog::OnlyInSlot(doubt.describe())))
 }
 
 /// Counts a gap that no relay has been there to record.
-fn has_gap(progress: &Progress, slot: &Slot, now: &Fingerprint) -> bool {
+fn has_gap(progress: &Progress, slot: &Slot, now: &Sample) -> bool {
     progress.gap.is_some()
         || progress.recovery.is_some()
         || slot.confirmed > progress.delivered

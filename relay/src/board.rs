@@ -4,9 +4,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use outbox_crds::{
     Problem, Reason,
-    status::{Activity, Fork, GapStatus, RelayStatus, Role, Verdict},
+    status::{Activity, Fork, RelayStatus, Role, Verdict},
 };
-use outbox_postgres::survey::Survey;
+use outbox_postgres::{state::Gap, survey::Survey};
 
 #[derive(Clone)]
 pub struct Board(Arc<Mutex<Posts>>);
@@ -65,8 +65,8 @@ impl Board {
         }
     }
 
-    pub fn post_gap(&self, gap: Option<&GapStatus>) {
-        self.posts().status.gap = gap.cloned();
+    pub fn post_gap(&self, gap: Option<&Gap>) {
+        self.posts().status.gap = gap.map(Gap::status);
     }
 
     pub fn post_fork(&self, fork: Option<&Fork>) {

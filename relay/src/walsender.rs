@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use outbox_crds::{Pipeline, SlotName};
-use outbox_postgres::{Error, Lsn, Result, Snapshot, Wire};
+use outbox_postgres::{Error, Frame, Lsn, Result, Snapshot, SqlState, Wire};
 
 use crate::core::History;
 
@@ -65,6 +65,28 @@ pub async fn start_streaming(wire: &mut Wire, pipeline: &Pipeline, from: Lsn) ->
         Ok(_) => Err(Error::protocol("no stream after START_REPLICATION")),
         Err(_) => Err(std::io::Error::other("START_REPLICATION got no answer").into()),
     }
+}
+
+/// The next CopyData message of a stream, if all of it has arrived.
+pub fn buffered_data(wire: &mut Wire) -> Result<Option<Frame>> {
+    while let Some(frame) = wire.buffered()? {
+        match frame.tag() {
+            b'd' => return Ok(Some(frame)),
+            b'E' => return Err(frame.complaint()),
+            b'N' => {
+                // PostgreSQL 18 only warns when it skips rows for want of the publication.
+                let warning = frame.complaint();
+                if warning.is(&SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE)
+                    && !warning.problem.cause.contains("synchronized_standby_slots")
+                {
+                    return Err(warning);
+                }
+            }
+            b'S' => {}
+            _ => return Err(std::io::Error::other("the server ended the stream").into()),
+        }
+    }
+    Ok(None)
 }
 
 /// Reports a flush position only with news to confirm. A repeated old one would block a shutdown, since

@@ -12,9 +12,10 @@ pub struct DeliverySpec {
     /// stops before it. DeadLetter parks it in the table dead_letters of postgres.stateSchema, and goes on.
     #[serde(default)]
     pub on_bad_event: OnBadEvent,
-    /// What to do when the slot may have missed events. Recover reads them from the table; to set it is
-    /// to say that the application never deletes or changes rows. Halt waits for an OutboxTask.
-    /// Unset: Recover with outbox.create, else Halt. With outbox.messagePrefix a gap always halts.
+    /// What to do when the slot may have missed events. Recover reads them from the table, and halts if the
+    /// table's journal shows that one is gone. On a table with no journal, to set it is to say that the
+    /// application never deletes or changes rows. Halt waits for an OutboxTask. Unset: Recover if the table
+    /// has a journal, as that of outbox.create does, else Halt. With outbox.messagePrefix a gap always halts.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub on_gap: Option<OnGap>,
 }

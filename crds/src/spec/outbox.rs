@@ -28,7 +28,7 @@ pub struct OutboxSpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1, max = 255))]
     pub message_prefix: Option<String>,
-    /// Makes the table, partitioned by time, if it does not exist.
+    /// Makes the table, partitioned by time, if it does not exist. A table of that shape also gets a journal.
     #[serde(default)]
     pub create: bool,
     /// What to do with the rows that are in the table when the first slot is made: Publish or Skip.

@@ -1,6 +1,7 @@
 //! What PostgreSQL says of itself. Nothing here changes anything.
 
 mod defaults;
+mod fingerprint;
 mod identity;
 mod publication;
 mod sample;
@@ -9,14 +10,17 @@ mod slot;
 mod standbys;
 mod synchronous;
 mod table;
+mod unstreamed;
 
 pub use defaults::Declared;
+pub use fingerprint::Fingerprint;
 pub use identity::identify;
-pub(crate) use publication::Publication;
-pub use sample::{Fingerprint, Sample, flushed, unix_micros};
+pub(crate) use publication::{Child, Publication};
+pub use sample::{Sample, flushed, unix_micros};
 pub use server::{Server, Writer};
 pub use slot::Slot;
 pub use standbys::{Replication, ReplicationReader, Standby, awaited_standbys};
 pub use synchronous::Synchronous;
-pub use table::{Column, Table, built_in_type};
+pub use table::{Column, Kinship, Table, built_in_type};
 pub(crate) use table::{OID, partitions};
+pub(crate) use unstreamed::{MADE_EMPTY, Unstreamed};

@@ -3,7 +3,7 @@
 use outbox_crds::Pipeline;
 use serde::Deserialize;
 
-use super::table::OID;
+use super::table::{IS_IDENTIFIED, OID, partitions};
 use crate::{Result, Session};
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -15,18 +15,36 @@ pub(crate) struct Publication {
     pub has_table: bool,
     /// The table has a row filter or a column list.
     pub filtered: bool,
+    /// PostgreSQL publishes the children that a table has when it is added, and no later one.
+    #[serde(default)]
+    pub missing_children: Vec<Child>,
 }
 
-/// The catalog rows, as `oid` and `xmax`, by which publication `p` names the table or its schema.
-pub(super) fn entries(version: u32) -> String {
-    let by_name = format!(
-        "SELECT oid, xmax FROM pg_publication_rel WHERE prpubid = p.oid AND prrelid = {OID}"
-    );
+/// A table that inherits from the outbox.
+#[derive(Clone, Debug, Deserialize)]
+pub(crate) struct Child {
+    pub oid: u32,
+    /// Quoted, with its schema.
+    pub name: String,
+    pub owned: bool,
+    /// It has a replica identity.
+    pub identified: bool,
+}
+
+/// The catalog rows, as `oid`, `xmax`, `by_schema` and `filtered`, by which publication `p` names a table or its schema.
+pub(super) fn entries(version: u32, table: &str, schema: &str) -> String {
+    let by_name = |filtered: &str| {
+        format!(
+            "SELECT oid, xmax, false AS by_schema, {filtered} AS filtered FROM pg_publication_rel
+             WHERE prpubid = p.oid AND prrelid = {table}"
+        )
+    };
     match version {
-        ..15 => by_name,
+        ..15 => by_name("false"),
         _ => format!(
-            "{by_name} UNION ALL SELECT oid, xmax FROM pg_publication_namespace
-             WHERE pnpubid = p.oid AND pnnspid = (SELECT oid FROM pg_namespace WHERE nspname = $1)"
+            "{} UNION ALL SELECT oid, xmax, true, false FROM pg_publication_namespace
+             WHERE pnpubid = p.oid AND pnnspid = {schema}",
+            by_name("prqual IS NOT NULL OR prattrs IS NOT NULL")
         ),
     }
 }
@@ -37,11 +55,18 @@ pub(super) fn statement(version: u32) -> String {
         "SELECT pg_has_role(pubowner, 'USAGE') AS owned, pubviaroot AS via_root,
             array_remove(ARRAY[CASE WHEN pubinsert THEN 'insert' END, CASE WHEN pubupdate THEN 'update' END,
                 CASE WHEN pubdelete THEN 'delete' END, CASE WHEN pubtruncate THEN 'truncate' END], NULL) AS operations,
-            puballtables OR EXISTS ({entries}) AS has_table,
-            EXISTS (SELECT FROM pg_publication_rel r WHERE prpubid = p.oid AND prrelid = {OID}
-                AND coalesce(to_jsonb(r) ->> 'prqual', to_jsonb(r) ->> 'prattrs') IS NOT NULL) AS filtered
-         FROM pg_publication p WHERE pubname = $3",
-        entries = entries(version)
+            puballtables OR found.entries > 0 AS has_table, found.filtered IS TRUE AS filtered,
+            ARRAY(SELECT json_build_object('oid', c.oid::bigint, 'name', c.oid::regclass::text,
+                    'owned', pg_has_role(relowner, 'USAGE'), 'identified', {IS_IDENTIFIED})
+                FROM pg_class c WHERE c.oid = ANY (ARRAY({children})) AND NOT relispartition AND NOT puballtables
+                    AND NOT EXISTS (SELECT FROM ({of_child}) entries WHERE NOT filtered)
+                ORDER BY c.oid) AS missing_children
+         FROM pg_publication p,
+            LATERAL (SELECT count(*) AS entries, bool_or(filtered) AS filtered FROM ({of_table}) entries) found
+         WHERE pubname = $3",
+        children = partitions(),
+        of_child = entries(version, "c.oid", "c.relnamespace"),
+        of_table = entries(version, OID, "(SELECT oid FROM pg_namespace WHERE nspname = $1)"),
     )
 }
 
@@ -55,8 +80,17 @@ impl Publication {
         self.operations.iter().any(|operation| operation == "insert")
     }
 
-    /// Whether every insert reaches the stream, whole and under the table's own name.
+    /// Whether it publishes what needs a replica identity.
+    pub fn has_changes(&self) -> bool {
+        self.operations.iter().any(|kind| kind == "update" || kind == "delete")
+    }
+
+    /// Whether every insert reaches the stream, whole and under the name of the table or a child.
     pub fn carries(&self, partitioned: bool) -> bool {
-        self.has_table && self.has_inserts() && !self.filtered && (self.via_root || !partitioned)
+        self.has_table
+            && self.has_inserts()
+            && !self.filtered
+            && (self.via_root || !partitioned)
+            && self.missing_children.is_empty()
     }
 }

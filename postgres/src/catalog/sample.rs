@@ -1,106 +1,18 @@
 //! The makings of a checkpoint, read in one snapshot.
 
-use outbox_crds::Pipeline;
-use serde::{Deserialize, Serialize};
+use outbox_crds::{Pipeline, Reason};
+use serde::Deserialize;
 
 use super::{
-    Publication, publication,
+    Fingerprint, Publication, Table, Unstreamed, publication,
     table::{self, OID},
+    unstreamed,
 };
-use crate::{Lsn, Result, Session, Snapshot, removals::Removals};
-
-/// Changes whenever rows could have stayed out of the stream, even if the change is undone at once.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Fingerprint {
-    /// The publication's OID and `xmin`.
-    publication: Option<(u32, u32)>,
-    tables: Vec<TablePrint>,
-    /// `outbox.messagePrefix`.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    prefix: Option<String>,
-    /// What retention had removed by then. It has a table of its own, so it is not stored with the rest.
-    #[serde(skip)]
-    pub(crate) removals: Removals,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-struct TablePrint {
-    schema: String,
-    name: String,
-    oid: Option<u32>,
-    /// The catalog rows that put it in the publication.
-    entries: Vec<u32>,
-    /// No part of the stream's identity, but a re-read must find each of them.
-    partitions: Vec<u32>,
-    unlogged: bool,
-}
-
-impl Fingerprint {
-    /// The OID under which the table's rows are streamed.
-    pub fn table(&self) -> Option<u32> {
-        self.tables.first()?.oid
-    }
-
-    pub fn partitions(&self) -> &[u32] {
-        self.tables.first().map_or(&[], |table| &table.partitions)
-    }
-
-    /// Whether the publication is the one of `earlier`. No slot can be read past the dropping of its own.
-    pub fn has_publication_of(&self, earlier: &Self) -> bool {
-        let oid = |print: &Self| print.publication.map(|(oid, _)| oid);
-        oid(self) == oid(earlier)
-    }
-
-    fn has_lost_prefix_of(&self, earlier: &Self) -> bool {
-        earlier.prefix.is_some() && self.prefix != earlier.prefix
-    }
-
-    fn is_unlogged(&self) -> bool {
-        self.tables.iter().any(|table| table.unlogged)
-    }
-
-    /// What has happened since `earlier` that may have kept rows out of the stream.
-    pub fn change_since(&self, earlier: &Self) -> Option<&'static str> {
-        let entries = |print: &Self| print.tables.first().map(|table| table.entries.clone());
-        if self.table() != earlier.table() {
-            Some("the outbox table was dropped, renamed or replaced")
-        } else if self.has_lost_prefix_of(earlier) {
-            Some("outbox.messagePrefix was changed or removed")
-        } else if self.publication != earlier.publication {
-            Some("the publication was altered or dropped")
-        } else if entries(self) != entries(earlier) {
-            Some("the table was taken out of the publication, or its entry there was changed")
-        } else if self.is_unlogged() != earlier.is_unlogged() {
-            Some("the table or one of its partitions was unlogged")
-        } else {
-            None
-        }
-    }
-
-    /// What has happened since `earlier` that may have taken rows out of the table.
-    pub(crate) fn loss_since(&self, earlier: &Self) -> Option<&'static str> {
-        if self.table() != earlier.table() {
-            return Some("the table is not the one that the checkpoint was taken on");
-        }
-        if self.has_lost_prefix_of(earlier) {
-            return Some("only the slot can hold messages of the earlier prefix");
-        }
-        let gone = |oid: &u32| {
-            self.partitions().binary_search(oid).is_err() && !self.removals.partitions.contains(oid)
-        };
-        // A publication holds back the retention of other state schemas only while it has the table.
-        if self.removals.elsewhere && self.change_since(earlier).is_some() {
-            return Some(
-                "the retention of a pipeline with another stateSchema may have removed rows since the checkpoint",
-            );
-        }
-        earlier
-            .partitions()
-            .iter()
-            .any(gone)
-            .then_some("a partition was removed since the checkpoint")
-    }
-}
+use crate::{
+    Lsn, Result, Session, Snapshot, journal,
+    removals::Removals,
+    state::{GapCause, Progress},
+};
 
 #[derive(Clone, Debug, Deserialize)]
 pub struct Sample {
@@ -110,48 +22,40 @@ pub struct Sample {
     pub fingerprint: Fingerprint,
     /// A change to the fingerprint's catalog rows may be in force for decoding, and not yet visible.
     pub in_flux: bool,
-    publication: Option<Publication>,
-    partitioned: bool,
+    pub(super) publication: Option<Publication>,
+    pub partitioned: bool,
+    /// Its leaves have not been compared with those in the pipeline's row.
+    #[serde(skip)]
+    unexamined: bool,
+    /// The leaves that may have rows which the stream lacks.
+    #[serde(skip)]
+    pub(crate) unstreamed: Vec<Unstreamed>,
+    /// What the table in the pipeline's row is called now, if that is not the pipeline's name for it.
+    #[serde(skip)]
+    pub moved_to: Option<String>,
 }
 
 impl Sample {
-    /// Differs from one call to the next if the table's columns or partitions have changed.
-    pub async fn definition(&self, session: &Session) -> Result<Option<String>> {
+    /// Differs from one call to the next if the table's columns, triggers or partitions have changed.
+    pub async fn definition(&self, session: &Session) -> Result<String> {
         let table = self.fingerprint.table();
         let parents = Vec::from_iter(table.iter().chain(self.fingerprint.partitions()).copied());
-        let versions = "(SELECT string_agg(version, ' ' ORDER BY version) FROM (
-            SELECT inhrelid || ':' || xmin FROM pg_inherits WHERE inhparent = ANY ($1)
-            UNION ALL SELECT attnum || ':' || xmin FROM pg_attribute WHERE attrelid = $2
-        ) catalog (version))";
+        let versions = "SELECT encode(sha256(coalesce(string_agg(version, ' ' ORDER BY version), '')::bytea), 'hex')
+            FROM (SELECT inhrelid || ':' || xmin FROM pg_inherits WHERE inhparent = ANY ($1)
+                UNION ALL SELECT attnum || ':' || xmin FROM pg_attribute WHERE attrelid = $2
+                UNION ALL SELECT oid || ':' || xmin FROM pg_trigger WHERE tgrelid = $2
+                UNION ALL SELECT oid || ':' || xmin FROM pg_publication_rel WHERE prrelid = ANY ($1)
+            ) catalog (version)";
         session.value(versions, &[&parents, &table]).await
     }
 
+    /// Reads the catalog alone, which takes no lock that an application could hold.
     pub async fn read(session: &Session, pipeline: &Pipeline) -> Result<Self> {
-        let ours = "pg_publication p WHERE pubname = $3";
-        let entries = format!(
-            "SELECT e.* FROM pg_publication p, LATERAL ({}) e WHERE pubname = $3",
-            publication::entries(session.version())
-        );
-        let statement = format!(
-            "SELECT pg_current_snapshot() AS snapshot, pg_current_wal_insert_lsn() AS lsn,
-                json_build_object(
-                    'publication', (SELECT ARRAY[oid::bigint, xmin::text::bigint] FROM {ours}),
-                    'tables', json_build_array(json_build_object(
-                        'schema', $1::name, 'name', $2::name, 'oid', {OID}::bigint, 'unlogged', {unlogged},
-                        'entries', ARRAY(SELECT oid::bigint FROM ({entries}) entries ORDER BY 1),
-                        'partitions', ARRAY(SELECT oid::bigint FROM ({partitions}) partitions ORDER BY 1)))
-                ) AS fingerprint,
-                EXISTS (SELECT FROM (SELECT oid, xmax FROM {ours} UNION ALL {entries}
-                                     UNION ALL SELECT oid, xmax FROM pg_class WHERE oid = {OID}) catalog
-                        WHERE age(xmax) BETWEEN 0 AND age(pg_snapshot_xmin(pg_current_snapshot())::xid)) AS in_flux,
-                (SELECT to_json(publication) FROM ({publication}) publication) AS publication,
-                EXISTS (SELECT FROM pg_class WHERE oid = {OID} AND relkind = 'p') AS partitioned",
-            partitions = table::partitions(),
-            unlogged = table::unlogged(),
-            publication = publication::statement(session.version()),
-        );
         let ([schema, table], name) = (pipeline.table_names(), pipeline.publication.as_str());
-        let mut sample: Self = session.row(&statement, &[&schema, &table, &name]).await?;
+        let journal = journal::name_in_catalog(pipeline);
+        let mut sample: Self =
+            session.row(&statement(session.version()), &[&schema, &table, &name, &journal]).await?;
+        sample.unexamined = true;
         sample.fingerprint.prefix = pipeline.message_prefix().map(String::from);
         if pipeline.table.is_none() {
             // Messages pass whatever the publication says. It only has to exist.
@@ -165,6 +69,62 @@ impl Sample {
         Ok(sample)
     }
 
+    /// Reads a sample and, unless a gap is known already, [examines](Self::examine) it.
+    pub async fn since(session: &Session, pipeline: &Pipeline, stored: &Progress) -> Result<Self> {
+        let mut sample = Self::read(session, pipeline).await?;
+        if stored.is_whole() {
+            sample.examine(session, pipeline, stored).await?;
+        }
+        Ok(sample)
+    }
+
+    /// Like [`Sample::since`], but leaves it unexamined while someone has locked a leaf.
+    pub async fn since_unless_locked(
+        session: &Session,
+        pipeline: &Pipeline,
+        stored: &Progress,
+    ) -> Result<Self> {
+        match Self::since(session, pipeline, stored).await {
+            Err(error) if error.problem.reason == Reason::DatabaseBusy => {
+                Self::read(session, pipeline).await
+            }
+            read => read,
+        }
+    }
+
+    /// Looks into what differs from the `stored` fingerprint: where the table went, and whether a new or
+    /// rewritten leaf has rows that the stream lacks.
+    pub async fn examine(
+        &mut self,
+        session: &Session,
+        pipeline: &Pipeline,
+        stored: &Progress,
+    ) -> Result<()> {
+        if stored.fingerprint.as_ref().and_then(Fingerprint::table) == self.fingerprint.table() {
+            self.unstreamed = unstreamed::find(session, pipeline, self, stored).await?;
+        } else {
+            self.moved_to = Table::present_name(session, stored).await?;
+        }
+        self.unexamined = false;
+        Ok(())
+    }
+
+    /// What has happened since `earlier` that may have kept rows out of the stream.
+    pub fn change_since(&self, earlier: &Fingerprint) -> Option<GapCause> {
+        match self.fingerprint.change_since(earlier) {
+            Some(GapCause::TableReplaced { .. }) => {
+                Some(GapCause::TableReplaced { moved_to: self.moved_to.clone() })
+            }
+            None => self.unstreamed.first().map(|leaf| leaf.cause.clone()),
+            change => change,
+        }
+    }
+
+    /// The leaves that brought rows with them. No snapshot tells which of their rows were delivered.
+    pub fn joined_with_rows(&self) -> Vec<u32> {
+        self.unstreamed.iter().filter(|leaf| leaf.has_joined()).map(|leaf| leaf.oid).collect()
+    }
+
     /// Whether the publication exists, and each insert into the table, if one is named, reaches the stream.
     pub fn is_published(&self) -> bool {
         if self.fingerprint.tables.is_empty() {
@@ -174,6 +134,73 @@ impl Sample {
             && !self.fingerprint.is_unlogged()
             && self.publication.as_ref().is_some_and(|found| found.carries(self.partitioned))
     }
+
+    /// Whether it can be a checkpoint, if it shows no change.
+    pub fn is_settled(&self) -> bool {
+        self.is_published() && !self.in_flux && !self.unexamined
+    }
+}
+
+/// `$1` to `$4` are schema, table, publication and journal.
+fn statement(version: u32) -> String {
+    let ours = "pg_publication p WHERE pubname = $3";
+    let entries = format!(
+        "SELECT e.* FROM pg_publication p, LATERAL ({}) e WHERE pubname = $3",
+        publication::entries(
+            version,
+            "(SELECT oid FROM outbox)",
+            "(SELECT relnamespace FROM outbox)"
+        )
+    );
+    let created_by = |table: &str| {
+        format!(
+            "(SELECT xmin::text::bigint FROM pg_attribute WHERE attrelid = {table} AND attnum = -1)"
+        )
+    };
+    format!(
+        "WITH RECURSIVE outbox AS (SELECT oid, xmax, relkind, relnamespace FROM pg_class WHERE oid = {OID}),
+            entries AS ({entries}),
+            tree (oid, link) AS (SELECT oid, 0::bigint FROM outbox UNION ALL
+                SELECT inhrelid, link + i.xmin::text::bigint FROM tree JOIN pg_inherits i ON inhparent = tree.oid
+                WHERE NOT inhdetachpending),
+            family AS (SELECT c.oid, link, relkind, relpersistence, relfilenode, reltoastrelid,
+                    link > 0 AND NOT relispartition AS is_child
+                FROM (SELECT oid, sum(link) AS link FROM tree GROUP BY oid) tree JOIN pg_class c USING (oid))
+         SELECT pg_current_snapshot() AS snapshot, pg_current_wal_insert_lsn() AS lsn,
+            json_build_object(
+                'publication', (SELECT ARRAY[oid::bigint, xmin::text::bigint] FROM {ours}),
+                'tables', json_build_array(json_build_object(
+                    'schema', $1::name, 'name', $2::name, 'oid', (SELECT oid::bigint FROM outbox),
+                    'unlogged', EXISTS (SELECT FROM family WHERE {unlogged}),
+                    'entries', ARRAY(SELECT oid::bigint FROM entries ORDER BY 1),
+                    'partitions', ARRAY(SELECT oid::bigint FROM family WHERE link > 0 ORDER BY 1),
+                    'created_by', {table_created_by},
+                    'moved_by', (SELECT d.xmin::text::bigint FROM outbox JOIN pg_depend d ON objid = outbox.oid
+                        WHERE (classid, refclassid) = ('pg_class'::regclass, 'pg_namespace'::regclass)
+                            AND (SELECT bool_and(by_schema) FROM entries)),
+                    'columns', ARRAY(SELECT json_build_array(atttypid::bigint, xmin::text::bigint) FROM pg_attribute
+                        WHERE attrelid = (SELECT oid FROM outbox) AND attnum > 0 ORDER BY attnum),
+                    'journal', ({journal}),
+                    'leaves', ARRAY(SELECT json_build_array(oid::bigint,
+                            link + CASE WHEN is_child THEN (SELECT coalesce(sum(xmin::text::bigint), 0)
+                                FROM pg_publication_rel WHERE prrelid = family.oid AND prpubid = (SELECT oid FROM {ours}))
+                                ELSE 0 END,
+                            CASE reltoastrelid WHEN 0 THEN json_build_object('file', relfilenode::bigint)
+                                ELSE json_build_object('toast', {toast_created_by}) END)
+                        FROM family WHERE relkind = 'r' ORDER BY oid)))
+            ) AS fingerprint,
+            EXISTS (SELECT FROM (SELECT xmax FROM {ours} UNION ALL SELECT xmax FROM entries
+                    UNION ALL SELECT xmax FROM outbox
+                    UNION ALL SELECT r.xmax FROM family JOIN pg_publication_rel r ON prrelid = family.oid WHERE is_child) catalog
+                WHERE age(xmax) BETWEEN 0 AND age(pg_snapshot_xmin(pg_current_snapshot())::xid)) AS in_flux,
+            (SELECT to_json(publication) FROM ({publication}) publication) AS publication,
+            EXISTS (SELECT FROM outbox WHERE relkind = 'p') AS partitioned",
+        unlogged = table::IS_UNLOGGED,
+        table_created_by = created_by("(SELECT oid FROM outbox)"),
+        toast_created_by = created_by("reltoastrelid"),
+        journal = journal::version("(SELECT oid FROM outbox)", "SELECT oid FROM family", "$4"),
+        publication = publication::statement(version),
+    )
 }
 
 /// How far the WAL is on disk, which includes every commit of this session.

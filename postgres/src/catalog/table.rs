@@ -4,18 +4,20 @@ use outbox_crds::{Layout, Pipeline, Problem, Reason, TableName, spec::RecordSpec
 use serde::Deserialize;
 
 use super::defaults::{DECLARED, Declared};
-use crate::{Result, Session};
+use crate::{Result, Session, state::Progress};
 
 #[derive(Clone, Debug, Default, Deserialize)]
 pub struct Table {
     /// `schema.table`, with no quotes.
     pub path: String,
     pub(crate) partitioned: bool,
-    /// It is a table, and neither it nor a partition is unlogged.
-    pub(crate) logged: bool,
+    /// The name of the table, if it is no table, or of whichever part of it writes no WAL.
+    pub(crate) unlogged: Option<String>,
     /// It has a replica identity, without which published updates and deletes fail.
     pub(crate) identified: bool,
     pub(crate) owned: bool,
+    /// Its owner, quoted, unless that is this role.
+    pub(crate) other_owner: Option<String>,
     pub(crate) readable: bool,
     pub columns: Vec<Column>,
 }
@@ -46,7 +48,7 @@ pub(crate) const OID: &str =
     "(SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
     WHERE n.nspname = $1 AND c.relname = $2)";
 
-/// The OIDs of all partitions below the table. Unlike `pg_partition_tree`, it takes no locks.
+/// The OIDs of all partitions and children below the table. Unlike `pg_partition_tree`, it takes no locks.
 pub(crate) fn partitions() -> String {
     format!(
         "WITH RECURSIVE tree (oid) AS (
@@ -56,13 +58,42 @@ pub(crate) fn partitions() -> String {
     )
 }
 
-/// Whether the table or one of its partitions writes no WAL.
-pub(super) fn unlogged() -> String {
-    format!(
-        "EXISTS (SELECT FROM pg_class WHERE relpersistence <> 'p'
-            AND oid = ANY (ARRAY({}) || {OID}))",
-        partitions()
-    )
+/// Holds for a row of `pg_class` whose inserts write no WAL: an unlogged, temporary or foreign table.
+pub(super) const IS_UNLOGGED: &str = "(relpersistence <> 'p' OR relkind = 'f')";
+
+/// Holds if the table `c` has a replica identity.
+pub(super) const IS_IDENTIFIED: &str =
+    "(relreplident = 'f' OR EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid
+    AND (indisreplident OR indisprimary AND relreplident = 'd')))";
+
+/// What a relation in the stream is to the outbox.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+pub enum Kinship {
+    Child,
+    Unrelated,
+    Dropped,
+    /// The transaction that wrote to it is not visible yet, and may have made it a child.
+    Undecided,
+}
+
+impl Kinship {
+    /// `xid` is the committed transaction that the stream is giving.
+    pub async fn read(
+        session: &Session,
+        pipeline: &Pipeline,
+        relation: u32,
+        xid: u32,
+    ) -> Result<Self> {
+        let kinship = format!(
+            "CASE WHEN $3 IN ({}) THEN 'Child'
+                WHEN age('{xid}'::xid) <= age(pg_snapshot_xmax(pg_current_snapshot())::xid)
+                    OR '{xid}'::xid IN (SELECT pg_snapshot_xip(pg_current_snapshot())::xid) THEN 'Undecided'
+                WHEN EXISTS (SELECT FROM pg_class WHERE oid = $3) THEN 'Unrelated' ELSE 'Dropped' END",
+            partitions()
+        );
+        let [schema, table] = pipeline.table_names();
+        session.value(&kinship, &[&schema, &table, &relation]).await
+    }
 }
 
 impl Table {
@@ -72,9 +103,10 @@ impl Table {
         let statement = format!(
             "SELECT (SELECT nspname FROM pg_namespace WHERE oid = relnamespace) || '.' || relname AS path,
                 relkind = 'p' AS partitioned,
-                relkind IN ('r', 'p') AND NOT {unlogged} AS logged,
-                relreplident = 'f' OR EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid
-                    AND (indisreplident OR indisprimary AND relreplident = 'd')) AS identified,
+                (SELECT min(oid)::regclass::text FROM pg_class WHERE oid = ANY (ARRAY({partitions}) || c.oid)
+                    AND ({IS_UNLOGGED} OR relkind NOT IN ('r', 'p'))) AS unlogged,
+                {IS_IDENTIFIED} AS identified,
+                quote_ident(nullif(pg_get_userbyid(relowner), current_user)) AS other_owner,
                 pg_has_role(relowner, 'USAGE') AS owned,
                 has_table_privilege(c.oid, 'SELECT') AND has_schema_privilege(relnamespace, 'USAGE')
                     AND NOT row_security_active(c.oid) AS readable,
@@ -89,7 +121,7 @@ impl Table {
                     LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
                     WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum) columns) AS columns
              FROM pg_class c WHERE c.oid = {OID}",
-            unlogged = unlogged()
+            partitions = partitions()
         );
         // 1574 and 2649 are nextval and clock_timestamp.
         session.optional(&statement, &[&name.schema.as_str(), &name.name.as_str()]).await
@@ -97,6 +129,36 @@ impl Table {
 
     pub(crate) fn missing(name: &TableName) -> Problem {
         Problem::new(Reason::TableMissing, format!("there is no table {name}"))
+    }
+
+    /// What the table that the pipeline has been streaming is called now, if it still exists.
+    pub(crate) async fn present_name(
+        session: &Session,
+        stored: &Progress,
+    ) -> Result<Option<String>> {
+        // An OID from a dump may be any table's.
+        let oid = stored.delivered.and(stored.fingerprint.as_ref()).and_then(|print| print.table());
+        session.value("SELECT oid::regclass::text FROM pg_class WHERE oid = $1", &[&oid]).await
+    }
+
+    /// The table is now `moved_to`, and nothing has the pipeline's name for it.
+    pub fn moved(name: &TableName, moved_to: &str) -> Problem {
+        let TableName { schema, name: own } = name;
+        // The server quotes names as a pipeline does.
+        let now = TableName::parse(moved_to).unwrap_or_else(|_| name.clone());
+        let steps = [
+            (now.name != *own).then(|| format!("ALTER TABLE {now} RENAME TO {own};")),
+            (now.schema != *schema)
+                .then(|| format!("ALTER TABLE {}.{own} SET SCHEMA {schema};", now.schema)),
+        ];
+        let sql = Vec::from_iter(steps.into_iter().flatten()).join(" ");
+        Problem::new(
+            Reason::TableMoved,
+            format!("the table {name} has become {moved_to}, where its events wait"),
+        )
+        .with_remedy(format!(
+            "If a new table is to take its place, create that. To move it back, run: {sql}"
+        ))
     }
 
     /// Like [`Table::read`], for those who cannot go on without a table that the pipeline names.

@@ -2,7 +2,7 @@
 
 use outbox_crds::{
     Pipeline, Problem, Reason,
-    spec::Wait,
+    spec::{OnGap, Wait},
     status::{Kind, Truth, Verdict},
 };
 use serde::Deserialize;
@@ -10,7 +10,9 @@ use serde::Deserialize;
 use crate::{
     Result, Session, Target,
     catalog::{Replication, ReplicationReader, Slot},
+    journal::Journal,
     provision::Observation,
+    state::Doubt,
 };
 
 /// What one standby says of itself. The primary cannot tell whether a copy is usable.
@@ -76,9 +78,13 @@ fn judge(
     }
 
     let lacking = copies.iter().find_map(Copy::lack);
-    let halts = pipeline.halts_at_gaps().or(progress
-        .is_some_and(|p| p.started && p.snapshot.is_none())
-        .then_some("there is no checkpoint yet"));
+    let halts = progress.filter(|progress| progress.started).map_or_else(
+        || {
+            (pipeline.on_gap(seen.journal == Journal::Recording) == OnGap::Halt)
+                .then_some(Doubt::OnGapHalt)
+        },
+        |progress| progress.doubt(pipeline, progress.fingerprint.as_ref()?),
+    );
     if let (Some(lack), Some(halts)) = (&lacking, halts) {
         let problem = Problem::new(Reason::EventsCouldBeLost, format!("{lack}, and {halts}"));
         return match pipeline.message_prefix() {

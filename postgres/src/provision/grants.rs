@@ -4,7 +4,7 @@ use outbox_crds::{Pipeline, Problem, Reason};
 use serde::Deserialize;
 use serde_json::json;
 
-use crate::{Result, Session};
+use crate::{Result, Session, journal};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 pub(super) enum Scope {
@@ -26,10 +26,14 @@ pub(crate) struct Lack {
 
 impl Lack {
     /// Empty unless `session` is the owner's.
-    pub async fn all(session: &Session, pipeline: &Pipeline) -> Result<Vec<Self>> {
+    pub async fn all(
+        session: &Session,
+        pipeline: &Pipeline,
+        has_journal: bool,
+    ) -> Result<Vec<Self>> {
         let Some(role) = session.acts_for() else { return Ok(Vec::new()) };
         let (state, [schema, table]) = (pipeline.state_schema.as_str(), pipeline.table_names());
-        let needs = json!([
+        let mut needs = json!([
             ["State", state, null, "USAGE"],
             ["State", state, "pipelines", "SELECT, UPDATE"],
             ["State", state, "tasks", "SELECT, INSERT, UPDATE"],
@@ -38,6 +42,9 @@ impl Lack {
             ["Outbox", schema, null, "USAGE"],
             ["Outbox", schema, table, "SELECT"],
         ]);
+        if let Some(needs) = needs.as_array_mut().filter(|_| has_journal) {
+            needs.push(json!(["Outbox", schema, journal::name_in_catalog(pipeline), "SELECT"]));
+        }
         // Given a list, has_table_privilege is content with any one of it.
         let statement = "SELECT need ->> 0 AS scope, need ->> 3 AS privileges, quote_ident($2::text) AS role,
                 coalesce(quote_ident(need ->> 1) || '.' || quote_ident(need ->> 2),

@@ -15,6 +15,7 @@ pub(crate) use plan::Plan;
 use crate::{
     Result, Session,
     catalog::{Publication, Server, Slot, Table},
+    journal::Journal,
     state::{Presence, Row},
 };
 
@@ -29,6 +30,9 @@ pub(crate) struct Observation {
     pub table: Option<Table>,
     /// Looked at only while there is no row to remember it.
     pub table_has_rows: bool,
+    /// With no table of the pipeline's name: what the one that it was streaming is called now.
+    pub moved_to: Option<String>,
+    pub journal: Journal,
     pub publication: Option<Publication>,
     pub slot: Option<Slot>,
     pub lacks: Vec<grants::Lack>,
@@ -46,14 +50,32 @@ impl Observation {
         };
         let table = Table::read(session, pipeline).await?;
         let table_has_rows = match (&pipeline.table, &table, &row) {
-            (Some(name), Some(Table { readable: true, logged: true, .. }), None) => {
+            (Some(name), Some(Table { readable: true, unlogged: None, .. }), None) => {
                 !Table::is_empty(session, name).await?
             }
             _ => false,
         };
         let server = Server::read(session, pipeline).await?;
-        let lacks = grants::Lack::all(session, pipeline).await?;
-        Ok(Self { server, state, row, table, table_has_rows, publication, slot, lacks })
+        let moved_to = match (&table, &row) {
+            (None, Some(row)) => Table::present_name(session, &row.progress).await?,
+            _ => None,
+        };
+        let journal = Journal::read(session, pipeline).await?;
+        let is_about_to_exist = table.is_none() && journal == Journal::Absent;
+        let lacks =
+            grants::Lack::all(session, pipeline, journal.exists() || is_about_to_exist).await?;
+        Ok(Self {
+            server,
+            state,
+            row,
+            table,
+            table_has_rows,
+            moved_to,
+            journal,
+            publication,
+            slot,
+            lacks,
+        })
     }
 }
 

@@ -11,7 +11,9 @@ use super::{
 };
 use crate::{
     Reread,
-    catalog::{Publication, Table},
+    catalog::{Child, Publication, Table},
+    journal::{self, Installation, Journal},
+    script,
     state::{self, Presence, Row},
 };
 
@@ -20,6 +22,8 @@ pub(crate) struct Plan {
     /// Safe to take whatever the problems are.
     pub steps: Vec<Step>,
     pub problems: Vec<Problem>,
+    /// Due, or why it cannot be had. Delivery does not wait for it.
+    pub journal: Option<Outcome<Installation>>,
     pub layout: Option<RecordSpec>,
     pub recovery_order: Option<String>,
 }
@@ -55,6 +59,7 @@ impl Plan {
         }
         if !claimed {
             planner.plan.steps.clear();
+            planner.plan.journal = None;
         }
         planner.plan
     }
@@ -118,16 +123,52 @@ impl Planner<'_> {
     fn table(&mut self, name: &TableName) -> Outcome<Table> {
         if let Some(table) = &self.seen.table {
             self.usable(name, table)?;
+            self.plan.journal = self.journal(name, table);
             return self.grant(Scope::Outbox).map(|()| table.clone());
+        }
+        // An empty table under the old name would leave the inserts into this one unsent.
+        if let Some(moved_to) = &self.seen.moved_to {
+            return Err(Table::moved(name, moved_to));
         }
         if !self.pipeline.spec.outbox.create {
             return Err(Table::missing(name));
         }
         let schema = self.schema(&name.schema, self.seen.server.table_schema)?;
-        let ddl = table::ddl(self.pipeline, name, self.seen.server.now);
+        let mut ddl = table::ddl(self.pipeline, name, self.seen.server.now);
+        if self.seen.journal != Journal::NameTaken {
+            ddl = format!("{ddl}\n{}", journal::ddl(name, self.seen.journal));
+        }
         let grants = grants::sql(&self.seen.lacks, Scope::Outbox, true)?;
         self.plan.steps.push(Step::CreateTable(schema + &ddl + &grants));
         Ok(table::foreseen())
+    }
+
+    /// Only a table that we made, or might have, gets a trigger unasked.
+    fn journal(&self, name: &TableName, table: &Table) -> Option<Outcome<Installation>> {
+        let found = self.seen.journal;
+        if !self.pipeline.spec.outbox.create || !table::has_our_shape(table) {
+            return None;
+        }
+        let missing = |why: String, remedy: &str| {
+            let cause = format!(
+                "{name} has no journal, without which a lost slot halts the pipeline: {why}"
+            );
+            Some(Err(Problem::new(Reason::JournalMissing, cause).with_remedy(remedy)))
+        };
+        match found {
+            Journal::Recording => None,
+            Journal::NameTaken => {
+                missing(format!("{} is something else", journal::name(name)), "Rename that.")
+            }
+            _ if !table.owned => missing(
+                format!("the role {} does not own the table", self.seen.server.role),
+                "Make it a member of the owning role, or have the owner run deploy/examples/journal.sql.",
+            ),
+            _ => {
+                let other_owner = table.other_owner.clone();
+                Some(Ok(Installation { outbox: name.clone(), found, other_owner }))
+            }
+        }
     }
 
     fn grant(&mut self, scope: Scope) -> Outcome {
@@ -138,9 +179,13 @@ impl Planner<'_> {
 
     fn usable(&self, name: &TableName, table: &Table) -> Outcome {
         let role = &self.seen.server.role;
-        if !table.logged {
-            let cause = format!("{name} is no table, or it or one of its partitions is unlogged");
-            return Err(Problem::new(Reason::TableUnsupported, cause));
+        if let Some(part) = &table.unlogged {
+            let cause = format!(
+                "{name} cannot be streamed, because {part} is unlogged, foreign or no table"
+            );
+            return Err(Problem::new(Reason::TableUnsupported, cause).with_remedy(format!(
+                "Use ordinary tables, and detach a foreign one. For an unlogged one, run: ALTER TABLE {part} SET LOGGED;"
+            )));
         }
         if !table.readable {
             return Err(self.denied(
@@ -158,7 +203,8 @@ impl Planner<'_> {
     fn columns(&mut self, table: &Table) -> Outcome {
         self.plan.layout = Some(table.layout(self.pipeline)?);
         let reread = Reread::new(self.pipeline, table, self.seen.server.tracks_commit_time)?;
-        self.plan.recovery_order = Some(reread.describe_order());
+        let has_journal = self.seen.journal == Journal::Recording || self.seen.table.is_none();
+        self.plan.recovery_order = Some(reread.describe_order(has_journal));
         Ok(())
     }
 
@@ -210,6 +256,23 @@ impl Planner<'_> {
             }
             self.plan.steps.push(Step::RepairPublication(sql));
         }
+        found.missing_children.iter().try_for_each(|child| self.publish_child(found, child))
+    }
+
+    fn publish_child(&mut self, found: &Publication, child: &Child) -> Outcome {
+        let (publication, Child { oid, name, .. }) = (&self.pipeline.publication, child);
+        let add = format!("ALTER PUBLICATION {publication} ADD TABLE ONLY {name};");
+        if found.has_changes() && !child.identified {
+            return Err(unfit(publication, &keyless(name), &add));
+        } else if !found.owned || !child.owned {
+            return Err(self.left_to_owner(&format!("publish the child table {name}"), &add));
+        }
+        // With no writer at work on an empty table, the relay can prove that the stream has all of its rows.
+        let hold = format!(
+            "IF pg_relation_size({oid}::oid) = 0 THEN LOCK TABLE ONLY {name} IN SHARE MODE; END IF;"
+        );
+        let sql = script::finish(&format!("{hold}\n{add}"));
+        self.plan.steps.push(Step::PublishChild { name: name.clone(), sql });
         Ok(())
     }
 
@@ -224,8 +287,8 @@ impl Planner<'_> {
         }
         let operations = [&["insert".to_owned()], &found.operations[..]].concat().join(", ");
         let repairs = [
-            (found.filtered, format!("DROP TABLE {outbox}")),
-            (found.filtered || !found.has_table, format!("ADD TABLE {outbox}")),
+            (found.filtered, format!("DROP TABLE ONLY {outbox}")),
+            (found.filtered || !found.has_table, format!("ADD TABLE ONLY {outbox}")),
             (!found.has_inserts(), format!("SET (publish = '{operations}')")),
             (
                 table.partitioned && !found.via_root,
@@ -235,17 +298,14 @@ impl Planner<'_> {
         let needed = repairs.into_iter().filter(|(needed, _)| *needed);
         let sql = needed.map(|(_, change)| format!("ALTER PUBLICATION {name} {change};"));
         let sql = Vec::from_iter(sql).join("\n");
-        let has_changes = found.operations.iter().any(|kind| kind == "update" || kind == "delete");
-        let harm = if !found.has_table && has_changes && !table.identified {
-            format!("updates and deletes would fail in {outbox}, which has no replica identity")
+        let harm = if !found.has_table && found.has_changes() && !table.identified {
+            keyless(outbox)
         } else if table.partitioned && !found.via_root && !ours {
             "its other readers would get partitions under the name of their root".into()
         } else {
             return Ok(sql);
         };
-        let cause = format!("the publication {name} is not repaired, because {harm}");
-        Err(Problem::new(Reason::PublicationUnfit, cause)
-            .with_remedy(format!("If that does no harm, run: {sql}")))
+        Err(unfit(name, &harm, &sql))
     }
 
     fn first_slot(&self) -> Outcome {
@@ -289,4 +349,14 @@ impl Planner<'_> {
         let cause = format!("the role {} may not {what}", self.seen.server.role);
         Problem::new(Reason::PrivilegeMissing, cause).with_remedy(remedy)
     }
+}
+
+fn keyless(table: impl std::fmt::Display) -> String {
+    format!("updates and deletes would fail in {table}, which has no replica identity")
+}
+
+fn unfit(publication: &Identifier, harm: &str, sql: &str) -> Problem {
+    let cause = format!("the publication {publication} is not repaired, because {harm}");
+    Problem::new(Reason::PublicationUnfit, cause)
+        .with_remedy(format!("If that does no harm, run: {sql}"))
 }

@@ -15,6 +15,10 @@ pub(crate) enum Step {
     Grant(String),
     /// Leaves the stored fingerprint as it is, so the relay still sees the gap.
     RepairPublication(String),
+    PublishChild {
+        name: String,
+        sql: String,
+    },
 }
 
 impl Step {
@@ -28,6 +32,7 @@ impl Step {
             | Self::CreateTable(sql)
             | Self::Grant(sql)
             | Self::CreatePublication(sql)
+            | Self::PublishChild { sql, .. }
             | Self::RepairPublication(sql) => sql.clone(),
         }
     }
@@ -40,6 +45,9 @@ impl Step {
             Self::CreateTable(_) => format!("create the table {}", pipeline.outbox()),
             Self::Grant(_) => "grant the relay's role what it lacks".into(),
             Self::CreatePublication(_) => format!("create the publication {publication}"),
+            Self::PublishChild { name, .. } => {
+                format!("add {name} to the publication {publication}")
+            }
             Self::RepairPublication(_) => format!("repair the publication {publication}"),
         }
     }
@@ -47,8 +55,10 @@ impl Step {
     pub(super) async fn take(&self, session: &Session, pipeline: &Pipeline) -> Result<()> {
         let work = async {
             if let Self::Claim { found_empty } = self {
-                let sample = Sample::read(session, pipeline).await?;
-                return state::claim(session, pipeline, *found_empty, &sample.fingerprint).await;
+                let Sample { snapshot, mut fingerprint, .. } =
+                    Sample::read(session, pipeline).await?;
+                fingerprint.first_seen = Some(snapshot);
+                return state::claim(session, pipeline, *found_empty, &fingerprint).await;
             }
             session.batch(&self.sql(pipeline)).await?;
             if let Self::CreatePublication(_) = self {

@@ -43,6 +43,12 @@ CREATE INDEX ON {table} (tx);"
     sql
 }
 
+/// Whether `table` has the columns that we give ours.
+pub(super) fn has_our_shape(table: &Table) -> bool {
+    let is_there = |ours: &Column| table.type_of(&ours.name) == Some(&ours.type_name);
+    table.partitioned && foreseen().columns.iter().all(is_there)
+}
+
 /// The table as the catalog will show it.
 pub(super) fn foreseen() -> Table {
     let column = |(name, kind, _): (&str, &str, &str)| Column {
@@ -56,9 +62,10 @@ pub(super) fn foreseen() -> Table {
     Table {
         path: String::new(),
         partitioned: true,
-        logged: true,
+        unlogged: None,
         identified: true,
         owned: true,
+        other_owner: None,
         readable: true,
         columns,
     }

@@ -54,7 +54,7 @@ fn provisioned() -> Observation {
             operations: vec!["insert".into()],
             via_root: true,
             has_table: true,
-            filtered: false,
+            ..Publication::default()
         }),
         slot: Some(Slot { fits: true, ..Slot::default() }),
         ..fresh()

@@ -106,7 +106,8 @@ impl List {
                     WHERE indrelid = c.oid AND attname = {name} AND indisvalid AND indpred IS NULL
                         AND indoption[0] IN (0, 3) AND pg_index_column_has_property(indexrelid, 1, 'orderable')) AS indexed
              FROM pg_class c WHERE relkind = 'r'
-                AND c.oid = ANY (ARRAY(SELECT relid::oid FROM pg_partition_tree({table})) || {table}::regclass::oid)) leaves",
+                AND c.oid IN (WITH RECURSIVE tree (oid) AS (SELECT {table}::regclass::oid
+                    UNION SELECT inhrelid FROM tree JOIN pg_inherits ON inhparent = tree.oid) TABLE tree)) leaves",
             name = escape_literal(&selection.time_name),
             table = escape_literal(&selection.table),
         );

@@ -11,6 +11,7 @@ use tokio_postgres::types::Json;
 use super::{
     FORMAT_VERSION, Progress, Report, Row, StandbyWait,
     row::{OURS, identity, stamp},
+    schema::migrate,
 };
 use crate::{Error, Result, Session, Wire};
 
@@ -55,8 +56,11 @@ impl Lease {
         }
         let taken: Option<Taken> =
             session.optional(&statement, &[&slot, &namespace, &name, &uid, &holder]).await?;
+        if let Some(Taken { epoch, .. }) = taken {
+            Self::evict(session, pipeline).await?;
+            migrate(session, pipeline, epoch).await?;
+        }
         let (taken, row) = taken.zip(Row::read(session, pipeline).await?).ok_or_else(lost)?;
-        Self::evict(session, pipeline).await?;
         let Taken { epoch, undelivered_since, standby_wait } = taken;
         Ok(Some((Self { epoch, undelivered_since, standby_wait }, row)))
     }

@@ -22,6 +22,16 @@ pub(crate) struct Notes {
     pub swept: Option<Timestamp>,
     /// The latest transaction whose expired rows the sweep had to leave.
     pub awaited: Option<u64>,
+    pub trimming: Option<Trimming>,
+}
+
+/// The last walk through a large journal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Trimming {
+    /// It deletes every entry below this transaction.
+    pub horizon: u64,
+    /// Where it goes on, unless it has ended.
+    pub block: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

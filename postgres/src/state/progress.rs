@@ -1,11 +1,9 @@
 //! What the holder of the lease keeps in the pipeline's row.
 
-use outbox_crds::{
-    Pipeline,
-    status::{Activity, GapStatus},
-};
+use outbox_crds::{Pipeline, spec::OnGap, status::Activity};
 use serde::{Deserialize, Serialize};
 
+use super::{Doubt, Gap};
 use crate::{Lsn, Snapshot, catalog::Fingerprint};
 
 /// How far delivery has come. Only the holder of the lease changes it.
@@ -18,7 +16,7 @@ pub struct Progress {
     /// Kafka has every event visible in this snapshot.
     pub snapshot: Option<Snapshot>,
     pub fingerprint: Option<Fingerprint>,
-    pub gap: Option<GapStatus>,
+    pub gap: Option<Gap>,
     /// Present from before a slot is dropped or made until what it lacks has been delivered.
     pub recovery: Option<Recovery>,
     pub timeline: Option<Timeline>,
@@ -27,21 +25,50 @@ pub struct Progress {
 }
 
 impl Progress {
-    /// Why reading the table again might not find all that a lost slot held, given the table as it is `now`.
-    pub fn doubt(&self, pipeline: &Pipeline, now: &Fingerprint) -> Option<&'static str> {
+    /// Whether the slot is taken to hold every event that Kafka lacks.
+    pub fn is_whole(&self) -> bool {
+        self.delivered.is_some() && self.gap.is_none() && self.recovery.is_none()
+    }
+
+    /// Why reading the table again might not find all that a lost slot held, given the catalog as it is `now`.
+    /// With none, the journal's [`Proof`](crate::Proof) has the last word.
+    pub fn doubt(&self, pipeline: &Pipeline, now: &Fingerprint) -> Option<Doubt> {
+        let finding = self.gap.as_ref().and_then(|gap| gap.finding);
         if pipeline.message_prefix().is_some() {
-            pipeline.halts_at_gaps()
+            return Some(Doubt::Messages);
+        } else if let Some(finding) = finding.filter(|it| self.halts_for(pipeline, *it)) {
+            return Some(finding);
         } else if self.delivered.is_none() {
-            Some("the database was restored from a dump, so the checkpoint means nothing in it")
-        } else if self.snapshot.is_none() {
-            Some("the slot's backlog had not been sent yet, so there is no checkpoint")
-        } else if let Some(loss) = self.fingerprint.as_ref().and_then(|then| now.loss_since(then)) {
-            Some(loss)
-        } else if self.snapshot.as_ref().is_some_and(|since| now.removals.went_past(since)) {
-            Some("retention has removed rows that were written after the checkpoint")
-        } else {
-            pipeline.halts_at_gaps()
+            return Some(Doubt::Dump);
         }
+        let (Some(checkpoint), Some(then)) = (&self.snapshot, &self.fingerprint) else {
+            return Some(Doubt::NoCheckpoint);
+        };
+        let unproven = if !then.has_journal() {
+            Some(Doubt::NoJournal)
+        } else if !now.has_journal_of(then) {
+            Some(Doubt::JournalInterrupted)
+        } else {
+            now.has_changed_column_of(then).then_some(Doubt::ColumnChanged)
+        };
+        let may_recover = pipeline.spec.outbox.create || then.has_journal();
+        (now.loss_since(then))
+            .or(now.removals.went_past(checkpoint).then_some(Doubt::RetentionWentPast))
+            .or((pipeline.on_gap(may_recover) == OnGap::Halt).then_some(Doubt::OnGapHalt))
+            .or(unproven.filter(|doubt| self.halts_for(pipeline, *doubt)))
+    }
+
+    /// An explicit `onGap: Recover` is the user's word in place of a proof, except on a table that we made and
+    /// whose journal was to give one.
+    pub fn halts_for(&self, pipeline: &Pipeline, doubt: Doubt) -> bool {
+        let had_journal = self.fingerprint.as_ref().is_some_and(Fingerprint::has_journal);
+        let is_vouched_for =
+            pipeline.vouches_for_table() && !(pipeline.spec.outbox.create && had_journal);
+        !(doubt.is_lack_of_proof() && is_vouched_for)
+    }
+
+    pub fn new_slot(&self) -> Option<&NewSlot> {
+        self.recovery.as_ref()?.new_slot.as_ref()
     }
 }
 
@@ -52,6 +79,18 @@ pub struct Recovery {
     pub failures: u32,
     /// The task that asked for it.
     pub task: Option<i64>,
+    /// Present once a try has dropped the slot that there was before.
+    pub new_slot: Option<NewSlot>,
+}
+
+/// The slot that a recovery makes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum NewSlot {
+    /// It may exist. It is fit for use only if the table still has this definition.
+    Begun(String),
+    /// It holds everything from this position on.
+    Made(Lsn),
 }
 
 /// Which rows to send before streaming from a new slot.

@@ -125,7 +125,8 @@ impl Row {
         self.report.as_ref().filter(|_| self.held && self.holder.is_some() && fresh)
     }
 
-    pub(crate) fn made(&self, pipeline: &Pipeline) -> bool {
+    /// Whether the publication is one that the pipeline made.
+    pub fn made(&self, pipeline: &Pipeline) -> bool {
         self.made_publication.as_deref() == Some(pipeline.publication.as_str())
     }
 

@@ -5,7 +5,22 @@ use serde::Deserialize;
 
 use crate::{Result, Session};
 
-pub(crate) const FORMAT_VERSION: i32 = 1;
+pub(crate) const FORMAT_VERSION: i32 = 2;
+
+/// Brings the pipeline's row to the present format. No relay of an earlier version can lead after that, so only
+/// the holder of the lease at `epoch` may, once the last holder's connections have ended.
+///
+/// Format 2 has the same columns as format 1. Its fingerprint has more members, and a gap's cause is a value.
+pub(super) async fn migrate(session: &Session, pipeline: &Pipeline, epoch: i64) -> Result<()> {
+    let statement = format!(
+        r"UPDATE {}.pipelines SET format_version = {FORMAT_VERSION}, writer = pg_current_xact_id()::xid,
+            gap = CASE WHEN gap ->> 'cause' ^@ 'the slot cannot be read' THEN gap || jsonb_build_object('cause',
+                jsonb_build_object('slotUnreadable', coalesce(substring(gap ->> 'cause' FROM '\((.*)\)$'), ''))) ELSE gap END
+          WHERE slot = $1 AND epoch = $2 AND writer = xmin AND format_version < {FORMAT_VERSION}",
+        pipeline.state_schema
+    );
+    session.execute(&statement, &[&pipeline.slot.as_str(), &epoch]).await.map(drop)
+}
 
 pub(crate) fn ddl(schema: &Identifier) -> String {
     format!(

@@ -6,10 +6,12 @@
 use jiff::SignedDuration;
 use outbox_crds::{Problem, Reason, TableName};
 
-use super::{Pass, Sight, script};
+use super::{Pass, Sight};
 use crate::{
     Error, Result, SqlState,
     calendar::{Range, literal},
+    catalog::MADE_EMPTY,
+    script,
 };
 
 /// A range that begins sooner than this counts as in use, since the application has a clock of its own.
@@ -38,6 +40,7 @@ pub(super) fn sql(table: &TableName, sight: &Sight, range: Range, postdated: boo
             "CREATE TABLE {name} (LIKE {table} INCLUDING ALL EXCLUDING IDENTITY EXCLUDING STATISTICS){};",
             tablespace.unwrap_or_default()
         )),
+        Some(format!("COMMENT ON TABLE {name} IS '{MADE_EMPTY}';")),
         shape.full_identity.then(|| format!("ALTER TABLE {name} REPLICA IDENTITY FULL;")),
         shape.other_owner.as_ref().map(|owner| format!("ALTER TABLE {name} OWNER TO {owner};")),
         Some(script::finish(&format!(
@@ -120,7 +123,7 @@ impl Pass<'_> {
                         identity.unwrap_or_default()
                     ))
             }
-            _ => failed(super::why(error)),
+            _ => failed(script::why(error)),
         }
     }
 }

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use outbox_crds::{Problem, Reason};
 use postgres_protocol::escape::escape_literal;
 
-use super::{Pass, readers::Readers, script, shape::Relation};
-use crate::{Result, removals::Removals, reread::written_by, state::Cursor};
+use super::{Pass, readers::Readers, shape::Relation};
+use crate::{Result, journal, removals::Removals, reread::written_by, script, state::Cursor};
 
 /// How many blocks are examined between two looks for a waiting insert.
 const STRIDE: u32 = 128;
@@ -25,6 +25,8 @@ enum Finding {
     Undelivered(u64),
     /// A dead letter refers to one of its rows.
     Referred,
+    /// A pipeline has yet to see whether it brought rows with it.
+    Unexamined,
     TooLarge,
 }
 
@@ -45,6 +47,9 @@ impl Pass<'_> {
                 Ok((Finding::Undelivered(transaction), readers)) => {
                     Some(readers.awaiting(transaction))
                 }
+                Ok((Finding::Unexamined, readers)) => {
+                    readers.require_examined(&self.sight.fingerprint, partition).err()
+                }
                 Ok((Finding::Referred, _)) => Some(
                     Problem::new(
                         Reason::RetentionHeld,
@@ -60,7 +65,7 @@ impl Pass<'_> {
                 }
                 Err(error) => {
                     let cause =
-                        format!("could not drop the partition {name}: {}", super::why(&error));
+                        format!("could not drop the partition {name}: {}", script::why(&error));
                     self.notes
                         .drop_trouble
                         .get_or_insert(Problem::new(Reason::RetentionFailed, cause));
@@ -82,6 +87,10 @@ impl Pass<'_> {
 
     async fn drop(&self, partition: &Relation) -> Result<(Finding, Readers)> {
         let readers = Readers::pin(self.session, self.pipeline).await?;
+        let (horizon, now) = (readers.horizon()?, &self.sight.fingerprint);
+        if readers.require_examined(now, partition).is_err() {
+            return Ok((Finding::Unexamined, readers));
+        }
         let referred = format!(
             "EXISTS (SELECT FROM {} outbox WHERE {})",
             partition.name,
@@ -94,9 +103,14 @@ impl Pass<'_> {
             r#"IF current_setting('{FINDING}') = '"Delivered"' THEN DROP TABLE {}; END IF;"#,
             partition.name
         );
+        // An insert can give `tx` any value, so it counts only where the journal knows of no late insert.
+        let by_index = self.sight.shape.tx_indexed
+            && readers.all_have_journal_of(now)
+            && !journal::has_insert_since(self.session, self.pipeline, horizon, partition.oid)
+                .await?;
         let script = format!(
             "SET LOCAL enable_seqscan = off; SET LOCAL lock_timeout = '60ms';\n{}\n{}",
-            script::block(&self.examination(partition, readers.horizon()?)),
+            script::block(&self.examination(partition, horizon, by_index)),
             script::finish(&drop)
         );
         self.session.batch(&script).await?;
@@ -106,9 +120,14 @@ impl Pass<'_> {
     }
 
     /// Goes from the last block to the first, since that is where undelivered rows are likeliest.
-    fn examination(&self, Relation { name, oid }: &Relation, horizon: u64) -> String {
-        let (table, written_by) = (self.sight.shape.oid, written_by(self.sight.has_tx));
-        let by_index = if self.sight.shape.tx_indexed {
+    fn examination(
+        &self,
+        Relation { name, oid }: &Relation,
+        horizon: u64,
+        by_index: bool,
+    ) -> String {
+        let (table, written_by) = (self.sight.shape.oid, written_by());
+        let by_index = if by_index {
             format!(
                 "highest := (SELECT outbox.tx FROM {name} outbox ORDER BY 1 DESC LIMIT 1)::text::bigint;
                  IF highest >= {horizon} THEN highest := NULL; ELSE block := 0; END IF;"

@@ -1,17 +1,17 @@
-//! Partitions and retention.
+//! Partitions, retention, and the trimming of the journal.
 //!
 //! ```text
 //! Sight ──▶ Plan ──▶ attach, expire, sweep ──▶ Notes
 //!   └─────────┴────▶ verdict
 //! ```
 //!
-//! The three kinds of work are independent, so one that fails stops no other, and none stops delivery.
+//! The kinds of work are independent, so one that fails stops no other, and none stops delivery.
 
 mod attach;
 mod expire;
+mod journal;
 mod plan;
 mod readers;
-mod script;
 mod shape;
 mod sweep;
 #[cfg(test)]
@@ -22,7 +22,7 @@ use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use outbox_crds::{
-    Pipeline, Reason,
+    Pipeline, Problem, Reason,
     status::{Kind, Truth, Verdict},
 };
 
@@ -34,6 +34,7 @@ use self::{
 use crate::{
     Error, Result, Session,
     calendar::{Range, literal},
+    catalog::{Fingerprint, OID, Sample},
     figures::PartitionFigures,
     provision::Observation,
     state::Notes,
@@ -52,13 +53,23 @@ pub(crate) struct Outcome {
     pub done: Vec<String>,
 }
 
+impl Outcome {
+    /// Has `PartitionsReady` tell of trouble with the journal, unless it tells of other trouble.
+    pub fn warn(&mut self, trouble: &Problem) {
+        if self.verdict.as_ref().is_none_or(|verdict| verdict.status == Truth::True) {
+            self.verdict = Some(Verdict::of(Kind::PartitionsReady, trouble));
+        }
+    }
+}
+
 /// The table, and all that decides what to do with it.
 #[derive(Clone, Debug)]
 struct Sight {
     now: Timestamp,
     policy: Policy,
     shape: Shape,
-    has_tx: bool,
+    /// Read only where there is retention.
+    fingerprint: Fingerprint,
     partitions: Vec<Partition>,
     /// The default partition holds rows.
     strays: bool,
@@ -75,7 +86,8 @@ impl Sight {
     ) -> Result<Option<Self>> {
         let outbox = &pipeline.spec.outbox;
         let asked = outbox.create || outbox.partitions.is_some() || outbox.retention.is_some();
-        let Some(table) = seen.table.as_ref().filter(|table| asked && table.logged) else {
+        let Some(table) = seen.table.as_ref().filter(|table| asked && table.unlogged.is_none())
+        else {
             return Ok(None);
         };
         let Some(name) = &pipeline.table else { return Ok(None) };
@@ -86,7 +98,7 @@ impl Sight {
         };
         let mut sight = Self {
             now,
-            has_tx: table.tx().is_some(),
+            fingerprint: Fingerprint::default(),
             partitions: if table.partitioned {
                 shape.partitions(session).await?
             } else {
@@ -105,6 +117,7 @@ impl Sight {
         if is_claimed(pipeline, seen) {
             sight.notes = Notes::read(session, pipeline).await?;
             if sight.policy.retention.is_some() {
+                sight.fingerprint = Sample::read(session, pipeline).await?.fingerprint;
                 sight.readers = Readers::read(session, pipeline).await?;
             }
         }
@@ -136,23 +149,40 @@ pub(crate) async fn maintain(
     let mut done = Vec::new();
     let sight = async {
         let sight = Sight::read(session, pipeline, seen).await?;
-        let is_due = |sight: &&Sight| is_claimed(pipeline, seen) && !Plan::new(sight).is_idle();
-        let Some(table) = sight.as_ref().filter(is_due).map(|sight| sight.shape.oid) else {
-            return Ok(sight);
-        };
-        let key = format!("{LOCK}, {table}::oid::int");
-        match session.batch(&format!("SELECT pg_advisory_lock({key})")).await {
-            // Another pass is at work.
-            Err(error) if error.problem.reason == Reason::DatabaseBusy => return Ok(sight),
-            locked => locked?,
+        let is_due = |sight: &Sight| is_claimed(pipeline, seen) && !Plan::new(sight).is_idle();
+        if sight.as_ref().is_some_and(is_due)
+            && alone(session, pipeline, work(session, pipeline, seen, &mut done)).await?.is_some()
+        {
+            return Sight::read(session, pipeline, seen).await;
         }
-        let worked = work(session, pipeline, seen, &mut done).await;
-        session.batch(&format!("SELECT pg_advisory_unlock({key})")).await?;
-        worked?;
-        Sight::read(session, pipeline, seen).await
+        Ok(sight)
     };
-    let outcome = conclude(pipeline, seen, sight.await);
+    let mut outcome = conclude(pipeline, seen, sight.await);
+    if seen.table.is_some() && seen.journal.exists() && is_claimed(pipeline, seen) {
+        let trimmed = alone(session, pipeline, journal::trim(session, pipeline)).await;
+        if let Some(trouble) = trimmed.map_or_else(|error| Some(error.problem), Option::flatten) {
+            outcome.warn(&trouble);
+        }
+    }
     Outcome { done, ..outcome }
+}
+
+/// Does `work` under the table's advisory lock. Gives `None` if another pass is at work.
+async fn alone<T>(
+    session: &Session,
+    pipeline: &Pipeline,
+    work: impl Future<Output = Result<T>>,
+) -> Result<Option<T>> {
+    let [schema, table] = pipeline.table_names();
+    let oid: Option<u32> = session.value(&format!("{OID}::bigint"), &[&schema, &table]).await?;
+    let key = format!("{LOCK}, {}::oid::int", oid.unwrap_or_default());
+    match session.batch(&format!("SELECT pg_advisory_lock({key})")).await {
+        Err(error) if error.problem.reason == Reason::DatabaseBusy => return Ok(None),
+        locked => locked?,
+    }
+    let worked = work.await;
+    session.batch(&format!("SELECT pg_advisory_unlock({key})")).await?;
+    worked.map(Some)
 }
 
 struct Pass<'a> {
@@ -226,15 +256,7 @@ fn conclude(pipeline: &Pipeline, seen: &Observation, sight: Result<Option<Sight>
 }
 
 /// As many of `items` as are asked for within one [`TURN`].
-fn for_a_while<T>(items: impl IntoIterator<Item = T>) -> impl Iterator<Item = T> {
+pub(crate) fn for_a_while<T>(items: impl IntoIterator<Item = T>) -> impl Iterator<Item = T> {
     let began = Instant::now();
     items.into_iter().take_while(move |_| began.elapsed() < TURN)
-}
-
-/// The cause of `error`, in the same words whichever of our timeouts came first.
-fn why(error: &Error) -> &str {
-    match error.problem.reason {
-        Reason::DatabaseBusy => "it gave way to other sessions' locks or load",
-        _ => &error.problem.cause,
-    }
 }

@@ -3,9 +3,10 @@
 use outbox_crds::{Pipeline, Problem, Reason};
 use serde::Deserialize;
 
+use super::shape::Relation;
 use crate::{
     Result, Session,
-    catalog::{OID, partitions},
+    catalog::{Fingerprint, OID, partitions},
     provision,
     state::{FORMAT_VERSION, RowKey},
 };
@@ -25,6 +26,7 @@ pub(super) struct Reader {
     pub name: String,
     /// It has delivered every transaction below this. `None` while it may yet read any row.
     pub horizon: Option<u64>,
+    pub fingerprint: Option<Fingerprint>,
 }
 
 impl Readers {
@@ -43,14 +45,14 @@ impl Readers {
                     UNION SELECT relid::oid FROM pg_partition_ancestors({OID})),
                 publications AS (SELECT pubname::text FROM pg_publication WHERE puballtables
                     OR oid IN (SELECT prpubid FROM pg_publication_rel JOIN family ON family.oid = prrelid) {by_schema}),
-                live AS (SELECT slot, publication, owner_namespace || '/' || owner_name AS name, snapshot,
+                live AS (SELECT slot, publication, owner_namespace || '/' || owner_name AS name, snapshot, fingerprint,
                         (print ->> 'oid')::oid AS oid,
                         slot = $3 OR (print ->> 'schema' = $1::name AND print ->> 'name' = $2::name) AS by_name,
                         writer = xmin AND format_version <= {FORMAT_VERSION} AND started
                             AND gap IS NULL AND recovery IS NULL AS settled
                     FROM {state_schema}.pipelines, LATERAL (SELECT fingerprint #> '{{tables,0}}' AS print) first
                     WHERE NOT released),
-                pipelines AS (SELECT name, CASE WHEN settled AND (oid = {OID} OR NOT by_name)
+                pipelines AS (SELECT name, fingerprint, CASE WHEN settled AND (oid = {OID} OR NOT by_name)
                         THEN pg_snapshot_xmin(snapshot)::text::bigint END AS horizon
                     FROM live WHERE by_name OR oid IN (TABLE family)
                         OR (NOT settled AND publication IN (TABLE publications)))
@@ -84,6 +86,40 @@ impl Readers {
         }
         let lowest = self.pipelines.iter().map(|reader| reader.horizon).min().flatten();
         lowest.ok_or_else(|| self.wait("to have a checkpoint and no gap", None))
+    }
+
+    /// A table that is attached brings rows of any age, which no checkpoint tells from delivered ones. So a
+    /// leaf keeps its rows until every pipeline that streams it has examined it as it is `now`.
+    pub fn require_examined(
+        &self,
+        now: &Fingerprint,
+        leaf: &Relation,
+    ) -> std::result::Result<(), Problem> {
+        let has_examined = |stored: &Fingerprint| match now.table() {
+            Some(table) if stored.table() == Some(table) && stored.leaves().is_some() => {
+                stored.leaf(leaf.oid) == now.leaf(leaf.oid)
+            }
+            Some(table) if stored.table() == Some(table) || stored.has_partition(table) => {
+                leaf.oid == table || stored.has_partition(leaf.oid)
+            }
+            _ => true,
+        };
+        let behind =
+            self.pipelines.iter().find(|it| !it.fingerprint.as_ref().is_some_and(has_examined));
+        behind.map_or(Ok(()), |Reader { name, .. }| {
+            let cause = format!(
+                "retention waits for {name} to deliver the rows of {}, which is new to it",
+                leaf.name
+            );
+            Err(Problem::new(Reason::RetentionHeld, cause))
+        })
+    }
+
+    /// Whether the journal has recorded every write since each checkpoint.
+    pub fn all_have_journal_of(&self, now: &Fingerprint) -> bool {
+        let has_journal =
+            |reader: &Reader| reader.fingerprint.as_ref().is_some_and(|it| now.has_journal_of(it));
+        self.pipelines.iter().all(has_journal)
     }
 
     /// Holds for a row called `outbox` if a dead letter refers to it.

@@ -6,7 +6,8 @@ use serde::Deserialize;
 
 use super::{Pass, Sight, readers::Readers, shape::Relation};
 use crate::{
-    Result, SqlState, calendar::literal, removals::Removals, reread::written_by, state::Cursor,
+    Result, SqlState, calendar::literal, removals::Removals, reread::written_by, script,
+    state::Cursor,
 };
 
 const STRIDE_BLOCKS: u64 = 256;
@@ -24,13 +25,17 @@ fn expired(sight: &Sight, cutoff: Timestamp, block: u64) -> String {
 
 impl Pass<'_> {
     pub(super) async fn sweep(&mut self, relation: &Relation, block: u64, cutoff: Timestamp) {
+        if let Err(held) = self.sight.readers.require_examined(&self.sight.fingerprint, relation) {
+            self.notes.sweep_trouble = Some(held);
+            return;
+        }
         if self.sight.notes.cursor.is_none_or(|cursor| cursor.relation != relation.oid) {
             self.notes.awaited = None;
         }
         let walked = self.walk(relation, block, cutoff).await;
         self.notes.sweep_trouble = walked.err().map(|error| {
             let name = &relation.name;
-            let cause = format!("could not delete from {name}: {}", super::why(&error));
+            let cause = format!("could not delete from {name}: {}", script::why(&error));
             let trouble = Problem::new(Reason::RetentionFailed, cause);
             if !error.is(&SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE) {
                 return trouble;
@@ -49,7 +54,7 @@ impl Pass<'_> {
             blocks: u64,
         }
         let Relation { name, oid } = relation;
-        let (horizon, written_by) = (self.sight.readers.horizon()?, written_by(self.sight.has_tx));
+        let (horizon, written_by) = (self.sight.readers.horizon()?, written_by());
         self.notes.cursor = Some(Cursor { relation: *oid, block });
         for () in super::for_a_while(std::iter::repeat(())) {
             let expired = expired(self.sight, cutoff, block);
@@ -85,7 +90,7 @@ impl Pass<'_> {
         let Self { session, pipeline, sight, .. } = self;
         let readers = Readers::pin(session, pipeline).await?;
         let (horizon, referred) = (readers.horizon()?, readers.is_referred());
-        let written_by = written_by(sight.has_tx);
+        let written_by = written_by();
         let removable = format!(
             "{expired} AND {written_by} < {horizon} AND outbox.tableoid = {oid} AND {referred} IS NOT TRUE"
         );

@@ -40,7 +40,7 @@ fn sight(pipeline: &Pipeline, partitions: &[(&str, &str, &str)]) -> Sight {
         now: NOW.parse().unwrap(),
         policy: policy(pipeline, "timestamp with time zone", key.is_some(), key).unwrap().unwrap(),
         shape: serde_json::from_value(shape).unwrap(),
-        has_tx: false,
+        fingerprint: Fingerprint::default(),
         partitions: partitions.collect(),
         strays: false,
         readers: Readers {
@@ -52,7 +52,7 @@ fn sight(pipeline: &Pipeline, partitions: &[(&str, &str, &str)]) -> Sight {
 }
 
 fn reader(name: &str, horizon: Option<u64>) -> Reader {
-    Reader { name: name.into(), horizon }
+    Reader { name: name.into(), horizon, fingerprint: None }
 }
 
 fn names(relations: &[Relation]) -> Vec<&str> {

@@ -5,11 +5,11 @@ use std::{
     process::ExitCode,
 };
 
-use outbox_crds::{Problem, Reason, Secrets, status::GapStatus};
+use outbox_crds::{Problem, Reason, Secrets};
 use outbox_postgres::{
-    Session, Target,
+    Proof, Session, Target,
     catalog::{Sample, Server, Slot},
-    state::Row,
+    state::{Doubt, Gap, Row, Rows},
     survey::{self, Survey},
 };
 
@@ -82,12 +82,26 @@ impl Findings {
         }
         // Read after the slot, which a running relay moves only up to what the row already has.
         let Some(row) = row.and(Row::read(session, pipeline).await?) else { return Ok(()) };
-        let facts = Facts { sample: Sample::read(session, pipeline).await?, slot, timeline };
+        let facts = Facts {
+            sample: Sample::since(session, pipeline, &row.progress).await?,
+            slot,
+            timeline,
+        };
         let mut progress = row.progress.clone();
         // Any other obstacle to a course is among the survey's problems, or is the running relay.
         let mut course = course::decide(pipeline, &row, &progress, &facts);
         if let Ok(Course::OpenGap(cause)) = course {
-            progress.gap = Some(GapStatus { id: "ID".into(), cause });
+            progress.gap = Some(Gap { id: "ID".into(), cause, finding: None });
+            course = course::decide(pipeline, &row, &progress, &facts);
+        }
+        if course == Ok(Course::Recover(Rows::SinceCheckpoint)) {
+            let finding =
+                match Proof::since_checkpoint(pipeline, &progress, &facts.sample.fingerprint) {
+                    _ if !facts.sample.joined_with_rows().is_empty() => Some(Doubt::RowsJoined),
+                    Some(proof) => proof.run_briefly(session).await?,
+                    None => None,
+                };
+            progress.gap.iter_mut().for_each(|gap| gap.finding = finding);
             course = course::decide(pipeline, &row, &progress, &facts);
         }
         match (course, progress.gap) {

@@ -6,7 +6,7 @@ use outbox_crds::task::Action;
 use outbox_postgres::{
     Lsn,
     catalog::{Fingerprint, Sample},
-    state::{Progress, Recovery, Rows, Task, Timeline},
+    state::{GapCause, Progress, Recovery, Rows, Task, Timeline},
 };
 
 use super::{Dispatcher, course::Facts};
@@ -21,7 +21,7 @@ pub struct Checkpoints {
     /// Each stored `delivered`, after the position of the write that stored it.
     unconfirmed: VecDeque<(Lsn, Lsn)>,
     /// What may have kept events out of the stream. Nothing advances past it.
-    pub change: Option<&'static str>,
+    pub change: Option<GapCause>,
 }
 
 impl Checkpoints {
@@ -69,7 +69,9 @@ impl Checkpoints {
                 return self.reset(position, None, &facts.sample, facts.timeline);
             }
         };
-        self.progress.recovery = Some(Recovery { rows, failures: 0, task: Some(task.id) });
+        let new_slot = self.progress.new_slot().cloned();
+        self.progress.recovery =
+            Some(Recovery { rows, failures: 0, task: Some(task.id), new_slot });
     }
 
     /// Gives where a stream is to start. A change that was seen is forgotten, so the caller must look for a
@@ -87,11 +89,10 @@ impl Checkpoints {
     }
 
     fn is_whole(&self) -> bool {
-        let Progress { delivered, gap, recovery, .. } = &self.progress;
-        delivered.is_some() && gap.is_none() && recovery.is_none() && self.change.is_none()
+        self.progress.is_whole() && self.change.is_none()
     }
 
-    pub fn compare(&mut self, now: &Fingerprint) {
+    pub fn compare(&mut self, now: &Sample) {
         if self.is_whole() {
             let stored = self.progress.fingerprint.as_ref();
             self.change = stored.and_then(|stored| now.change_since(stored));
@@ -99,9 +100,27 @@ impl Checkpoints {
     }
 
     pub fn offer(&mut self, sample: Sample) {
-        self.compare(&sample.fingerprint);
-        if self.is_whole() && sample.is_published() && !sample.in_flux {
-            self.candidate.get_or_insert(sample);
+        self.compare(&sample);
+        if !self.is_whole() || !sample.is_settled() {
+            return;
+        }
+        // A new partition is easiest to clear while it is empty, however far behind the checkpoint is.
+        let candidate = self.candidate.as_mut().map(|candidate| &mut candidate.fingerprint);
+        for earlier in self.progress.fingerprint.iter_mut().chain(candidate) {
+            earlier.admit_leaves_of(&sample.fingerprint);
+        }
+        self.candidate.get_or_insert(sample);
+    }
+
+    /// Makes `sample` the checkpoint if its position is delivered, ahead of any older candidate.
+    pub fn finish_with(&mut self, sample: Sample) {
+        let is_old = |stored| sample.snapshot.precedes(stored);
+        if let Some(delivered) = self.progress.delivered.filter(|lsn| sample.lsn <= *lsn)
+            && !self.progress.snapshot.as_ref().is_some_and(is_old)
+        {
+            self.candidate = None;
+            self.offer(sample);
+            self.advance(delivered);
         }
     }
 
@@ -141,7 +160,7 @@ pub mod tests {
 
     /// Its snapshot's `xmin` is `lsn`, and `version` is the publication's.
     pub fn sample(lsn: u64, version: u32) -> Sample {
-        let table = json!({"schema": "s", "name": "t", "oid": 7, "entries": [1], "partitions": [], "unlogged": false});
+        let table = json!({"schema": "s", "name": "t", "oid": 7, "entries": [1], "partitions": [], "unlogged": false, "journal": "1"});
         serde_json::from_value(json!({
             "snapshot": format!("{lsn}:{lsn}:"), "lsn": Lsn(lsn), "in_flux": false, "partitioned": false,
             "fingerprint": {"publication": [1, version], "tables": [table]},

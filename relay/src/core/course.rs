@@ -1,16 +1,14 @@
 //! What the leader does next, given its progress and what the database shows.
 
-use outbox_crds::{Pipeline, Problem, Reason, status::GapStatus, task::Action};
+use outbox_crds::{Pipeline, Problem, Reason, task::Action};
 use outbox_postgres::{
     Lsn,
-    catalog::{Sample, Slot},
-    state::{Progress, Row, Rows, Task, Timeline},
+    catalog::{Sample, Slot, Table},
+    state::{Doubt, Gap, GapCause, NewSlot, Progress, Row, Rows, Task, Timeline},
 };
 
 /// A re-read that fails this often is not tried again unasked, since each try burdens the database.
 pub const MAX_FAILURES: u32 = 5;
-/// How the cause of a gap starts when the slot looks whole and is not.
-pub const UNREADABLE: &str = "the slot cannot be read";
 
 pub struct Facts {
     pub sample: Sample,
@@ -24,11 +22,11 @@ pub enum Course {
     /// Take someone else's slot from this position.
     Adopt(Lsn),
     /// Record a gap with this cause.
-    OpenGap(String),
+    OpenGap(GapCause),
     /// Make a new slot, and send these rows before streaming from it.
     Recover(Rows),
     /// Wait for a task, for this reason.
-    Halt(&'static str),
+    Halt(Doubt),
 }
 
 impl Course {
@@ -47,12 +45,18 @@ pub fn decide(
 ) -> Result<Course, Problem> {
     let slot = facts.slot.as_ref();
     slot.map_or(Ok(()), |slot| slot.require_fit(&pipeline.slot))?;
+    // Nothing is lost while the table has another name, so there is no gap once it is back.
+    if let (Some(name), Some(moved_to), None) =
+        (&pipeline.table, &facts.sample.moved_to, facts.sample.fingerprint.table())
+    {
+        return Err(Table::moved(name, moved_to));
+    }
     let course = match (&progress.gap, &progress.recovery) {
         (None, Some(recovery)) if recovery.failures >= MAX_FAILURES => {
-            Course::OpenGap("the table's existing rows have not been sent".into())
+            Course::OpenGap(GapCause::ExistingRowsUnsent)
         }
         (_, Some(recovery)) if recovery.failures >= MAX_FAILURES => {
-            Course::Halt("reading the table failed again and again, as the relay's log shows")
+            Course::Halt(Doubt::RereadFails)
         }
         (_, Some(recovery)) if recovery.task.is_some() => Course::Recover(recovery.rows),
         (Some(_), _) => (progress.doubt(pipeline, &facts.sample.fingerprint))
@@ -67,6 +71,11 @@ pub fn decide(
         }
         (None, None) if slot.is_some() => {
             Course::Adopt(slot.and_then(|slot| slot.confirmed).unwrap_or_default())
+        }
+        (None, Some(_))
+            if pipeline.message_prefix().is_some() && facts.lacks_new_slot(progress) =>
+        {
+            Course::OpenGap(GapCause::FirstSlotLost)
         }
         (None, _) => Course::Recover(row.existing_rows(pipeline)?),
     };
@@ -99,22 +108,35 @@ impl Facts {
     }
 
     /// The slot's position, or why nothing can be read from it.
-    fn slot_position(&self, progress: &Progress) -> Result<Lsn, String> {
-        let slot = self.slot.as_ref().ok_or("the slot is gone")?;
+    fn slot_position(&self, progress: &Progress) -> Result<Lsn, GapCause> {
+        let slot = self.slot.as_ref().ok_or(GapCause::SlotMissing)?;
         let known = progress.timeline.filter(|known| known.id != self.timeline.id);
         match &slot.invalidated {
-            Some(why) => Err(format!("PostgreSQL invalidated the slot ({why})")),
+            Some(why) => Err(GapCause::SlotInvalidated(why.clone())),
             None if slot.is_leftover(known.and_then(|known| known.start)) => {
-                Err("the slot is a leftover from when this server was last the primary".into())
+                Err(GapCause::SlotLeftOver)
             }
-            None => slot.confirmed.ok_or("someone else is making the slot again".into()),
+            None => slot.confirmed.ok_or(GapCause::SlotBeingMade),
         }
+    }
+
+    /// Whether the slot that an earlier try of this recovery made has been lost or moved.
+    fn lacks_new_slot(&self, progress: &Progress) -> bool {
+        let Some(NewSlot::Made(start)) = progress.new_slot() else { return false };
+        self.slot_position(progress) != Ok(*start)
+    }
+
+    /// Whether the slot is the one that could not be read, and still looks whole.
+    pub fn has_unreadable_slot(&self, progress: &Progress) -> bool {
+        matches!(progress.gap, Some(Gap { cause: GapCause::SlotUnreadable(_), .. }))
+            && progress.new_slot().is_none()
+            && self.slot_position(progress).is_ok()
     }
 
     /// Where to go on from when a gap is accepted, if the slot still holds anything.
     pub fn salvage(&self, progress: &Progress) -> Option<Lsn> {
-        let unreadable = progress.gap.as_ref().is_some_and(|gap| gap.cause.starts_with(UNREADABLE));
-        let position = self.slot_position(progress).ok().filter(|_| !unreadable)?;
+        let position = self.slot_position(progress).ok();
+        let position = position.filter(|_| !self.has_unreadable_slot(progress))?;
         Some(position.max(progress.delivered.unwrap_or_default()))
     }
 }
@@ -127,7 +149,8 @@ pub fn kept_slot(pipeline: &Pipeline, progress: &Progress, facts: &Facts) -> Opt
         return facts.salvage(progress);
     }
     let recovery = progress.recovery.as_ref().filter(|recovery| recovery.rows != Rows::None)?;
-    let readable = facts.sample.fingerprint.has_publication_of(progress.fingerprint.as_ref()?);
+    let readable = recovery.new_slot.is_some()
+        || facts.sample.fingerprint.has_publication_of(progress.fingerprint.as_ref()?);
     facts.salvage(progress).filter(|_| recovery.task.is_some() && readable)
 }
 
@@ -152,6 +175,7 @@ pub fn against_task(
     }
     let drops_messages = pipeline.message_prefix().is_some()
         && facts.salvage(progress).is_some()
+        && progress.new_slot().is_none()
         && progress.fingerprint.as_ref().is_some_and(is_replaced);
     drops_messages.then_some(
         "To recover would drop the slot with its messages. Run an acceptGap task, which sends them. \
@@ -160,32 +184,29 @@ pub fn against_task(
 }
 
 /// Why the slot may lack events that Kafka lacks too.
-pub fn gap(progress: &Progress, facts: &Facts) -> Option<String> {
-    let Some(delivered) = progress.delivered else {
-        return Some("the pipeline's row comes from a dump, or was changed by hand".into());
-    };
+pub fn gap(progress: &Progress, facts: &Facts) -> Option<GapCause> {
+    let Some(delivered) = progress.delivered else { return Some(GapCause::RowFromDump) };
     match facts.slot_position(progress) {
-        Err(why) => Some(why),
-        Ok(confirmed) if confirmed > delivered => Some(format!(
-            "the slot is at {confirmed} and Kafka only at {delivered}, so someone moved the slot or made it again"
-        )),
-        Ok(_) => {
-            facts.sample.fingerprint.change_since(progress.fingerprint.as_ref()?).map(Into::into)
-        }
+        Err(cause) => Some(cause),
+        Ok(slot) if slot > delivered => Some(GapCause::SlotAhead { slot, delivered }),
+        Ok(_) => facts.sample.change_since(progress.fingerprint.as_ref()?),
     }
 }
 
 /// `command` is how to run a task for this pipeline, up to its action.
-pub fn halted(pipeline: &Pipeline, gap: &GapStatus, why: &str, command: &str) -> Problem {
-    let GapStatus { id, cause } = gap;
+pub fn halted(pipeline: &Pipeline, gap: &Gap, why: Doubt, command: &str) -> Problem {
+    let (Gap { id, cause, .. }, outbox) = (gap, pipeline.outbox());
     let recover = match pipeline.table {
         Some(_) => format!("To send what the table holds, run: {command} recover --gap {id}. "),
         None => String::new(),
     };
-    Problem::new(Reason::GapHalted, format!("events may be missing because {cause}, and {why}"))
-        .with_remedy(format!(
-            "{recover}To go on with only what the slot holds, run: {command} accept-gap --gap {id}."
-        ))
+    Problem::new(
+        Reason::GapHalted,
+        format!("events of {outbox} may be missing because {cause}, and {why}"),
+    )
+    .with_remedy(format!(
+        "{recover}To go on with only what the slot holds, run: {command} accept-gap --gap {id}."
+    ))
 }
 
 #[cfg(test)]
@@ -217,7 +238,7 @@ mod tests {
         assert_eq!(course(true, &Progress::default(), None, 1), Course::Recover(Rows::All));
         assert_eq!(
             course(true, &started().progress, None, 1),
-            Course::OpenGap("the slot is gone".into())
+            Course::OpenGap(GapCause::SlotMissing)
         );
     }
 
@@ -234,10 +255,15 @@ mod tests {
 
     #[test]
     fn a_gap_halts_unless_the_table_can_be_trusted() {
-        let gap = Some(GapStatus { id: "g".into(), cause: "c".into() });
+        let gap = Some(Gap { id: "g".into(), cause: GapCause::SlotMissing, finding: None });
         let progress = Progress { gap, ..started().progress };
         assert_eq!(course(true, &progress, None, 1), Course::Recover(Rows::SinceCheckpoint));
-        assert_eq!(course(false, &progress, None, 1), Course::Halt("delivery.onGap is Halt"));
+        let mut fingerprint = serde_json::json!(progress.fingerprint);
+        fingerprint["tables"][0]["journal"].take();
+        let fingerprint = serde_json::from_value(fingerprint).unwrap();
+        let unjournaled = Progress { fingerprint, ..progress.clone() };
+        assert_eq!(course(true, &unjournaled, None, 1), Course::Halt(Doubt::NoJournal));
+        assert_eq!(course(false, &unjournaled, None, 1), Course::Halt(Doubt::OnGapHalt));
         assert!(matches!(
             course(true, &Progress { snapshot: None, ..progress }, None, 1),
             Course::Halt(_)

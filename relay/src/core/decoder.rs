@@ -27,6 +27,12 @@ pub enum Fed {
     /// must be compared before more is fed. Otherwise later events would overtake those that were left out.
     /// [`Decoder::describe`] must be called too.
     Described,
+    /// Taken. The transaction `xid` writes to an unknown relation. If that has become a child of the table,
+    /// this counts as [`Fed::Described`].
+    Introduced {
+        relation: u32,
+        xid: u32,
+    },
     /// To be fed again after a report or a lookup.
     AwaitsKafka,
     /// To be fed again when the standbys have moved on.
@@ -50,6 +56,8 @@ pub struct Decoder {
     table: Option<TableName>,
     /// The OIDs of the table and its partitions. An adopted publication may carry other tables.
     relations: HashSet<u32>,
+    /// The table is not partitioned, so the inserts into a child come under the child's own name.
+    may_have_children: bool,
     shapes: HashMap<u32, Result<Shape, Problem>>,
     /// The relation that was just described, and has no shape yet.
     described: Option<(u32, Vec<Column>)>,
@@ -88,6 +96,7 @@ impl Decoder {
             record,
             table,
             relations: relations.into_iter().collect(),
+            may_have_children: false,
             shapes: HashMap::new(),
             described: None,
             types: HashMap::new(),
@@ -109,6 +118,18 @@ impl Decoder {
             prefix: pipeline.message_prefix().map(Into::into),
             ..Self::new(pipeline.spec.record.clone(), pipeline.table.clone(), relations)
         }
+    }
+
+    /// Looks out for children by inheritance. Those that it had `earlier` may still have rows in the stream.
+    pub fn expect_children(&mut self, earlier: &[u32]) {
+        self.may_have_children = true;
+        self.relations.extend(earlier);
+    }
+
+    /// Whether the relation that was just introduced has all of `table`'s columns, as a child must.
+    pub fn has_columns_of(&self, table: &Table) -> bool {
+        let Some((_, columns)) = &self.described else { return false };
+        table.streamed().all(|wanted| columns.iter().any(|column| column.name == wanted.name))
     }
 
     /// Settles what a stream that starts at `from` may skip. `letter` is what [`Decoder::parked`] last gave.
@@ -205,9 +226,13 @@ impl Decoder {
             Message::Relation { oid, name, columns } => {
                 let is_named = (self.table.as_ref())
                     .is_some_and(|table| name == (table.schema.as_str(), table.name.as_str()));
+                let mut fed = Fed::Described;
                 if !is_named && !self.relations.contains(&oid) {
                     self.shapes.remove(&oid);
-                    return Ok(Fed::Taken);
+                    match self.source().filter(|_| self.may_have_children) {
+                        Some(Bookmark { xid, .. }) => fed = Fed::Introduced { relation: oid, xid },
+                        None => return Ok(Fed::Taken),
+                    }
                 }
                 let column = |(name, kind, modifier): (&str, u32, i32)| Column {
                     name: name.into(),
@@ -219,7 +244,7 @@ impl Decoder {
                     modifier,
                 };
                 self.described = Some((oid, columns.into_iter().map(column).collect()));
-                return Ok(Fed::Described);
+                return Ok(fed);
             }
             Message::Insert { relation, tuple }
                 if self.relations.contains(&relation) || self.shapes.contains_key(&relation) =>

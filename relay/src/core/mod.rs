@@ -18,6 +18,7 @@ mod record;
 pub mod replay;
 mod routes;
 mod shape;
+pub mod slot_errors;
 mod standby_lag;
 mod transactions;
 pub mod words;

@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use outbox_crds::{
     Problem,
-    status::{Activity, GapStatus},
+    status::Activity,
     task::{Action, Phase},
 };
 use outbox_postgres::{
     Lsn,
-    state::{Progress, Task},
+    state::{Doubt, Gap, GapCause, Progress, Task},
 };
 
 use super::Term;
@@ -21,18 +21,32 @@ impl Term<'_> {
         self.record(|checkpoints| checkpoints.adopt(position)).await
     }
 
-    pub(super) async fn open_gap(&self, cause: String) -> Result<(), Problem> {
-        let gap = GapStatus { id: format!("{:08x}", fastrand::u32(0xA000_0000..)), cause };
+    /// `finding` is what is known already to stand against a recovery.
+    pub(super) async fn open_gap(
+        &self,
+        cause: GapCause,
+        finding: Option<Doubt>,
+    ) -> Result<(), Problem> {
+        let gap = Gap { id: format!("{:08x}", fastrand::u32(0xA000_0000..)), cause, finding };
         tracing::warn!(gap = gap.id, "the slot may lack events: {}", gap.cause);
         self.record(|checkpoints| checkpoints.progress.gap = Some(gap)).await
     }
 
-    /// Takes up a task for the gap if there is one, and else says how to make one.
-    pub(super) async fn halt(&self, why: &str, facts: &Facts) -> Result<(), Problem> {
+    pub(super) async fn task_for_gap(&self) -> Result<Option<Task>, Problem> {
+        let tasks = Task::open(self.session(), self.pipeline).await?;
+        Ok(course::task_for_gap(&self.progress(), tasks))
+    }
+
+    /// Takes up the gap's `task` if there is one, and else says how to make one.
+    pub(super) async fn halt(
+        &self,
+        why: Doubt,
+        task: Option<Task>,
+        facts: &Facts,
+    ) -> Result<(), Problem> {
         let progress = self.progress();
         let Some(gap) = &progress.gap else { return Ok(()) };
-        let tasks = Task::open(self.session(), self.pipeline).await?;
-        let Some(task) = course::task_for_gap(&progress, tasks) else {
+        let Some(task) = task else {
             self.post(Activity::stopped(course::halted(
                 self.pipeline,
                 gap,

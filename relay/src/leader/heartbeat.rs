@@ -8,7 +8,7 @@ use std::{
 
 use outbox_crds::Problem;
 use outbox_postgres::{
-    catalog::{self, Sample, Server},
+    catalog::{self, Server},
     state::{Progress, Report},
 };
 use tokio::time::sleep;
@@ -25,7 +25,7 @@ impl Term<'_> {
         let mut quiet_beats = 0_u8;
         loop {
             let time = self.read_clock().await?;
-            let sample = Sample::read(self.session(), self.pipeline).await?;
+            let sample = self.sample().await?;
             self.replica.metrics.figures().backlog.probe(sample.lsn, time);
             self.checkpoints.borrow_mut().offer(sample);
             {

@@ -4,11 +4,13 @@
 mod gaps;
 mod heartbeat;
 mod letters;
+mod new_slot;
 mod recover;
 mod replay;
 mod reread;
 mod standbys;
 mod stream;
+mod unreadable;
 
 use std::{
     cell::{Cell, RefCell},
@@ -21,7 +23,7 @@ use outbox_crds::{
     status::{Activity, Role},
 };
 use outbox_postgres::{
-    Lsn, Session, Target, Wire,
+    Error, Session, Target, Wire,
     catalog::{ReplicationReader, Sample, Server, Slot},
     state::{Frontier, Lease, Progress, Row, StandbyWait, Timeline},
 };
@@ -37,6 +39,7 @@ use crate::{
     core::{
         Checkpoints, History, Quorum,
         course::{self, Course, Facts},
+        slot_errors::SlotErrors,
     },
     kafka::Outlet,
     replica::Replica,
@@ -87,8 +90,7 @@ struct Tools {
     letter: Option<Frontier>,
     /// The last try read the table, and so may repeat events.
     reread: bool,
-    /// The server's last internal error in the stream, where that stream began, and how often both have come.
-    internal_error: Option<((String, Lsn), u32)>,
+    slot_errors: SlotErrors,
 }
 
 pub async fn lead(replica: &Replica, office: Office, mut outlet: Outlet) -> Result<(), Problem> {
@@ -120,7 +122,7 @@ pub async fn lead(replica: &Replica, office: Office, mut outlet: Outlet) -> Resu
         patience: Duration::from_secs(5),
         letter: None,
         reread: false,
-        internal_error: None,
+        slot_errors: SlotErrors::default(),
     };
     replica.board.post(board::starting());
     replica.board.post_role(Role::Leader);
@@ -195,33 +197,59 @@ impl Term<'_> {
 
     /// Takes any course but streaming, for which it gives the connection.
     async fn approach(&self, tools: &mut Tools) -> Result<Option<(Wire, Facts, History)>, Problem> {
-        let Office { target, session, lease, row, .. } = &self.office;
-        // A connection of the last try may linger on the server, with the slot.
-        Lease::evict(session, self.pipeline).await?;
-        Server::read(session, self.pipeline).await?.refuse_synchronous()?;
-        let mut wire = target.replicate(session).await?;
-        lease.mark(&mut wire, self.pipeline).await?;
+        Server::read(self.session(), self.pipeline).await?.refuse_synchronous()?;
+        let mut wire = self.replicate().await?;
         let history = walsender::history(&mut wire).await?;
+        self.settle_new_slot().await?;
         loop {
             let facts = self.facts(history.timeline()).await?;
-            match course::decide(self.pipeline, row, &self.progress(), &facts)? {
-                Course::Adopt(position) => self.adopt(position).await?,
-                Course::OpenGap(cause) => self.open_gap(cause).await?,
-                Course::Halt(why) => self.halt(why, &facts).await?,
-                // Kafka is waited for with no WAL sender in use, and the facts are read anew after that.
-                course if course.sends() && !tools.outlet.is_prepared() => {
-                    wire.close().await;
-                    return tools.outlet.prepare().await.map(|()| None);
+            let course = course::decide(self.pipeline, &self.office.row, &self.progress(), &facts)?;
+            // Kafka is waited for with no WAL sender in use, and the facts are read anew after that.
+            if course.sends() && !tools.outlet.is_prepared() {
+                wire.close().await;
+                return tools.outlet.prepare().await.map(|()| None);
+            }
+            let task = match course {
+                Course::Halt(_) => self.task_for_gap().await?,
+                _ => None,
+            };
+            let may_drop_slot = task.is_some() || matches!(course, Course::Recover(_));
+            if facts.has_unreadable_slot(&self.progress())
+                && (may_drop_slot || tools.slot_errors.is_retry_due(Instant::now()))
+            {
+                if self.retry_slot(wire, task.as_ref(), &mut tools.slot_errors).await? {
+                    return Ok(None);
                 }
+                wire = self.replicate().await?;
+            }
+            match course {
+                Course::Adopt(position) => self.adopt(position).await?,
+                Course::OpenGap(cause) => self.open_gap(cause, None).await?,
+                Course::Halt(why) => self.halt(why, task, &facts).await?,
                 Course::Recover(rows) => self.recover(&mut wire, rows, &facts, tools).await?,
                 Course::Stream => return Ok(Some((wire, facts, history))),
             }
         }
     }
 
+    /// Opens the leader's one replication connection.
+    async fn replicate(&self) -> Result<Wire, Problem> {
+        let Office { target, session, lease, .. } = &self.office;
+        // The last one may linger on the server, with the slot.
+        Lease::evict(session, self.pipeline).await?;
+        let mut wire = target.replicate(session).await?;
+        lease.mark(&mut wire, self.pipeline).await?;
+        Ok(wire)
+    }
+
     async fn facts(&self, timeline: Timeline) -> Result<Facts, Problem> {
-        let sample = Sample::read(self.session(), self.pipeline).await?;
+        let sample = Sample::since(self.session(), self.pipeline, &self.progress()).await?;
         let slot = Slot::read(self.session(), &self.pipeline.slot).await?;
         Ok(Facts { sample, slot, timeline })
+    }
+
+    /// A sample for a stream that runs, and must not end because someone has locked a partition.
+    async fn sample(&self) -> Result<Sample, Error> {
+        Sample::since_unless_locked(self.session(), self.pipeline, &self.progress()).await
     }
 }

@@ -5,9 +5,9 @@ use std::{convert::Infallible, time::Duration};
 
 use outbox_crds::{Problem, Reason, SlotName, status::Activity};
 use outbox_postgres::{
-    Lsn, Reread, Snapshot, SqlState, Wire,
-    catalog::{self, Sample, Server, Slot, Table, Writer},
-    state::{Frontier, Recovery, Rows, Sender},
+    Proof, Reread, Scope, Wire,
+    catalog::{self, Sample, Server, Table},
+    state::{Doubt, Frontier, Gap, GapCause, Progress, Recovery, Rows, Sender},
 };
 use tokio::time::sleep;
 
@@ -20,7 +20,6 @@ use crate::{
     walsender,
 };
 
-const MAX_PATIENCE: Duration = Duration::from_secs(640);
 /// A try that has sent no more events than this costs little to repeat.
 const FEW_EVENTS: u64 = 1000;
 
@@ -64,45 +63,62 @@ impl Term<'_> {
             let tracks_commit_time = Server::read(session, pipeline).await?.tracks_commit_time;
             outbox = Some((Reread::new(pipeline, &table, tracks_commit_time)?, table));
         }
+        let (before, mut sample) = (self.progress(), facts.sample.clone());
+        if rows == Rows::SinceCheckpoint {
+            sample.examine(session, pipeline, &before).await?;
+        }
+        let proof = match rows {
+            Rows::SinceCheckpoint => {
+                Proof::since_checkpoint(pipeline, &before, &sample.fingerprint)
+            }
+            Rows::All => {
+                Proof::before_first_slot(pipeline, &self.office.row, &before, &sample.fingerprint)
+            }
+            Rows::None => None,
+        };
+        if !sample.joined_with_rows().is_empty() && self.halts_for(Some(Doubt::RowsJoined)).await? {
+            return Ok(());
+        }
+        // What the table lacks may still be in the old slot, so that is kept if the proof fails.
+        if let Some(proof) =
+            proof.as_ref().filter(|_| !has_task(&before) && facts.salvage(&before).is_some())
+            && self.halts_for(self.prove(wire, proof).await?).await?
+        {
+            return Ok(());
+        }
         if rows != Rows::None {
             // Waiting here holds no snapshot, and makes the wait with one short.
             self.await_quorum(&mut tools.quorum, catalog::flushed(session).await?).await?;
         }
-        self.record(|checkpoints| {
-            checkpoints
-                .progress
-                .recovery
-                .get_or_insert(Recovery { rows, failures: 0, task: None })
-                .rows = rows;
-        })
-        .await?;
+        let recovery = Recovery { rows, failures: 0, task: None, new_slot: None };
+        self.record(|all| all.progress.recovery.get_or_insert(recovery).rows = rows).await?;
         let kept = course::kept_slot(pipeline, &self.progress(), facts);
         // Beside a slot that is kept, the new one is only there to give its snapshot.
         let temporary = kept.map(|_| SlotName::temporary(fastrand::u32(..)));
-        if kept.is_none() {
-            Slot::remove(session, &pipeline.slot).await?;
-        }
-        let definition = facts.sample.definition(session).await?;
-        let (start, snapshot) =
-            self.create_slot(wire, temporary.as_ref(), &mut tools.patience).await?;
-        // PostgreSQL can miss DDL that commits while it makes a slot. It would then leave a new partition's
-        // rows out of the stream, with no error.
-        if kept.is_none() && facts.sample.definition(session).await? != definition {
-            tracing::info!("the table was altered while the slot was made, so it is made again");
-            wire.run("COMMIT").await?;
-            return Ok(walsender::drop_slot(wire, &pipeline.slot).await?);
-        }
+        let made = match &temporary {
+            Some(name) => Some(self.create_slot(wire, Some(name), &mut tools.patience).await?),
+            None => self.replace_slot(wire, &sample, &mut tools.patience).await?,
+        };
+        let Some((start, snapshot)) = made else { return Ok(()) };
 
         if let Some((reread, table)) = outbox.filter(|_| rows != Rows::None) {
+            let mut finding = None;
+            if let Some(proof) = &proof {
+                finding = self.prove(wire, proof).await?;
+                require_unmoved(wire, &sample).await?;
+            }
+            if self.halts_for(finding).await? {
+                return self.end_snapshot(wire, temporary.as_ref()).await;
+            }
             self.await_quorum(&mut tools.quorum, start).await?;
             let frontier = Frontier { timeline: facts.timeline.id, commit: start.before() };
-            let source =
-                Source { table: &table, reread: &reread, rows, snapshot: &snapshot, frontier };
+            let scope = Scope::new(&before, rows, &sample, proof.as_ref().map(|_| finding));
+            let source = Source { table: &table, reread: &reread, scope, frontier };
             tools.reread = true;
             let count_before = tools.outlet.dispatcher.count;
             let sent = async {
                 self.send_rows(wire, &source, tools).await?;
-                require_unmoved(wire, &facts.sample).await
+                require_unmoved(wire, &sample).await
             };
             if let Err(problem) = sent.await {
                 let dispatcher = &tools.outlet.dispatcher;
@@ -114,14 +130,9 @@ impl Term<'_> {
             }
             tools.reread = false;
         }
-        wire.run("COMMIT").await?;
-        if let Some(temporary) = &temporary {
-            walsender::drop_slot(wire, temporary).await?;
-        }
+        self.end_snapshot(wire, temporary.as_ref()).await?;
         let progress = self.progress();
-        if progress.gap.is_some()
-            && progress.recovery.as_ref().is_some_and(|recovery| recovery.task.is_none())
-        {
+        if progress.gap.is_some() && !has_task(&progress) {
             let now = Sample::read(session, pipeline).await?.fingerprint;
             if progress.doubt(pipeline, &now).is_some() {
                 // A partition went while the table was read, so the next course is to halt.
@@ -131,10 +142,43 @@ impl Term<'_> {
         let start = kept.unwrap_or(start);
         tracing::info!(events = self.recovered.get(), position = %start, "the slot is ready");
         tools.outlet.dispatcher.rewind();
-        self.record(|all| all.reset(start, Some(snapshot), &facts.sample, facts.timeline)).await?;
+        // A slot that is kept may hold events of that snapshot whose rows are gone.
+        let snapshot = kept.is_none().then_some(snapshot);
+        self.record(|all| all.reset(start, snapshot, &sample, facts.timeline)).await?;
         self.replica.metrics.figures().recoveries +=
             u64::from(progress.gap.is_some() && rows != Rows::None);
         self.news.notify_one();
+        Ok(())
+    }
+
+    async fn prove(&self, wire: &mut Wire, proof: &Proof) -> Result<Option<Doubt>, Problem> {
+        let cause = format!("comparing {} with its journal", self.pipeline.outbox());
+        self.post(Activity::stopped(Problem::new(Reason::Recovering, cause)));
+        Ok(proof.run(wire).await?)
+    }
+
+    /// Stores `finding` with the gap if the pipeline is to halt for it. A task goes on whatever is found.
+    async fn halts_for(&self, finding: Option<Doubt>) -> Result<bool, Problem> {
+        let progress = self.progress();
+        if has_task(&progress) || !finding.is_some_and(|it| progress.halts_for(self.pipeline, it)) {
+            return Ok(false);
+        }
+        match progress.gap {
+            Some(gap) => self.record(|all| all.progress.gap = Some(Gap { finding, ..gap })).await?,
+            None => self.open_gap(GapCause::RowsPrecedeFirstSlot, finding).await?,
+        }
+        Ok(true)
+    }
+
+    async fn end_snapshot(
+        &self,
+        wire: &mut Wire,
+        temporary: Option<&SlotName>,
+    ) -> Result<(), Problem> {
+        wire.run("COMMIT").await?;
+        if let Some(temporary) = temporary {
+            walsender::drop_slot(wire, temporary).await?;
+        }
         Ok(())
     }
 
@@ -149,41 +193,8 @@ impl Term<'_> {
         }
         problem
     }
+}
 
-    async fn create_slot(
-        &self,
-        wire: &mut Wire,
-        temporary: Option<&SlotName>,
-        patience: &mut Duration,
-    ) -> Result<(Lsn, Snapshot), Problem> {
-        let slot = (temporary.unwrap_or(&self.pipeline.slot), temporary.is_some());
-        let made = tokio::select! {
-            made = walsender::create_slot(wire, slot, self.session().version(), *patience) => made,
-            Err(problem) = self.name_blockers() => return Err(problem),
-        };
-        match made {
-            Err(error) if error.is(&SqlState::LOCK_NOT_AVAILABLE) => {
-                // Where long transactions are the rule, a fixed limit would never be enough.
-                *patience = (*patience * 2).min(MAX_PATIENCE);
-                Err(self.blocker().await?.unwrap_or(error.problem))
-            }
-            made => Ok(made.map_err(|error| error.during("could not create the slot"))?),
-        }
-    }
-
-    async fn name_blockers(&self) -> Result<Infallible, Problem> {
-        loop {
-            sleep(Duration::from_secs(1)).await;
-            if let Some(problem) = self.blocker().await? {
-                self.post(Activity::stopped(problem));
-            }
-        }
-    }
-
-    async fn blocker(&self) -> Result<Option<Problem>, Problem> {
-        let blocked = |writer| {
-            Problem::new(Reason::SlotCreationBlocked, format!("the new slot waits for {writer}"))
-        };
-        Ok(Writer::oldest(self.session()).await?.map(blocked))
-    }
+fn has_task(progress: &Progress) -> bool {
+    progress.recovery.as_ref().is_some_and(|recovery| recovery.task.is_some())
 }

@@ -4,9 +4,9 @@ use std::time::{Duration, Instant};
 
 use outbox_crds::{Problem, Reason, status::Activity};
 use outbox_postgres::{
-    Error, Lsn, Reread, Snapshot, Wire,
+    Error, Lsn, Reread, Scope, Wire,
     catalog::{Sample, Table},
-    state::{Frontier, Rows},
+    state::Frontier,
 };
 use tokio::time::{MissedTickBehavior, interval};
 
@@ -18,9 +18,7 @@ use crate::core::{
 pub(super) struct Source<'a> {
     pub table: &'a Table,
     pub reread: &'a Reread,
-    pub rows: Rows,
-    /// What the new slot leaves to the table.
-    pub snapshot: &'a Snapshot,
+    pub scope: Scope<'a>,
     pub frontier: Frontier,
 }
 
@@ -34,7 +32,6 @@ impl Term<'_> {
         let (progress, outlet) = (self.progress(), &mut tools.outlet);
         let columns = Column::all(source.table);
         let names: Vec<&str> = columns.iter().map(|column| column.name.as_str()).collect();
-        let since = progress.snapshot.as_ref().filter(|_| source.rows == Rows::SinceCheckpoint);
         let mut shape = Shape::new(
             &self.pipeline.spec.record,
             (&columns, Encoding::DataRow),
@@ -54,7 +51,7 @@ impl Term<'_> {
         tell(count_before);
         outlet.dispatcher.begin();
 
-        wire.start(&source.reread.statement(&names, since, source.snapshot)).await?;
+        wire.start(&source.reread.statement(&names, &source.scope)).await?;
         let mut ticks = interval(Duration::from_secs(1));
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let (mut position, mut held) = (Position { commit: Lsn(0), index: 1 }, None);

@@ -5,26 +5,28 @@ use std::time::{Duration, Instant};
 
 use outbox_crds::{Problem, Reason};
 use outbox_postgres::{
-    Error, Frame, Lsn, SqlState, Wire,
-    catalog::{self, Sample, Table},
+    Error, Frame, Lsn, Wire,
+    catalog::{self, Kinship, Sample, Table},
     state::{Letter, Sender},
 };
-use tokio::time::{MissedTickBehavior, interval, sleep_until};
+use tokio::time::{MissedTickBehavior, interval, sleep, sleep_until};
 
 use super::{Term, Tools, standbys::look_is_due};
 use crate::{
     core::{
         Decoder, Fed, Flow, History,
-        course::{self, Facts, UNREADABLE},
+        course::{self, Facts},
     },
     walsender,
 };
 
-/// An internal error may pass, but not one that comes this often from the same position.
-const MAX_REPEATS: u32 = 3;
 /// Well under `wal_sender_timeout`: while Kafka holds us back, we cannot see the server ask for a status.
-const TICK: Duration = Duration::from_secs(1);
-const SILENT: Duration = Duration::from_secs(20);
+pub(super) const TICK: Duration = Duration::from_secs(1);
+pub(super) const SILENT: Duration = Duration::from_secs(20);
+/// How long a relay that is told to stop streams on, so that its last checkpoint covers all that it has sent.
+const LAST_CHECKPOINT: Duration = Duration::from_secs(1);
+/// How long a transaction that the stream has given may take to become visible, and how often that is looked at.
+const VISIBILITY: (Duration, Duration) = (Duration::from_secs(2), Duration::from_millis(10));
 
 struct Stream<'a> {
     term: &'a Term<'a>,
@@ -38,6 +40,8 @@ struct Stream<'a> {
     /// Nothing is read before this.
     reads_at: Option<Instant>,
     heard_at: Instant,
+    /// Once told to stop: the sample that is to be the last checkpoint, and until when it is waited for.
+    last: Option<(Sample, Instant)>,
 }
 
 #[derive(Default)]
@@ -63,16 +67,20 @@ impl Term<'_> {
         let from = self.checkpoints.borrow_mut().resume(&tools.outlet.dispatcher);
         let progress = self.progress();
         if let Err(error) = walsender::start_streaming(&mut wire, self.pipeline, from).await {
-            return self.broken(error, from, tools).await;
+            return self.stream_failed(error, from, &mut tools.slot_errors).await;
         }
         // Until now the slot was anyone's, and PostgreSQL would start further on without a word.
         if let Some(cause) = course::gap(&progress, &self.facts(facts.timeline).await?) {
-            return self.open_gap(cause).await;
+            return self.open_gap(cause, None).await;
         }
         self.checkpoints.borrow_mut().progress.timeline = Some(facts.timeline);
 
         let (mut decoder, dispatcher) =
             (Decoder::of(self.pipeline, fingerprint), &mut tools.outlet.dispatcher);
+        if fingerprint.table().is_some() && !facts.sample.partitioned {
+            decoder
+                .expect_children(progress.fingerprint.as_ref().map_or(&[], |it| it.partitions()));
+        }
         decoder.begin(from, tools.letter, history, dispatcher);
         let count = dispatcher.count;
         let mut stream = Stream {
@@ -83,13 +91,14 @@ impl Term<'_> {
             count,
             reads_at: None,
             heard_at: Instant::now(),
+            last: None,
             decoder,
             tools,
         };
         let outcome = stream.run().await;
         stream.account();
         self.replica.metrics.figures().backlog.interrupt();
-        let Stream { wire, .. } = stream;
+        let Stream { wire, last, .. } = stream;
         wire.close().await;
         if outcome
             .as_ref()
@@ -100,30 +109,13 @@ impl Term<'_> {
             let _ = tools.outlet.drain().await;
             self.checkpoints.borrow_mut().account(&tools.outlet.dispatcher);
         }
+        if let Some((sample, _)) = last {
+            self.checkpoints.borrow_mut().finish_with(sample);
+        }
         match outcome {
             Ok(()) => Ok(()),
-            Err(error) => self.broken(error, from, tools).await,
+            Err(error) => self.stream_failed(error, from, &mut tools.slot_errors).await,
         }
-    }
-
-    /// Opens a gap for an error that would come again on every try, though the slot looks whole: its WAL
-    /// is gone, or holds a change from when there was no publication, or one that the server fails to decode.
-    async fn broken(&self, error: Error, from: Lsn, tools: &mut Tools) -> Result<(), Problem> {
-        let lasting = [
-            SqlState::UNDEFINED_FILE,
-            SqlState::UNDEFINED_OBJECT,
-            SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE,
-        ];
-        if error.is(&SqlState::INTERNAL_ERROR) || error.is(&SqlState::DATA_CORRUPTED) {
-            let this = (error.problem.cause.clone(), from);
-            let earlier = tools.internal_error.take().filter(|(last, _)| *last == this);
-            tools.internal_error = Some((this, earlier.map_or(1, |(_, count)| count + 1)));
-        }
-        let recurs = tools.internal_error.take_if(|(_, count)| *count >= MAX_REPEATS).is_some();
-        if recurs || lasting.iter().any(|code| error.is(code)) {
-            return self.open_gap(format!("{UNREADABLE} ({})", error.problem.cause)).await;
-        }
-        Err(error.problem)
     }
 }
 
@@ -133,12 +125,19 @@ impl Stream<'_> {
         let mut ticks = interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
-            let stopping = stop.is_cancelled();
-            let Pumped { pinged, interrupted } = self.pump(stopping)?;
+            if stop.is_cancelled() && self.last.is_none() {
+                self.last = Some((self.term.sample().await?, Instant::now() + LAST_CHECKPOINT));
+                // The write gives the stream something to pass.
+                self.term.store().await?;
+            }
+            let Pumped { pinged, interrupted } = self.pump()?;
             self.account();
             let has_more = interrupted.is_some();
             match interrupted {
                 Some(Fed::Described) => self.describe().await?,
+                Some(Fed::Introduced { relation, xid }) => {
+                    self.describe_if_child(relation, xid).await?
+                }
                 Some(Fed::Bad(letter)) => self.park(*letter).await?,
                 Some(_) => {
                     tracing::warn!(
@@ -148,9 +147,7 @@ impl Stream<'_> {
                 }
                 None => {}
             }
-            if (stopping && !self.decoder.is_mid_transaction())
-                || self.term.checkpoints.borrow().change.is_some()
-            {
+            if self.may_stop(Instant::now()) || self.term.checkpoints.borrow().change.is_some() {
                 return Ok(());
             }
             self.send_status(pinged, false).await?;
@@ -167,15 +164,48 @@ impl Stream<'_> {
                 heard = self.tools.outlet.listen() => heard?,
                 () = look_is_due(next_look) => self.term.observe_standbys(&mut self.tools.quorum).await?,
                 _ = ticks.tick() => self.tick().await?,
-                () = stop.cancelled(), if !stopping => {}
+                () = stop.cancelled(), if self.last.is_none() => {}
+            }
+        }
+    }
+
+    fn may_stop(&self, now: Instant) -> bool {
+        let is_over = |(sample, until): &(Sample, Instant)| {
+            self.decoder.received >= sample.lsn || now >= *until
+        };
+        self.last.as_ref().is_some_and(is_over) && !self.decoder.is_mid_transaction()
+    }
+
+    async fn describe_if_child(&mut self, relation: u32, xid: u32) -> Result<(), Error> {
+        let (session, pipeline) = (self.term.session(), self.term.pipeline);
+        let ((longest, pause), began) = (VISIBILITY, Instant::now());
+        loop {
+            match Kinship::read(session, pipeline, relation, xid).await? {
+                Kinship::Child => return self.describe().await,
+                // A publication of our own has held nothing but the table and its children.
+                Kinship::Dropped if self.term.office.row.made(pipeline) => {
+                    let table = Table::read(session, pipeline).await?;
+                    if table.as_ref().is_some_and(|table| self.decoder.has_columns_of(table)) {
+                        self.decoder.describe(table.as_ref());
+                    }
+                    return Ok(());
+                }
+                Kinship::Dropped | Kinship::Unrelated => return Ok(()),
+                Kinship::Undecided if began.elapsed() < longest => sleep(pause).await,
+                Kinship::Undecided => {
+                    let cause = format!(
+                        "the transaction {xid} has committed and is not visible yet, as when it waits for a synchronous standby"
+                    );
+                    return Err(Error::new(Reason::WaitingForStandby, cause));
+                }
             }
         }
     }
 
     async fn describe(&mut self) -> Result<(), Error> {
         let (session, pipeline) = (self.term.session(), self.term.pipeline);
-        let sample = Sample::read(session, pipeline).await?;
-        self.term.checkpoints.borrow_mut().compare(&sample.fingerprint);
+        let sample = self.term.sample().await?;
+        self.term.checkpoints.borrow_mut().compare(&sample);
         self.decoder.describe(Table::read(session, pipeline).await?.as_ref());
         Ok(())
     }
@@ -188,52 +218,36 @@ impl Stream<'_> {
     }
 
     /// Feeds the decoder what has arrived.
-    fn pump(&mut self, stopping: bool) -> Result<Pumped, Error> {
+    fn pump(&mut self) -> Result<Pumped, Error> {
         let (now, mut pumped) = (Instant::now(), Pumped::default());
-        while !stopping || self.decoder.is_mid_transaction() {
+        while !self.may_stop(now) {
             let frame = match self.held.take() {
                 Some((frame, _)) => {
                     self.heard_at = now;
                     self.flow.held(now);
                     frame
                 }
-                None => match self.wire.buffered()? {
+                None => match walsender::buffered_data(&mut self.wire)? {
                     Some(frame) => frame,
                     None => break,
                 },
             };
-            match frame.tag() {
-                b'd' => {
-                    let Tools { outlet, quorum, .. } = &mut self.tools;
-                    match self.decoder.feed(
-                        (frame.body(), frame.oversize()),
-                        quorum,
-                        outlet.parts(),
-                        now,
-                    )? {
-                        Fed::Taken => {}
-                        Fed::Ping => pumped.pinged = true,
-                        fed @ (Fed::Described | Fed::Bad(_) | Fed::Diverged) => {
-                            return Ok(Pumped { interrupted: Some(fed), ..pumped });
-                        }
-                        wait @ (Fed::AwaitsKafka | Fed::AwaitsQuorum) => {
-                            self.held = Some((frame, wait));
-                            break;
-                        }
-                    }
+            let Tools { outlet, quorum, .. } = &mut self.tools;
+            match self.decoder.feed(
+                (frame.body(), frame.oversize()),
+                quorum,
+                outlet.parts(),
+                now,
+            )? {
+                Fed::Taken => {}
+                Fed::Ping => pumped.pinged = true,
+                fed @ (Fed::Described | Fed::Introduced { .. } | Fed::Bad(_) | Fed::Diverged) => {
+                    return Ok(Pumped { interrupted: Some(fed), ..pumped });
                 }
-                b'E' => return Err(frame.complaint()),
-                b'N' => {
-                    // PostgreSQL 18 only warns when it skips rows for want of the publication.
-                    let warning = frame.complaint();
-                    if warning.is(&SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE)
-                        && !warning.problem.cause.contains("synchronized_standby_slots")
-                    {
-                        return Err(warning);
-                    }
+                wait @ (Fed::AwaitsKafka | Fed::AwaitsQuorum) => {
+                    self.held = Some((frame, wait));
+                    break;
                 }
-                b'S' => {}
-                _ => return Err(std::io::Error::other("the server ended the stream").into()),
             }
         }
         Ok(pumped)

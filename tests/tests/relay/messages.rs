@@ -200,3 +200,28 @@ async fn a_bad_message_halts_or_is_parked_and_retried_and_a_huge_one_halts() -> 
     );
     Ok(())
 }
+
+#[tokio::test]
+async fn a_first_slot_that_is_lost_behind_the_existing_rows_halts() -> Result<()> {
+    let mut stage = stage(NEWEST_POSTGRES, Some("events")).await?;
+    let topic = stage.outbox.topic();
+    stage.spec(json!({"record": {"topic": format!("{topic}$(suffix)")}}));
+    stage
+        .migrate(
+            "ALTER TABLE events ADD suffix text; INSERT INTO events VALUES ('1', 'key', '1', '?')",
+        )
+        .await?;
+    let relay = stage.start()?;
+    relay.stopped_by(Reason::BadEvent).await?;
+    stage.migrate(&emit("lost")).await?;
+    stage.stop(relay).await?;
+    stage.postgres.drop_slot(SLOT).await?;
+
+    stage.spec(json!({"record": {"topic": topic}}));
+    let relay = stage.start()?;
+    assert_names(&relay.stopped_by(Reason::GapHalted).await?, "the first slot was lost");
+    stage.task("recover", &relay.halted().await?).await?;
+    relay.ready().await?;
+    stage.migrate(&emit("2")).await?;
+    arrive(&stage, "1 2").await
+}

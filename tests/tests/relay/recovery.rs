@@ -202,7 +202,7 @@ async fn a_long_recovery_shows_its_progress_and_runs_in_flat_memory() -> Result<
 #[tokio::test]
 async fn tracked_commit_times_order_a_recovery_where_the_application_takes_no_lock() -> Result<()> {
     let settings = [("track_commit_timestamp", "on")];
-    let mut stage = Stage::with_settings(NEWEST_POSTGRES, Table::Created, &settings).await?;
+    let mut stage = Stage::with_settings(NEWEST_POSTGRES, Table::Own, &settings).await?;
     stage.recover_gaps();
     let relay = stage.stream().await?;
     assert_names(

@@ -5,7 +5,7 @@ use outbox_crds::Reason;
 use outbox_tests::*;
 use serde_json::json;
 
-use crate::{dated::*, stage::*};
+use crate::{dated::*, roles::maintain, stage::*};
 
 #[tokio::test]
 async fn drops_that_fail_stop_neither_creation_nor_other_drops() -> Result<()> {
@@ -289,4 +289,46 @@ async fn after_a_restore_from_a_dump_retention_waits_for_the_recovery_and_starts
     stage.postgres.drop_slot(SLOT).await?;
     let _relay = stage.stream().await?;
     stage.delivered_and_removed(20).await?.exactly_once()
+}
+
+#[tokio::test]
+async fn rows_that_look_old_and_delivered_stay_until_they_are() -> Result<()> {
+    on_each_postgres(async |version| {
+        let mut stage = Stage::new(version, Table::Created).await?;
+        let lane = stage.kafka_lane().await?;
+        let relay = stage.stream().await?;
+        // The checkpoint sees the rows of a table that is no partition yet.
+        stage.migrate("CREATE TABLE archive (LIKE outbox_events INCLUDING ALL)").await?;
+        stage
+            .migrate(&insert(&Outbox { table: "archive".into(), ..stage.outbox.clone() }, [-7], 3))
+            .await?;
+        stage.migrate("ALTER TABLE archive ALTER seq DROP IDENTITY").await?;
+        stage.add_partitions([-6, -5]).await?;
+        stage.stop(relay).await?;
+
+        lane.block();
+        let attach =
+            format!("ALTER TABLE outbox_events ATTACH PARTITION archive {}", bounds(-7, -6));
+        stage.migrate(&attach).await?;
+        stage.migrate("ALTER TABLE outbox_events ALTER tx SET DEFAULT '3'").await?;
+        stage.write_on([-6], 2).await?;
+        stage.spec(json!({"outbox": {"retention": "1d"}}));
+        // The operator's pass, with no relay to notice anything.
+        eventually("the empty partition is dropped", DEADLINE, || async {
+            maintain(&stage.manifest).await?;
+            anyhow::ensure!(!stage.has(&partition(-5)).await?, "it is there");
+            Ok(())
+        })
+        .await?;
+        assert_eq!(stage.rows("outbox_events").await?, 5);
+
+        lane.heal();
+        let relay = stage.start()?;
+        stage.task("recover", &relay.halted().await?).await?;
+        stage.loses("archive").await?;
+        stage.loses(&partition(-6)).await?;
+        assert_eq!(stage.flows(&relay).await?.phantom.len(), 5);
+        Ok(())
+    })
+    .await
 }

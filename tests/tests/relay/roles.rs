@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use outbox_crds::{Pipeline, Reason, Reference, Secrets, manifest, status::Kind};
-use outbox_postgres::{Access, Session, Target, teardown};
+use outbox_postgres::{Access, Session, Target, survey, teardown};
 use outbox_tests::*;
 use serde_json::json;
 
@@ -38,6 +38,18 @@ async fn rights(stage: &Stage, role: &str) -> Result<Vec<String>> {
 
 /// Connects as the operator does.
 pub async fn as_operator(manifest: &Manifest) -> Result<(Session, Pipeline)> {
+    let (target, pipeline) = operator_target(manifest)?;
+    Ok((target.connect().await?, pipeline))
+}
+
+/// Makes one pass of the operator over the database.
+pub async fn maintain(manifest: &Manifest) -> Result<()> {
+    let (target, pipeline) = operator_target(manifest)?;
+    survey::maintain(&target.connect().await?, &target, &pipeline).await?;
+    Ok(())
+}
+
+fn operator_target(manifest: &Manifest) -> Result<(Target, Pipeline)> {
     let pipeline = Pipeline::new(&manifest::parse(&manifest.yaml()?)?)?;
     let mut secrets = Secrets::default();
     for reference in Reference::postgres(&pipeline.spec)? {
@@ -45,8 +57,7 @@ pub async fn as_operator(manifest: &Manifest) -> Result<(Session, Pipeline)> {
             secrets.insert(&reference, key, value.clone().into());
         }
     }
-    let session = Target::new(&pipeline, &secrets, Access::Restricted, "test")?.connect().await?;
-    Ok((session, pipeline))
+    Ok((Target::new(&pipeline, &secrets, Access::Restricted, "test")?, pipeline))
 }
 
 /// Deletes the pipeline as the operator does.
@@ -69,6 +80,7 @@ async fn the_owner_makes_mends_and_drops_while_the_relay_only_reads() -> Result<
         stage.flows(&relay).await?;
         let granted = [
             "shop.events SELECT",
+"shop.events_journal SELECT",
             "shop_state.dead_letters DELETE,INSERT,SELECT,UPDATE",
             "shop_state.pipelines SELECT,UPDATE",
             "shop_state.removals SELECT",

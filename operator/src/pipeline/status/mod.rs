@@ -28,7 +28,8 @@ pub fn conclude(
     if let Some(pipeline) = &findings.pipeline {
         status.slot = Some(pipeline.slot.as_str().into());
         status.publication = Some(pipeline.publication.as_str().into());
-        status.on_gap = Some(pipeline.on_gap());
+        let foreseen = pipeline.on_gap(pipeline.spec.outbox.create);
+        status.on_gap = Some(findings.survey.as_ref().map_or(foreseen, |survey| survey.on_gap));
     }
     let row = findings.row();
     status.leader = row.filter(|_| findings.report.is_some()).and_then(|row| row.holder.clone());
@@ -39,7 +40,7 @@ pub fn conclude(
         Ok(survey) => {
             status.record = survey.record.clone();
             status.recovery_order = survey.recovery_order.clone();
-            status.gap = row.and_then(|row| row.progress.gap.clone());
+            status.gap = row.and_then(|row| Some(row.progress.gap.as_ref()?.status()));
             status.dead_letters = row.map(|row| row.dead_letters).filter(|count| *count > 0);
             status.recent_dead_letters = survey.letters.clone();
             let is_lost = survey.verdicts.iter().any(|verdict| verdict.reason == Reason::SlotLost);

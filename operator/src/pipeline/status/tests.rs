@@ -22,6 +22,7 @@ fn findings(spec: Value, report: Option<(&str, Activity)>) -> Findings {
     let mut row = Row::default();
     row.progress.started = true;
     let survey = Survey {
+        on_gap: outbox_crds::spec::OnGap::Recover,
         problems: vec![],
         pending: vec![],
         done: vec![],

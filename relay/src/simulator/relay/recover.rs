@@ -31,7 +31,7 @@ impl<'w, 'a> Term<'w, 'a> {
         if rows != Rows::None {
             self.await_quorum(&mut tools.quorum, self.flushed().await?).await?;
         }
-        let recovery = Recovery { rows, failures: 0, task: None };
+        let recovery = Recovery { rows, failures: 0, task: None, new_slot: None };
         self.record(|all| all.progress.recovery.get_or_insert(recovery).rows = rows).await?;
         self.world.audit.borrow_mut().era += 1;
         let kept = course::kept_slot(&self.world.pipeline, &self.progress(), facts);
@@ -84,7 +84,8 @@ impl<'w, 'a> Term<'w, 'a> {
             self.world.run.see("a gap is recovered from");
         }
         tools.outlet.dispatcher.rewind();
-        self.record(|all| all.reset(start, Some(snapshot), &facts.sample, facts.timeline)).await
+        let snapshot = kept.is_none().then_some(snapshot);
+        self.record(|all| all.reset(start, snapshot, &facts.sample, facts.timeline)).await
     }
 
     async fn await_quorum(&self, quorum: &mut Quorum, end: Lsn) -> Result<(), Problem> {

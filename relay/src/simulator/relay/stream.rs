@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use outbox_crds::{Problem, Reason};
+use outbox_postgres::state::GapCause;
 
 use super::term::{Term, Tools};
 use crate::{
     core::{
         Decoder, Fed, Flow, History,
-        course::{self, Facts, UNREADABLE},
+        course::{self, Facts},
     },
     simulator::postgres::{Connection, Sender},
 };
@@ -36,7 +37,9 @@ impl<'w, 'a> Term<'w, 'a> {
             tools.outlet.client.era = Some(self.world.audit.borrow().era);
             postgres.require_idle_slot().map(|()| Sender::start(postgres, wire.pid, from))
         });
-        let Some(sender) = started.await?? else { return self.open_gap(UNREADABLE.into()).await };
+        let Some(sender) = started.await?? else {
+            return self.open_gap(GapCause::SlotUnreadable(String::new())).await;
+        };
         if let Some(cause) = course::gap(&progress, &self.facts(facts.timeline).await?) {
             return self.open_gap(cause).await;
         }
@@ -72,7 +75,7 @@ impl Stream<'_, '_, '_> {
             match &fed {
                 Fed::Described => {
                     let sample = term.session.call(|postgres| postgres.sample()).await?;
-                    term.checkpoints.borrow_mut().compare(&sample.fingerprint);
+                    term.checkpoints.borrow_mut().compare(&sample);
                     self.decoder.describe(None);
                 }
                 Fed::Bad(letter) => {

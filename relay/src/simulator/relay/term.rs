@@ -7,10 +7,10 @@ use std::{
     task::Poll,
 };
 
-use outbox_crds::{Problem, status::GapStatus, task::Action};
+use outbox_crds::{Problem, task::Action};
 use outbox_postgres::{
     Lsn,
-    state::{Frontier, Letter, Progress, Row, Timeline},
+    state::{Frontier, Gap, GapCause, Letter, Progress, Row, Timeline},
 };
 use serde_json::json;
 
@@ -179,9 +179,9 @@ impl<'w, 'a> Term<'w, 'a> {
         Ok(Facts { sample, slot, timeline })
     }
 
-    pub async fn open_gap(&self, cause: String) -> Result<(), Problem> {
+    pub async fn open_gap(&self, cause: GapCause) -> Result<(), Problem> {
         self.log(format_args!("opens a gap: {cause}"));
-        let gap = GapStatus { id: self.world.run.below(usize::MAX).to_string(), cause };
+        let gap = Gap { id: self.world.run.below(usize::MAX).to_string(), cause, finding: None };
         self.record(|checkpoints| checkpoints.progress.gap = Some(gap)).await
     }
 

@@ -45,22 +45,37 @@ async fn wal_bytes(postgres: &Postgres) -> Result<f64> {
 }
 
 async fn tables(bench: &Bench) -> Result<()> {
-    for is_ours in [true, false] {
+    for (subject, is_plain, has_journal) in [
+        ("The table of `outbox.create`", false, true),
+        ("The same without its journal", false, false),
+        ("A plain table with a uuid key", true, false),
+    ] {
         let rig = Rig::new(bench).await?;
         let client = rig.postgres.client().await?;
-        if !is_ours {
+        if !has_journal {
+            client.batch_execute("DROP FUNCTION outbox_events_journal CASCADE").await?;
+        }
+        if is_plain {
             client.batch_execute("DROP TABLE outbox_events").await?;
             rig.outbox.create_plain_table(&client).await?;
         }
-        let subject =
-            if is_ours { "The table of `outbox.create`" } else { "A plain table with a uuid key" };
         let pid = client.query_one("SELECT pg_backend_pid()", &[]).await?.try_get(0)?;
         for _ in 0..bench.runs {
-            let (cpu, wal) = (cpu_seconds(pid)?, wal_bytes(&rig.postgres).await?);
-            client.batch_execute(&rig.writing(INSERTS, 1, PADDING)).await?;
-            let count = f64::from(INSERTS);
-            bench.note("insert cpu", subject, (cpu_seconds(pid)? - cpu) / count * 1e6);
-            bench.note("insert wal", subject, (wal_bytes(&rig.postgres).await? - wal) / count);
+            for (batch, name) in [(1, "insert"), (100, "batch insert")] {
+                let (cpu, wal) = (cpu_seconds(pid)?, wal_bytes(&rig.postgres).await?);
+                client.batch_execute(&rig.writing(INSERTS, batch, PADDING)).await?;
+                let count = f64::from(INSERTS);
+                bench.note(
+                    &format!("{name} cpu"),
+                    subject,
+                    (cpu_seconds(pid)? - cpu) / count * 1e6,
+                );
+                bench.note(
+                    &format!("{name} wal"),
+                    subject,
+                    (wal_bytes(&rig.postgres).await? - wal) / count,
+                );
+            }
         }
     }
     Ok(())

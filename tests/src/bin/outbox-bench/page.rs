@@ -37,7 +37,15 @@ const TABLES: &[(&str, &[(&str, &str)])] = &[
         ],
     ),
     ("load", &[("written", "Events/s written"), ("behind", "The last arrives after, ms")]),
-    ("insert", &[("insert cpu", "CPU µs an insert"), ("insert wal", "WAL bytes")]),
+    (
+        "insert",
+        &[
+            ("insert cpu", "CPU µs an insert"),
+            ("insert wal", "WAL bytes"),
+            ("batch insert cpu", "CPU µs at 100 rows a transaction"),
+            ("batch insert wal", "WAL bytes"),
+        ],
+    ),
     ("idle", &[("idle", "An idle relay")]),
     ("handover", &[("handover", "Events flow again after, ms")]),
     ("operator", &[("operator", "With 200 pipelines")]),

@@ -8,7 +8,10 @@ mod record;
 use std::{fs, path::Path};
 
 use anyhow::{Context, Result};
-use outbox_crds::{RESEND_HEADER, Reason, status::Role};
+use outbox_crds::{
+    RESEND_HEADER, Reason,
+    status::{Kind, Role},
+};
 use outbox_postgres::Lsn;
 use outbox_tests::*;
 use rdkafka::{
@@ -146,6 +149,26 @@ async fn the_state_of_every_release_is_opened_and_its_work_finished() -> Result<
 }
 
 #[tokio::test]
+async fn the_format_is_raised_only_by_the_next_leader_and_nothing_is_repeated() -> Result<()> {
+    let stage = Stage::new(NEWEST_POSTGRES, Table::Created).await?;
+    let (leader, format) = (stage.stream().await?, row_has("format_version"));
+    // No write of a leader changes the format, so this one now stands for a leader of the last release.
+    stage.migrate("UPDATE outbox_operator.pipelines SET format_version = 1, writer = pg_current_xact_id()::xid").await?;
+    let writers = stage.load();
+    let newcomer = stage.start()?;
+    newcomer.role(Role::Standby).await?;
+    newcomer.reports(Kind::PartitionsReady, Reason::PartitionsAhead).await?;
+    writers.commit_more(20).await?;
+    assert_eq!(stage.postgres.value::<i32>(&format).await?, 1);
+
+    leader.terminate().await?;
+    newcomer.ready().await?;
+    assert_eq!(stage.postgres.value::<i32>(&format).await?, 2);
+    writers.stop().await?;
+    stage.flows(&newcomer).await?.exactly_once()
+}
+
+#[tokio::test]
 async fn state_of_a_newer_format_is_left_alone_by_leader_standby_newcomer_and_commands()
 -> Result<()> {
     let stage = Stage::new(NEWEST_POSTGRES, Table::Created).await?;
@@ -172,7 +195,7 @@ async fn state_of_a_newer_format_is_left_alone_by_leader_standby_newcomer_and_co
         stage.migrate(change).await?;
         assert_names(&Relay::task(&stage.manifest, FINISHED_REPLAY).await?.stderr, "StateTooNew");
         let check = Relay::check(&stage.manifest).await?;
-        assert_names(&check.stdout, "has format 2, and this version reads 1");
+        assert_names(&check.stdout, "has format 3, and this version reads 2");
         assert!(!check.status.success());
     }
     stage.start()?.stopped_by(Reason::StateTooNew).await?;

@@ -44,8 +44,8 @@ impl Part {
             | NoPrimary | ConnectionPooler | UnsupportedServer | WalLevelNotLogical
             | PrivilegeMissing | ReplicationDenied | ServerLimitReached | SynchronousStandby
             | DatabaseBusy | DatabaseError | StateTooNew => Self::Database,
-            TableMissing | ColumnMissing | ColumnUnsupported | TableUnsupported | ExistingRows
-            | PublicationFiltered | PublicationUnfit | NotProvisioned => Self::Table,
+            TableMissing | TableMoved | ColumnMissing | ColumnUnsupported | TableUnsupported
+            | ExistingRows | PublicationFiltered | PublicationUnfit | NotProvisioned => Self::Table,
             OwnershipConflict | AwaitingTakeover | SlotUnusable | SlotInUse
             | SlotCreationBlocked | StreamStalled | GapHalted | Recovering | UndeliveredEvents => {
                 Self::Slot

@@ -3,13 +3,16 @@
 //! Such a lock is taken in the last statement of its transaction, and that statement is bounded as a
 //! whole. It reaches the server in one message with its `COMMIT`, so no lock waits on us or the network.
 
+use outbox_crds::Reason;
 use postgres_protocol::escape::escape_literal;
+
+use crate::Error;
 
 /// Leaves a fifth of the 100 ms that an insert may wait for the commit.
 const HOLD: &str = "80ms";
 
 /// PL/pgSQL as one statement.
-pub(super) fn block(body: &str) -> String {
+pub(crate) fn block(body: &str) -> String {
     // A user's name can hold anything, and `check` shows the block to people.
     if body.contains("$$") {
         format!("DO {};", escape_literal(body))
@@ -19,7 +22,15 @@ pub(super) fn block(body: &str) -> String {
 }
 
 /// Runs `statements` within the bound, and commits.
-pub(super) fn finish(statements: &str) -> String {
+pub(crate) fn finish(statements: &str) -> String {
     let block = block(&format!("BEGIN\n{statements}\nEND"));
     format!("SET LOCAL statement_timeout = '{HOLD}';\n{block}\nCOMMIT;")
+}
+
+/// The cause of `error`, in the same words whichever of our timeouts came first.
+pub(crate) fn why(error: &Error) -> &str {
+    match error.problem.reason {
+        Reason::DatabaseBusy => "it gave way to other sessions' locks or load",
+        _ => &error.problem.cause,
+    }
 }

@@ -1,0 +1,273 @@
+//! Finds rows that came into the outbox by another road than a decoded insert: with a table that was attached
+//! or made a child, or into a partition while it was unlogged.
+//!
+//! The fingerprint shows which leaves are new or were rewritten. Most of those are harmless, and the catalog,
+//! the journal or the oldest row proves it. A leaf that nothing proves harmless is a gap.
+
+use outbox_crds::Pipeline;
+use serde::Deserialize;
+
+use super::{
+    Fingerprint, Sample,
+    fingerprint::{Leaf, Storage},
+};
+use crate::{
+    Result, Session, SqlState, journal,
+    snapshot::widened,
+    state::{GapCause, Progress},
+};
+
+/// The comment of a partition that we make. It is attached empty.
+pub(crate) const MADE_EMPTY: &str = "Made by outbox-operator.";
+/// A table that has only been appended to has its oldest row within these blocks.
+const FIRST_BLOCKS: u64 = 16;
+/// A larger table cannot be read between two heartbeats.
+const MAX_BLOCKS: u64 = 131_072;
+/// How far the id of a savepoint is taken to lie past that of a transaction which makes and attaches a table.
+const MAX_SAVEPOINT_DISTANCE: u64 = 1024;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Unstreamed {
+    pub oid: u32,
+    pub cause: GapCause,
+}
+
+impl Unstreamed {
+    pub fn has_joined(&self) -> bool {
+        matches!(self.cause, GapCause::PartitionAttached(_) | GapCause::ChildUnpublished(_))
+    }
+}
+
+/// A transaction or savepoint, and the number of a command in it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+struct Command(u64, u32);
+
+/// What the catalog says of a leaf that is new or has changed.
+#[derive(Debug, Deserialize)]
+struct Suspect {
+    oid: u32,
+    /// Quoted, with its schema.
+    name: String,
+    blocks: u64,
+    is_child: bool,
+    /// The role may read it by its own name.
+    readable: bool,
+    /// A publication names it, and PostgreSQL refuses to make such a table unlogged.
+    listed: bool,
+    /// `ALTER TABLE` has rewritten it at some time.
+    rewritten: bool,
+    made_empty: bool,
+    /// The end of its `CREATE TABLE`.
+    created: Command,
+    /// The last command that tied it to the outbox or the publication. `None` for the outbox itself.
+    joined: Option<Command>,
+}
+
+#[derive(Debug, Deserialize)]
+struct OldestRow {
+    written: Command,
+    tx: Option<String>,
+}
+
+struct Examination<'a> {
+    session: &'a Session,
+    pipeline: &'a Pipeline,
+    now: &'a Fingerprint,
+    stored: &'a Fingerprint,
+    /// Every transaction below this had ended at the checkpoint.
+    horizon: Option<u64>,
+    /// The leaves that were written to while unlogged, if a journal can tell.
+    unlogged: Option<Vec<u32>>,
+}
+
+pub(super) async fn find(
+    session: &Session,
+    pipeline: &Pipeline,
+    sample: &Sample,
+    progress: &Progress,
+) -> Result<Vec<Unstreamed>> {
+    let (now, Some(stored)) = (&sample.fingerprint, &progress.fingerprint) else {
+        return Ok(Vec::new());
+    };
+    let changed =
+        now.leaves().unwrap_or_default().iter().filter(|it| stored.leaf(it.oid) != Some(**it));
+    let changed = Vec::from_iter(changed.map(|leaf| leaf.oid));
+    if changed.is_empty() || now.is_rebuilt_since(stored) {
+        return Ok(Vec::new());
+    }
+    let unlogged = match progress.snapshot.as_ref().filter(|_| now.has_journal_of(stored)) {
+        Some(checkpoint) => journal::unlogged_since(session, pipeline, checkpoint).await?,
+        None => None,
+    };
+    let horizon = progress.snapshot.as_ref().map(|checkpoint| checkpoint.xmin);
+    let examination = Examination { session, pipeline, now, stored, horizon, unlogged };
+    let unpublished = sample.publication.iter().flat_map(|found| &found.missing_children);
+    let unpublished = Vec::from_iter(unpublished.map(|child| child.oid));
+    let mut found = Vec::new();
+    for suspect in examination.suspects(&changed).await? {
+        let (oid, name) = (suspect.oid, suspect.name.clone());
+        let cause = match examination.judge(&suspect, unpublished.contains(&oid)).await {
+            // It cannot be read in time, so nothing proves it harmless.
+            Err(error) if error.is(&SqlState::QUERY_CANCELED) => Some(suspect.joined_with_rows()),
+            judged => judged.map_err(|error| error.during(format_args!("looking at {name}")))?,
+        };
+        found.extend(cause.map(|cause| Unstreamed { oid, cause }));
+    }
+    Ok(found)
+}
+
+impl Suspect {
+    fn joined_with_rows(&self) -> GapCause {
+        match self.is_child {
+            true => GapCause::ChildUnpublished(self.name.clone()),
+            false => GapCause::PartitionAttached(self.name.clone()),
+        }
+    }
+}
+
+impl Examination<'_> {
+    async fn suspects(&self, oids: &[u32]) -> Result<Vec<Suspect>> {
+        let command = |row: &str| {
+            format!(
+                "json_build_array({}, {row}.cmin::text::bigint)",
+                widened(&format!("{row}.xmin"))
+            )
+        };
+        // A leaf that was dropped meanwhile has no size, and is left out.
+        let statement = format!(
+            "SELECT c.oid::bigint, c.oid::regclass::text AS name, blocks,
+                c.oid <> $2 AND NOT relispartition AS is_child,
+                has_table_privilege(c.oid, 'SELECT') AND has_schema_privilege(relnamespace, 'USAGE')
+                    AND NOT row_security_active(c.oid) AS readable,
+                EXISTS (SELECT FROM pg_publication_rel r WHERE prrelid = c.oid
+                    AND prpubid = (SELECT oid FROM pg_publication WHERE pubname = $3)) AS listed,
+                coalesce(NOT toast.xmin = own.xmin, false)
+                    OR (relfilenode <> c.oid AND (reltoastrelid = 0 OR relfilenode < reltoastrelid)) AS rewritten,
+                EXISTS (SELECT FROM pg_description d WHERE (objoid, classoid, objsubid) = (c.oid, 'pg_class'::regclass, 0)
+                    AND description = '{MADE_EMPTY}' AND d.xmin = link.xmin) AS made_empty,
+                CASE WHEN toast.xmin = own.xmin THEN {toast} ELSE {own} END AS created,
+                CASE WHEN link.xmin IS NOT NULL THEN {link} END AS joined
+             FROM pg_class c JOIN pg_attribute own ON (own.attrelid, own.attnum) = (c.oid, -1)
+             LEFT JOIN pg_attribute toast ON (toast.attrelid, toast.attnum) = (reltoastrelid, -1)
+             LEFT JOIN LATERAL (
+                WITH RECURSIVE up (parent, xmin, cmin) AS (
+                    SELECT inhparent, xmin, cmin FROM pg_inherits WHERE inhrelid = c.oid AND c.oid <> $2
+                    UNION ALL SELECT inhparent, i.xmin, i.cmin FROM up JOIN pg_inherits i ON inhrelid = parent
+                    WHERE parent <> $2)
+                SELECT xmin, cmin FROM (SELECT xmin, cmin FROM up UNION ALL
+                    SELECT xmin, cmin FROM pg_publication_rel WHERE prrelid = c.oid AND c.oid <> $2 AND NOT relispartition
+                        AND prpubid = (SELECT oid FROM pg_publication WHERE pubname = $3)) link
+                ORDER BY {newest} DESC, cmin::text::bigint DESC LIMIT 1) link ON true,
+                LATERAL (SELECT pg_relation_size(c.oid) / current_setting('block_size')::int AS blocks) size
+             WHERE c.oid = ANY ($1) AND blocks IS NOT NULL ORDER BY c.oid",
+            toast = command("toast"),
+            own = command("own"),
+            link = command("link"),
+            newest = widened("xmin"),
+        );
+        let publication = self.pipeline.publication.as_str();
+        self.session.rows(&statement, &[&oids, &self.now.table(), &publication]).await
+    }
+
+    async fn judge(&self, suspect: &Suspect, is_unpublished: bool) -> Result<Option<GapCause>> {
+        let Some(leaf) = self.now.leaf(suspect.oid) else { return Ok(None) };
+        let known = self.stored.leaf(leaf.oid);
+        let has_joined = match known {
+            Some(known) => known.link != leaf.link,
+            None if self.stored.leaves().is_some() => true,
+            // Format 1 has only the OIDs, and left a later child out of the publication.
+            None if !self.stored.has_partition(leaf.oid) => suspect.joined.is_some(),
+            None => suspect.is_child && suspect.joined.map(|it| it.0) >= self.horizon,
+        };
+        // A write extends the file before it commits, and a delete does not shrink it.
+        if has_joined
+            && suspect.blocks > 0
+            && (known.is_some() || is_unpublished || self.had_rows_on_joining(suspect).await?)
+        {
+            return Ok(Some(suspect.joined_with_rows()));
+        }
+        let is_rewritten = match known {
+            Some(known) => known.storage != leaf.storage,
+            None => has_joined && suspect.rewritten && suspect.blocks > 0,
+        };
+        let name = suspect.name.clone();
+        Ok(match &self.unlogged {
+            Some(unlogged) => unlogged.contains(&leaf.oid).then_some(GapCause::LeafUnlogged(name)),
+            None if is_rewritten && self.may_have_been_unlogged(suspect, leaf).await? => {
+                Some(GapCause::LeafRewritten(name))
+            }
+            None => None,
+        })
+    }
+
+    async fn had_rows_on_joining(&self, suspect: &Suspect) -> Result<bool> {
+        let Some(joined) = suspect.joined else { return Ok(false) };
+        // As with `CREATE TABLE ... PARTITION OF`.
+        if suspect.made_empty || joined <= suspect.created {
+            return Ok(false);
+        }
+        let is_new = suspect.created.0 == joined.0;
+        if !is_new && suspect.blocks > MAX_BLOCKS {
+            return Ok(true);
+        }
+        let (blocks, from) = if is_new { (FIRST_BLOCKS, joined.0) } else { (MAX_BLOCKS, 0) };
+        let Some(OldestRow { written, tx }) = self.oldest_row(suspect, blocks, from).await? else {
+            // A row that was deleted before its table was attached was never in the outbox. A child's was.
+            return Ok(suspect.is_child);
+        };
+        if written < joined {
+            return Ok(true);
+        }
+        // A higher transaction id does not prove a later write.
+        if let (Some(tx), Some(_)) = (tx, &self.unlogged) {
+            return Ok(!journal::has_insert(self.session, self.pipeline, &tx, suspect.oid).await?);
+        }
+        Ok(if is_new {
+            // It may be that of a savepoint between `CREATE TABLE` and `ATTACH`.
+            written.0 - joined.0 < MAX_SAVEPOINT_DISTANCE
+                && (suspect.created.1..joined.1).contains(&written.1)
+        } else {
+            // Where `ATTACH` begins a transaction, that gets its id as it queues for the table's lock.
+            written.0 > joined.0 && joined.1 > 0
+        })
+    }
+
+    /// `SET LOGGED` leaves nothing in the catalog to tell it from another rewrite.
+    async fn may_have_been_unlogged(&self, suspect: &Suspect, leaf: Leaf) -> Result<bool> {
+        match leaf.storage {
+            _ if suspect.listed => Ok(false),
+            // A recovery would send every row again, so where the user vouches for the table, a new or altered
+            // column is taken for the whole cause.
+            Storage::Toast(rewriter) => {
+                Ok(!(self.pipeline.vouches_for_table() && self.now.has_column_from(rewriter)))
+            }
+            // `ALTER TABLE` gives each row a new `xmin`, and `VACUUM FULL` does not.
+            Storage::File(_) => {
+                let oldest = self.oldest_row(suspect, FIRST_BLOCKS, 0).await?;
+                Ok(oldest.is_some_and(|row| Some(row.written.0) >= self.horizon))
+            }
+        }
+    }
+
+    /// Of the rows in the first `blocks` whose transaction is `from` or later.
+    async fn oldest_row(
+        &self,
+        suspect: &Suspect,
+        blocks: u64,
+        from: u64,
+    ) -> Result<Option<OldestRow>> {
+        let source = match suspect.readable {
+            true => format!("ONLY {}", suspect.name),
+            false => self.pipeline.outbox(),
+        };
+        let statement = format!(
+            "SELECT json_build_array(writer, command) AS written, tx FROM (
+                SELECT {xmin} AS writer, outbox.cmin::text::bigint AS command, {tx} AS tx FROM {source} outbox
+                WHERE outbox.tableoid = $1 AND outbox.ctid < '({blocks},0)') found
+             WHERE writer >= {from} ORDER BY writer, command LIMIT 1",
+            xmin = widened("outbox.xmin"),
+            tx = if self.unlogged.is_some() { "outbox.tx" } else { "NULL" },
+        );
+        self.session.optional(&statement, &[&suspect.oid]).await
+    }
+}
