@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use outbox_postgres::state::Frontier;
+use outbox_postgres::state::{Frontier, StandbyWait};
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
@@ -26,4 +26,6 @@ pub struct Replica {
     pub survey_wanted: Notify,
     /// How far any replica is known to have sent. It outlives connections, to be held against the next primary.
     pub frontier: Cell<Option<Frontier>>,
+    /// As the leader last reported it. The row lacks it for a moment at each takeover.
+    pub standby_wait: Cell<Option<StandbyWait>>,
 }

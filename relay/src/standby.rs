@@ -150,6 +150,7 @@ impl Replica {
         );
         self.board.post_gap(row.progress.gap.as_ref());
         self.board.post_fork(row.fork.as_ref());
+        self.standby_wait.update(|known| report.map_or(known, |report| report.standby_wait));
         self.frontier.set(self.frontier.get().max(report.and_then(|report| report.frontier)));
     }
 }

@@ -57,6 +57,7 @@ pub async fn run(
         stop: CancellationToken::new(),
         survey_wanted: Notify::new(),
         frontier: Cell::new(None),
+        standby_wait: Cell::new(None),
     };
     let maintain = async {
         match provision {

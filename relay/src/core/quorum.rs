@@ -23,8 +23,10 @@ const MAX_BEHIND: Duration = Duration::from_secs(60);
 /// How long status goes on missing a standby that left no slot.
 const MISSED: Duration = Duration::from_secs(600);
 
-/// The least time between two looks. Less costs the database more, and more delays every event.
-const SOONEST_LOOK: Duration = Duration::from_millis(2);
+/// The least time between looks, on average. Less costs the database more, and more delays every event.
+const LOOK_SPACING: Duration = Duration::from_millis(3);
+/// After a quiet time, a second look may follow this soon. The first often comes just before the standby's answer.
+const SECOND_LOOK: Duration = Duration::from_micros(250);
 /// The time between looks while the standbys are late.
 const SLOW_LOOK: Duration = Duration::from_millis(250);
 /// The time between looks while no event waits, to notice a standby that comes or goes.
@@ -57,6 +59,8 @@ pub struct Quorum {
     /// What the last look found, and when it was asked for.
     seen: Replication,
     looked_at: Option<Instant>,
+    /// The next look is not before this, which keeps [`LOOK_SPACING`].
+    rests_until: Option<Instant>,
     /// The last look found no standby to wait for, or gave up.
     is_open: bool,
     /// The commit at which the wait for a quorum or for synchronous standbys timed out, until they have it.
@@ -113,7 +117,8 @@ impl Quorum {
         match (self.awaited, self.looked_at) {
             (Some((_, since)), None) => Some(since),
             (Some((_, since)), Some(last)) => {
-                Some(since.max(last + ((last - since) / 4).clamp(SOONEST_LOOK, SLOW_LOOK)))
+                let pause = ((last - since) / 4).clamp(SECOND_LOOK, SLOW_LOOK);
+                Some(since.max(last + pause)).max(self.rests_until)
             }
             (None, Some(last)) if self.has_given_up() => Some(last + SLOW_LOOK),
             (None, last) => {
@@ -125,6 +130,12 @@ impl Quorum {
     /// Takes what the primary answered to a look that was asked for at `asked`.
     pub fn observe(&mut self, seen: Replication, asked: Instant) {
         self.seen = seen;
+        self.rests_until = self.rests_until.map(|time| time + LOOK_SPACING).max(Some(asked));
+        if let Some((_, since)) = &mut self.awaited {
+            // The standbys are not to blame for a time in which nobody looked.
+            let unwatched = asked - self.looked_at.unwrap_or(*since).max(*since);
+            *since += unwatched.saturating_sub(FRESH);
+        }
         let is_first = self.looked_at.replace(asked).is_none();
         match (self.rule, &self.seen.synchronous) {
             (Rule::Never, _) => {}

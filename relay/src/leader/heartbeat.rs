@@ -72,7 +72,7 @@ impl Term<'_> {
             activity: board.activity(),
             frontier: self.replica.frontier.get(),
             undelivered_since: self.replica.metrics.figures().backlog.since(),
-            standby_wait: self.standby_wait.get(),
+            standby_wait: self.replica.standby_wait.get(),
         };
         self.office.lease.store(self.session(), self.pipeline, &progress, &report).await?;
         board.post_gap(progress.gap.as_ref());

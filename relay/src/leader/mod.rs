@@ -25,7 +25,7 @@ use outbox_crds::{
 use outbox_postgres::{
     Error, Session, Target, Wire,
     catalog::{ReplicationReader, Sample, Server, Slot},
-    state::{Frontier, Lease, Progress, Row, StandbyWait, Timeline},
+    state::{Frontier, Lease, Progress, Row, Timeline},
 };
 use tokio::{
     sync::{Mutex, Notify},
@@ -76,8 +76,6 @@ struct Term<'a> {
     /// How many events the present or last recovery has sent.
     recovered: Cell<u64>,
     replication: Mutex<ReplicationReader>,
-    /// For the heartbeat to pass on to the next leader.
-    standby_wait: Cell<Option<StandbyWait>>,
 }
 
 /// The work's own, kept from one try to the next.
@@ -106,7 +104,6 @@ pub async fn lead(replica: &Replica, office: Office, mut outlet: Outlet) -> Resu
         pipeline,
         checkpoints: RefCell::new(Checkpoints::new(office.row.progress.clone())),
         replication: Mutex::default(),
-        standby_wait: Cell::new(office.lease.standby_wait),
         office,
         writing: Mutex::new(()),
         news: Notify::new(),
@@ -115,7 +112,9 @@ pub async fn lead(replica: &Replica, office: Office, mut outlet: Outlet) -> Resu
         busy: Cell::new(true),
         recovered: Cell::new(0),
     };
-    let quorum = Quorum::of(pipeline, term.standby_wait.get());
+    let quorum =
+        Quorum::of(pipeline, term.office.lease.standby_wait.or(replica.standby_wait.get()));
+    replica.standby_wait.set(quorum.standby_wait());
     let mut tools = Tools {
         outlet,
         quorum,

@@ -180,7 +180,7 @@ impl Job<'_> {
     /// overtakes no first delivery, and sends nothing that a failover could undo.
     async fn await_stream(&self, horizon: Lsn) -> Result<(), Problem> {
         let term = self.term;
-        let mut quorum = Quorum::of(term.pipeline, term.standby_wait.get());
+        let mut quorum = Quorum::of(term.pipeline, term.replica.standby_wait.get());
         // A heartbeat gives the stream something to pass.
         term.news.notify_one();
         let mut polls = 0_u64;

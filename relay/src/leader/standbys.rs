@@ -12,6 +12,8 @@ use crate::core::Quorum;
 /// Takes what [`Quorum::next_look`] gives.
 pub(super) async fn look_is_due(time: Option<Instant>) {
     match time {
+        // A timer would round up to the next millisecond.
+        Some(time) if time <= Instant::now() => {}
         Some(time) => sleep_until(time.into()).await,
         None => std::future::pending().await,
     }
@@ -30,7 +32,7 @@ impl Term<'_> {
         let is_first = !quorum.has_looked();
         self.look_at_standbys(quorum).await?;
         let wait = quorum.standby_wait();
-        if self.standby_wait.replace(wait) != wait || (is_first && wait.is_some()) {
+        if self.replica.standby_wait.replace(wait) != wait || (is_first && wait.is_some()) {
             match wait {
                 Some(StandbyWait::Waiting) => tracing::info!("events now wait for a standby"),
                 Some(StandbyWait::GivenUp) => tracing::warn!("gave up waiting for a standby"),

@@ -329,8 +329,8 @@ async fn waiting_neither_plans_a_statement_nor_reads_every_backend_for_each_even
             let count = statements.count(step, text);
             assert!(count < statements.few(), "{step}{text}: {count} in {:?}", statements.span);
         }
-        let looks = statements.count("execute ", "pg_stat_get_wal_senders");
-        assert!((1..statements.span.as_millis() / 2).contains(&looks), "{looks} looks");
+        let looks = statements.count("execute ", "pg_get_replication_slots");
+        assert!((1..5 + statements.span.as_millis() / 2).contains(&looks), "{looks} looks");
     }
     Ok(())
 }

@@ -125,6 +125,15 @@ fn an_asynchronous_standby_is_waited_for_ten_seconds_and_again_once_it_has_caugh
 }
 
 #[test]
+fn the_time_that_the_relay_was_frozen_does_not_count_as_waiting() {
+    let mut scene = Scene::auto("");
+    assert!(!scene.run(SECOND, &[("a", 1)]));
+    scene.now += 30 * SECOND;
+    assert!(!scene.run(7 * SECOND, &[]));
+    assert!(scene.run(2 * SECOND, &[]));
+}
+
+#[test]
 fn standbys_that_all_stay_over_a_second_behind_are_given_up_after_a_minute() {
     let mut scene = Scene::auto("");
     assert!(!scene.run(120 * SECOND, &[("a", 8), ("b", 50)]));
@@ -190,6 +199,15 @@ fn with_no_standby_events_cause_no_look_until_the_last_is_stale() {
 fn looks_are_spaced_however_many_events_wait() {
     let mut scene = Scene::auto("");
     assert!(scene.run(SECOND, &[("a", 0)]));
-    assert!(!scene.quorum.admits(Lsn(90_000), scene.now));
-    assert_eq!(scene.quorum.next_look(scene.now), Some(scene.now + SOONEST_LOOK));
+    let (end, mut looks) = (scene.now + SECOND, 0);
+    while scene.now < end {
+        let Lsn(commit) = scene.primary.end;
+        assert!(!scene.quorum.admits(Lsn(commit), scene.now));
+        scene.now = scene.quorum.next_look(scene.now).unwrap();
+        scene.primary.end.0 += 8;
+        scene.primary.connected = vec![standby("a", Some(commit + 8))];
+        scene.quorum.observe(scene.primary.clone(), scene.now);
+        looks += 1;
+    }
+    assert!((330..340).contains(&looks), "{looks}");
 }
