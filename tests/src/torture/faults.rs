@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use futures::future::try_join_all;
+use jiff::Timestamp;
 use nix::sys::signal::Signal;
 use outbox_crds::RESEND_HEADER;
 use tokio::sync::watch;
@@ -13,6 +14,7 @@ use tokio::time::{sleep, timeout};
 use super::link::{Link, holds};
 use super::rig::{Rig, SLOT, STANDBY};
 use super::schedule::{self, Cue, Fault, Moment, Strike};
+use super::unguarded::Promotion;
 use crate::{DEADLINE, Proxy, Trap, eventually};
 
 /// How the names of the expired partitions begin.
@@ -200,6 +202,7 @@ impl Round<'_> {
     async fn strike_server(&self, strike: &Strike) -> Result<()> {
         let [primary, standby] = &mut *self.rig.servers.lock().await;
         self.begin(strike, &format!("the primary is {}", primary.address()));
+        let left = Timestamp::now();
         let crashed = match strike.fault {
             Fault::DropSlot => return primary.drop_slot(SLOT).await,
             Fault::CrashPrimary => {
@@ -213,13 +216,20 @@ impl Round<'_> {
         };
         sleep(strike.hold).await;
         crashed.start_again().await?;
-        primary.streams_to(STANDBY).await
+        primary.streams_to(STANDBY).await?;
+        self.standby_is_back(left);
+        Ok(())
+    }
+
+    fn standby_is_back(&self, left: Timestamp) {
+        self.rig.standby.borrow_mut().absences.push(left..Timestamp::now());
     }
 
     async fn promote(&self, strike: &Strike) -> Result<()> {
         let (writers, sync) = (&self.rig.writers, self.rig.sync);
         let [primary, standby] = &mut *self.rig.servers.lock().await;
         let blow = self.begin(strike, &format!("the primary is {}", primary.address()));
+        let left = Timestamp::now();
         match strike.fault {
             Fault::Switchover => {
                 standby.reserve_wal(STANDBY).await?;
@@ -239,12 +249,23 @@ impl Round<'_> {
         );
         let found_copy = standby.value(&has_copy).await?;
         self.blows.borrow_mut()[blow].found_copy = found_copy;
+        let checkpoint = "SELECT pg_snapshot_xmin(snapshot)::text FROM outbox_operator.pipelines";
+        let (at, oldest): (_, Option<String>) =
+            (Timestamp::now(), standby.value(checkpoint).await?);
+        let oldest = oldest.context("the standby has no checkpoint")?;
         standby.promote().await?;
+        let ids = format!(
+            "SELECT ARRAY(SELECT id::text FROM ledger WHERE age(xmin) <= age('{oldest}'::xid8::xid))"
+        );
+        let past_checkpoint = standby.value::<Vec<String>>(&ids).await?.into_iter().collect();
+        self.rig.standby.borrow_mut().promotions.push(Promotion { at, past_checkpoint });
         std::mem::swap(primary, standby);
         match strike.fault {
-            Fault::Switchover => standby.follow(primary, STANDBY, sync).await,
-            _ => standby.follow_as_copy(primary, STANDBY, sync).await,
+            Fault::Switchover => standby.follow(primary, STANDBY, sync).await?,
+            _ => standby.follow_as_copy(primary, STANDBY, sync).await?,
         }
+        self.standby_is_back(left);
+        Ok(())
     }
 
     /// Attaches a partition for an hour that has expired, and has the writers fill it. The relays drop it.

@@ -11,6 +11,7 @@ mod link;
 mod rig;
 mod schedule;
 mod tally;
+mod unguarded;
 mod writers;
 
 use std::slice;
@@ -127,6 +128,8 @@ async fn conclude(rig: &Rig, tally: &mut Tally) -> Result<()> {
     let rows: i64 = primary.value("SELECT count(*) FROM outbox_events").await?;
     tally.removed = events.len().saturating_sub(rows.try_into()?);
     tally.report = Report::compare(&events, &records);
-    tally.count_repeats(&records);
+    let logs = rig.relay_logs().await;
+    let repeatable = tally.excuse_phantoms(&records, &diary, &rig.standby.borrow(), &logs);
+    tally.count_repeats(&records, repeatable);
     tally.count_fates(diary, &events)
 }

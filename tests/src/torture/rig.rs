@@ -12,6 +12,7 @@ use tokio::sync::Mutex;
 use super::Torture;
 use super::consumer::{Consumer, PARTITIONS};
 use super::link::Link;
+use super::unguarded::StandbyHistory;
 use super::writers::{self, Writers};
 use crate::checker::Event;
 use crate::{Kafka, Manifest, Postgres, Record, Relay, SlotSync};
@@ -30,6 +31,7 @@ pub(super) struct Rig {
     pub kafka_links: [Link; 2],
     /// The primary and its standby, which streams whenever the lock is free.
     pub servers: Mutex<[Postgres; 2]>,
+    pub standby: RefCell<StandbyHistory>,
     pub kafka: Mutex<Kafka>,
     pub sync: SlotSync,
     /// How many expired partitions have been attached.
@@ -68,6 +70,7 @@ impl Rig {
             postgres_links,
             kafka_links,
             servers: Mutex::new(servers),
+            standby: RefCell::default(),
             kafka: Mutex::new(kafka),
             sync,
             backfills: Cell::new(0),
@@ -160,7 +163,7 @@ async fn start_servers(version: u32, sync: SlotSync) -> Result<[Postgres; 2]> {
 fn manifest(torture: Torture, postgres: &Link, kafka: &Link) -> Manifest {
     let brokers = Vec::from_iter(kafka.addresses().iter().map(ToString::to_string));
     Manifest::new(&Postgres::uri_at(&postgres.addresses()), &brokers.join(",")).spec(json!({
-        "postgres": {"slot": SLOT, "standbys": {"quorum": 1}},
+        "postgres": {"slot": SLOT},
         "outbox": {"retention": "10s", "partitions": {"interval": "Hour", "ahead": "2h"}},
         "delivery": {"guarantee": torture.guarantee},
     }))

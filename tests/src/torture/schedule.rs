@@ -6,7 +6,7 @@ use fastrand::Rng;
 
 /// Longer than a relay waits for Kafka.
 const STALL: Duration = Duration::from_secs(6);
-/// Longer than a relay waits for a silent leader, and than the brokers wait for one another.
+/// Longer than a relay waits for a silent leader or for a standby, and than the brokers wait for one another.
 const SILENCE: Duration = Duration::from_secs(12);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -105,7 +105,7 @@ pub(super) struct Strike {
 impl Strike {
     fn draw(fault: Fault, rng: &mut Rng) -> Self {
         let hold = match rng.u8(..4) {
-            0 if fault.freezes() => SILENCE,
+            0 if fault.freezes() || matches!(fault, CrashStandby | LossyFailover) => SILENCE,
             1 if fault.freezes() => STALL,
             _ => Duration::from_millis(rng.u64(200..2000)),
         };
@@ -214,6 +214,7 @@ mod tests {
         for fault in Fault::DECK {
             assert!(strikes[..20].iter().any(|strike| strike.fault == fault), "{fault:?}");
         }
+        assert!(strikes.iter().any(|it| (it.fault, it.hold) == (LossyFailover, SILENCE)));
         for moment in [TakingLease, StartingStream, MakingSlot, Resending] {
             assert!(strikes.iter().any(|strike| strike.cue == Cue::At(moment)), "{moment:?}");
         }

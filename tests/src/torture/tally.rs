@@ -1,6 +1,6 @@
 //! What a run counted, the verdict on it, and the table that docs/torture.md publishes.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -9,6 +9,7 @@ use outbox_crds::{RESEND_HEADER, spec::Guarantee};
 use super::Torture;
 use super::faults::Blow;
 use super::schedule::Fault::{self, *};
+use super::unguarded::StandbyHistory;
 use super::writers::{Diary, Fate};
 use crate::checker::Event;
 use crate::{Record, Report};
@@ -31,6 +32,10 @@ pub struct Tally {
     /// Rows that retention took out of the table.
     pub(super) removed: usize,
     pub(super) report: Report,
+    /// How often a relay gave up waiting for a standby that was kept away.
+    waits_given_up: usize,
+    excused_phantoms: usize,
+    excused_repeats: usize,
     marked_repeats: usize,
     unmarked_repeats: Vec<String>,
     rolled_back: usize,
@@ -61,11 +66,40 @@ impl Tally {
         self.partitions_dropped = count(&["maintained", "drop the expired partition"]);
     }
 
-    pub(super) fn count_repeats(&mut self, records: &[Record]) {
+    /// Takes out of the report the phantoms that the promise allows. A failover that undid one has also undone
+    /// Kafka's bookmark, so this gives the ids that may come once more, with no mark.
+    pub(super) fn excuse_phantoms(
+        &mut self,
+        records: &[Record],
+        diary: &Diary,
+        standby: &StandbyHistory,
+        logs: &[String],
+    ) -> Vec<String> {
+        let unguarded = standby.unguarded_times(logs);
+        let excuse = |id: &String| {
+            let record = records.iter().find(|record| record.header("id") == Some(id))?;
+            let value: serde_json::Value = serde_json::from_str(record.value_text()?).ok()?;
+            let rank = value["rank"].as_i64()?;
+            let (_, committed) = diary.commits.iter().find(|(ranks, _)| ranks.contains(&rank))?;
+            standby.excuse(*committed, &unguarded)
+        };
+        let (mut promotions, before) = (BTreeSet::new(), self.report.phantom.len());
+        self.report.phantom.retain(|id| excuse(id).map(|it| promotions.insert(it)).is_none());
+        self.excused_phantoms = before - self.report.phantom.len();
+        self.waits_given_up = unguarded.len();
+        promotions.iter().flat_map(|it| standby.promotions[*it].past_checkpoint.clone()).collect()
+    }
+
+    pub(super) fn count_repeats(&mut self, records: &[Record], mut repeatable: Vec<String>) {
         let mut ids = HashSet::new();
         for record in records.iter().filter(|record| !ids.insert(record.header("id"))) {
             if record.header(RESEND_HEADER) == Some("recovery") {
                 self.marked_repeats += 1;
+            } else if let Some(at) =
+                repeatable.iter().position(|id| record.header("id") == Some(id))
+            {
+                repeatable.swap_remove(at);
+                self.excused_repeats += 1;
             } else {
                 self.unmarked_repeats.push(format!(
                     "{} at offset {} of partition {}",
@@ -125,6 +159,9 @@ impl Tally {
             ("**Transactions that failed, other than by a fault**", self.failures.len()),
             ("**Repeats with no mark**", self.unmarked_repeats.len()),
             ("Repeats that a recovery marked", self.marked_repeats),
+            ("Waits given up for a standby that was kept away", self.waits_given_up),
+            ("… events then delivered, and undone by a failover", self.excused_phantoms),
+            ("… repeats with no mark after such a failover", self.excused_repeats),
             ("Events committed", report.committed),
             ("Events rolled back", self.rolled_back),
             ("Events committed, then undone by a failover", self.undone),
@@ -196,7 +233,7 @@ mod tests {
         };
         let report = Report { committed: 1, ..Report::default() };
         let mut tally = Tally { guarantee, report, ..Tally::default() };
-        tally.count_repeats(&Vec::from_iter(marks.iter().map(record)));
+        tally.count_repeats(&Vec::from_iter(marks.iter().map(record)), Vec::new());
         tally.judge()
     }
 

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use fastrand::Rng;
+use jiff::Timestamp;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_postgres::{Client, Error, error::SqlState};
@@ -44,6 +45,8 @@ pub(super) enum Fate {
 pub(super) struct Diary {
     /// The ranks of each write's events.
     pub writes: Vec<(Range<i64>, Fate)>,
+    /// When `COMMIT` was sent for each write that was not rolled back.
+    pub commits: Vec<(Range<i64>, Timestamp)>,
     /// Transactions whose server or connection a fault took away.
     pub interrupted: usize,
     /// The errors of all others that failed.
@@ -124,7 +127,7 @@ impl Shared {
                 if is_outage(&error) && self.outages_begun.load(SeqCst) > outages {
                     self.diary().interrupted += 1;
                 } else {
-                    self.diary().failures.push(format!("{} {error:#}", jiff::Timestamp::now()));
+                    self.diary().failures.push(format!("{} {error:#}", Timestamp::now()));
                 }
             }
             sleep(Duration::from_millis(100)).await;
@@ -185,6 +188,8 @@ impl Shared {
         if rng.u8(..10) == 0 {
             return client.batch_execute("ROLLBACK").await;
         }
+        let now = Timestamp::now();
+        self.diary().commits.extend(kept.iter().map(|index| (writes[*index].0.clone(), now)));
         let outcome = client.batch_execute("COMMIT").await;
         for index in kept {
             writes[index].1 = if outcome.is_ok() { Fate::Committed } else { Fate::InDoubt };
