@@ -67,6 +67,11 @@ impl Faults {
         kinds.extend(
             Fault::ALL.iter().filter(|(kind, _)| takeovers.contains(kind) && run.one_in(3)),
         );
+        // The wait for a standby is given up only when both are away for long.
+        let loses_standbys = setup.waits() && run.one_in(2);
+        kinds.extend(
+            Fault::ALL.iter().filter(|(kind, _)| *kind == Fault::LoseStandby && loses_standbys),
+        );
         Self { kinds, pace: run.pick(&[12, 25, 50]), waiting: None }
     }
 
@@ -109,6 +114,9 @@ fn strike(fault: Fault, world: &World<'_>) -> bool {
                 let found_at = postgres.down_until + Duration::from_secs(4);
                 world.relays.iter().for_each(|relay| relay.frozen_until.set(found_at));
             }
+        }
+        Fault::LoseStandby if run.one_in(2) => {
+            postgres.standbys.iter_mut().for_each(|standby| standby.away_until = end());
         }
         Fault::LoseStandby => postgres.standbys[run.below(2)].away_until = end(),
         Fault::DropSlot | Fault::InvalidateSlot | Fault::AdvanceSlot => {
