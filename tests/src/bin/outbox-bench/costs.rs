@@ -2,17 +2,16 @@
 
 use std::{
     cell::Cell,
-    fs,
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use futures::future::try_join_all;
 use outbox_tests::*;
 use tokio::time::sleep;
 
 use crate::{
-    gauges::{Tap, cpu_seconds, millis},
+    gauges::{Tap, cpu_seconds, millis, precise_cpu_seconds},
     rig::{Bench, PADDING, Rig},
 };
 
@@ -84,15 +83,11 @@ async fn tables(bench: &Bench) -> Result<()> {
 async fn idle(rig: &Rig<'_>) -> Result<()> {
     let backends = "SELECT ARRAY(SELECT pid FROM pg_stat_activity WHERE application_name LIKE 'outbox-relay%')";
     let pids: Vec<i32> = rig.postgres.value(backends).await?;
-    let nanoseconds = |pid: &i32| -> Result<f64> {
-        let counts = fs::read_to_string(format!("/proc/{pid}/schedstat"))?;
-        Ok(counts.split(' ').next().context("an empty schedstat")?.parse()?)
-    };
-    let cpu = || pids.iter().map(nanoseconds).sum::<Result<f64>>();
+    let cpu = || precise_cpu_seconds(&pids);
     let (cpu_before, wal) = (cpu()?, wal_bytes(&rig.postgres).await?);
     sleep(IDLE).await;
     let seconds = IDLE.as_secs_f64();
-    rig.bench.note("idle", "Database CPU, in % of a core", (cpu()? - cpu_before) / 1e7 / seconds);
+    rig.bench.note("idle", "Database CPU, in % of a core", (cpu()? - cpu_before) * 100.0 / seconds);
     rig.bench.note(
         "idle",
         "WAL, in bytes a second",

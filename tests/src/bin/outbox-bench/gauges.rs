@@ -26,6 +26,15 @@ pub fn cpu_seconds(pid: i32) -> Result<f64> {
     Ok(ticks.sum::<Result<f64, _>>()? / 100.0)
 }
 
+/// Of processes with one thread each, to the nanosecond.
+pub fn precise_cpu_seconds(pids: &[i32]) -> Result<f64> {
+    let nanoseconds = |pid: &i32| -> Result<f64> {
+        let counts = fs::read_to_string(format!("/proc/{pid}/schedstat"))?;
+        Ok(counts.split(' ').next().context("an empty schedstat")?.parse()?)
+    };
+    Ok(pids.iter().map(nanoseconds).sum::<Result<f64>>()? / 1e9)
+}
+
 pub fn peak_mebibytes(pid: i32) -> Result<f64> {
     Ok(outbox_tests::peak_memory(pid)? as f64 / f64::from(1 << 20))
 }

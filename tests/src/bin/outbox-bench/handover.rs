@@ -92,7 +92,9 @@ async fn failover(bench: &Bench, subject: &str, sync: SlotSync) -> Result<()> {
     let uri = Postgres::uri_at(&[rig.postgres.address(), standby.address()]);
     let on_gap = if is_synced { "Halt" } else { "Recover" };
     let manifest = rig.manifest.clone().secret("shop-app", "uri", &uri);
-    let relay = Relay::start(&manifest.spec(json!({"delivery": {"onGap": on_gap}})))?;
+    // No standby follows the new primary here, and by default its first event would wait 10 s for one.
+    let spec = json!({"postgres": {"standbys": {"wait": "Never"}}, "delivery": {"onGap": on_gap}});
+    let relay = Relay::start(&manifest.spec(spec))?;
     let tap = Tap::new(&bench.kafka, &rig.outbox.topic()).await?;
     tap.arrival(&write(&rig).await?).await?;
     if is_synced {

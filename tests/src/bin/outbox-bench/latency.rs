@@ -21,7 +21,7 @@ type Producer = ThreadedProducer<DefaultProducerContext>;
 
 const WRITERS: u32 = 4;
 /// Until a JVM has compiled the paths that small batches take, its compiler has one of the cores.
-const JVM_WARMING: Duration = Duration::from_secs(25);
+pub const JVM_WARMING: Duration = Duration::from_secs(25);
 
 pub async fn compare(bench: &Bench) -> Result<()> {
     let peers = Peer::both(bench, Tuning::Latency).await?;
@@ -83,7 +83,7 @@ pub async fn compare(bench: &Bench) -> Result<()> {
     Ok(())
 }
 
-async fn warm(rig: &Rig<'_>, direct: Option<&Producer>, span: Duration) -> Result<Tap> {
+pub async fn warm(rig: &Rig<'_>, direct: Option<&Producer>, span: Duration) -> Result<Tap> {
     let tap = Tap::new(&rig.bench.kafka, &rig.outbox.topic()).await?;
     latencies(rig, &tap, direct, 2000, span).await?;
     Ok(tap)
@@ -102,7 +102,7 @@ async fn measure(rig: &Rig<'_>, subject: &str, direct: Option<&Producer>) -> Res
 }
 
 /// In rising order.
-async fn latencies(
+pub async fn latencies(
     rig: &Rig<'_>,
     tap: &Tap,
     direct: Option<&Producer>,

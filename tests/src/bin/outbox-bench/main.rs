@@ -11,6 +11,7 @@ mod operator;
 mod page;
 mod readers;
 mod rig;
+mod standby;
 
 use anyhow::{Result, ensure};
 use clap::{Parser, ValueEnum};
@@ -42,6 +43,7 @@ enum Part {
     Latency,
     Start,
     Costs,
+    Standby,
     Handover,
     Operator,
     /// Measures nothing, and writes the page from the recorded figures.
@@ -75,6 +77,7 @@ async fn main() -> Result<()> {
             Part::Latency => latency::compare(&bench).await?,
             Part::Start => handover::start(&bench).await?,
             Part::Costs => costs::measure(&bench).await?,
+            Part::Standby => standby::measure(&bench).await?,
             Part::Handover => handover::measure(&bench).await?,
             Part::Operator => operator::measure(&bench).await?,
             Part::Page => {}

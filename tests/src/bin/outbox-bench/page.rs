@@ -47,6 +47,15 @@ const TABLES: &[(&str, &[(&str, &str)])] = &[
         ],
     ),
     ("idle", &[("idle", "An idle relay")]),
+    (
+        "standby",
+        &[
+            ("standby cpu 2000", "Database CPU at 2,000/s, in % of a core"),
+            ("standby p50 2000", "Median ms"),
+            ("standby cpu 100", "CPU at 100/s"),
+            ("standby p50 100", "Median ms"),
+        ],
+    ),
     ("handover", &[("handover", "Events flow again after, ms")]),
     ("operator", &[("operator", "With 200 pipelines")]),
 ];
