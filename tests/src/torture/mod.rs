@@ -124,10 +124,11 @@ async fn conclude(rig: &Rig, tally: &mut Tally) -> Result<()> {
     // A commit's markers reach the partitions a moment later. What still lacks then counts as missing.
     let _ = ledger.delivered_within(&client, &kafka, DEADLINE / 2).await;
     let (events, records) = (ledger.committed(&client).await?, kafka.read(&ledger.topic()).await?);
-    rig.keep_evidence(&events, &records);
+    let ordered = writers::in_commit_order(&client, &events).await?;
+    rig.keep_evidence(&ordered, &records);
     let rows: i64 = primary.value("SELECT count(*) FROM outbox_events").await?;
     tally.removed = events.len().saturating_sub(rows.try_into()?);
-    tally.report = Report::compare(&events, &records);
+    tally.report = Report::compare(&ordered, &records);
     let logs = rig.relay_logs().await;
     let repeatable = tally.excuse_phantoms(&records, &diary, &rig.standby.borrow(), &logs);
     tally.count_repeats(&records, repeatable);

@@ -1,7 +1,9 @@
 //! The application. Each event also goes into a ledger, in the same statement, where no retention reaches it.
 //!
-//! So the last primary's ledger says what committed, whatever a writer was told.
+//! So the last primary's ledger says what committed, whatever a writer was told. A transaction takes its
+//! turn while it holds the locks of its keys, so the turns of one key are in commit order.
 
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -14,6 +16,7 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_postgres::{Client, Error, error::SqlState};
 
+use crate::checker::Event;
 use crate::workload::is_outage;
 use crate::{DEADLINE, Outbox, connect};
 
@@ -25,10 +28,26 @@ const LOCK_TIMEOUT: &str = "2s";
 const LONG_AGO: i64 = 946_684_800;
 
 pub(super) const CREATE_LEDGER: &str = "SET ROLE app;
-    CREATE TABLE ledger (id uuid, aggregate_type text, aggregate_id text, payload jsonb)";
+    CREATE TABLE ledger (id uuid, aggregate_type text, aggregate_id text, payload jsonb,
+        tx xid8 DEFAULT pg_current_xact_id());
+    CREATE TABLE turns (turn bigint, tx xid8 DEFAULT pg_current_xact_id())";
 
 pub(super) fn ledger() -> Outbox {
     Outbox { table: "ledger".into(), aggregate_type: "torture".into() }
+}
+
+/// Gives `events` ranks that follow commit order, in place of those that follow insert order.
+pub(super) async fn in_commit_order(client: &Client, events: &[Event]) -> Result<Vec<Event>> {
+    let query = "SELECT id::text, row_number() OVER (ORDER BY turn, (payload -> 'rank')::bigint)
+        FROM ledger JOIN turns USING (tx)";
+    let rows = client.query(query, &[]).await?;
+    let ranks = rows.iter().map(|row| Ok((row.try_get(0)?, row.try_get(1)?)));
+    let ranks: HashMap<&str, i64> = ranks.collect::<Result<_>>()?;
+    let ranked = |event: &Event| {
+        let rank = ranks.get(event.id.as_str()).context("an event's transaction took no turn")?;
+        Ok(Event { rank: Some(*rank), ..event.clone() })
+    };
+    events.iter().map(ranked).collect()
 }
 
 /// What a writer knows of its write.
@@ -62,6 +81,7 @@ pub(super) struct Writers {
 struct Shared {
     uri: String,
     next_rank: AtomicI64,
+    next_turn: AtomicI64,
     /// A time in the last expired partition that was attached, in seconds.
     backdate: AtomicI64,
     backfilling: AtomicBool,
@@ -156,11 +176,13 @@ impl Shared {
         let odds = if self.backfilling.load(SeqCst) { 2 } else { 300 };
         let backdate = self.backdate.load(SeqCst);
         let mut keys: Vec<_> = (0..rng.u8(1..=3)).map(|_| rng.u32(..KEYS)).collect();
-        // Locks taken in one order cannot deadlock. Under them, a key's ranks follow commit order.
+        // Locks taken in one order cannot deadlock.
         keys.sort_unstable();
         let locks = keys.iter().map(|key| format!("SELECT pg_advisory_xact_lock(0, {key});"));
         let locks = String::from_iter(locks);
-        let begin = format!("BEGIN; {locks} SET LOCAL lock_timeout = '{LOCK_TIMEOUT}'");
+        // Those that lock last can commit after a transaction that inserted later.
+        let (early_locks, late_locks) = if rng.bool() { (&*locks, "") } else { ("", &*locks) };
+        let begin = format!("BEGIN; {early_locks} SET LOCAL lock_timeout = '{LOCK_TIMEOUT}'");
         client.batch_execute(&begin).await?;
 
         let mut kept = Vec::new();
@@ -185,6 +207,9 @@ impl Shared {
         // A few stay open across a checkpoint, and commit after many that began later.
         let longest = if rng.u8(..50) == 0 { 2000 } else { 40 };
         sleep(Duration::from_millis(rng.u64(..longest))).await;
+        client.batch_execute(&format!("SET LOCAL lock_timeout = 0; {late_locks}")).await?;
+        let turn = self.next_turn.fetch_add(1, SeqCst);
+        client.batch_execute(&format!("INSERT INTO turns VALUES ({turn})")).await?;
         if rng.u8(..10) == 0 {
             return client.batch_execute("ROLLBACK").await;
         }
@@ -209,7 +234,7 @@ fn insert(key: u32, Range { start, end }: Range<i64>, time: &str) -> String {
             SELECT {time}, '{}', 'key-{key}', 'Created', jsonb_build_object('rank', n)
             FROM generate_series({start}, {end} - 1) n
             RETURNING id, aggregate_type, aggregate_id, payload)
-         INSERT INTO ledger TABLE event",
+         INSERT INTO ledger (id, aggregate_type, aggregate_id, payload) TABLE event",
         ledger().aggregate_type
     )
 }
