@@ -199,7 +199,7 @@ reasons! {
     TableWouldBeReread: Good, "A failover would lose the slot, and the table would be read again in its place.", "";
     NoStandby: Waits, "There is no standby to fail over to.", "Add a streaming standby if you need one.";
     EventsCouldBeLost: Waits, "A failover would lose the slot, and the pipeline would halt.",
-        "Synchronize the slot to the standbys, or set delivery.onGap: Recover.";
+        "Synchronize the slot to the standbys, or give the table a journal and leave delivery.onGap unset.";
     PhantomsPossible: Waits, "Kafka can receive events that a failover then undoes.",
         "Leave postgres.standbys.wait at Auto, and grant the role pg_read_all_stats if a standby has no slot.";
     LeftoverSlot: Waits, "A former primary still has its old slot, which pins WAL there and blocks a fresh copy.",
