@@ -211,8 +211,8 @@ impl Fingerprint {
         } else if self.removals.elsewhere && self.change_since(earlier).is_some() {
             // A publication holds back the retention of other state schemas only while it has the table.
             Some(Doubt::OtherRetention)
-        } else if !self.has_journal_of(earlier) && earlier.partitions().iter().any(is_gone) {
-            // A journal tells whether the partition had an undelivered row.
+        } else if earlier.partitions().iter().any(is_gone) {
+            // Not even a journal can vouch for it, since nothing shows any more whether its trigger was disabled.
             Some(Doubt::PartitionRemoved)
         } else {
             None

@@ -157,7 +157,7 @@ impl Examination<'_> {
                 SELECT xmin, cmin FROM (SELECT xmin, cmin FROM up UNION ALL
                     SELECT xmin, cmin FROM pg_publication_rel WHERE prrelid = c.oid AND c.oid <> $2 AND NOT relispartition
                         AND prpubid = (SELECT oid FROM pg_publication WHERE pubname = $3)) link
-                ORDER BY {newest} DESC, cmin::text::bigint DESC LIMIT 1) link ON true,
+                ORDER BY xmin = own.xmin, {newest} DESC, cmin::text::bigint DESC LIMIT 1) link ON true,
                 LATERAL (SELECT pg_relation_size(c.oid) / current_setting('block_size')::int AS blocks) size
              WHERE c.oid = ANY ($1) AND blocks IS NOT NULL ORDER BY c.oid",
             toast = command("toast"),
@@ -202,8 +202,8 @@ impl Examination<'_> {
 
     async fn had_rows_on_joining(&self, suspect: &Suspect) -> Result<bool> {
         let Some(joined) = suspect.joined else { return Ok(false) };
-        // As with `CREATE TABLE ... PARTITION OF`.
-        if suspect.made_empty || joined <= suspect.created {
+        // As with `CREATE TABLE ... PARTITION OF`. The ids of two transactions do not say which acted first.
+        if suspect.made_empty || (joined.0 == suspect.created.0 && joined.1 <= suspect.created.1) {
             return Ok(false);
         }
         let is_new = suspect.created.0 == joined.0;

@@ -20,7 +20,7 @@ use serde::Deserialize;
 
 pub use self::proof::Proof;
 pub(crate) use self::{
-    install::{Installation, ddl},
+    install::{Installation, ddl, grant_to_owner},
     proof::{commit_order, has_insert, has_insert_since, unlogged_since},
     trim::trim,
 };
@@ -95,6 +95,26 @@ impl Journal {
         );
         let [schema, table] = pipeline.table_names();
         session.value(&expression, &[&schema, &table, &name_in_catalog(pipeline)]).await
+    }
+
+    /// A publication that would take in a new journal, unless the database has no slot but the pipeline's to read it.
+    pub async fn would_be_published_by(
+        session: &Session,
+        pipeline: &Pipeline,
+    ) -> Result<Option<String>> {
+        let [schema, _] = pipeline.table_names();
+        let has_schemas =
+            session.value("to_regclass('pg_publication_namespace') IS NOT NULL", &[]).await?;
+        let by_schema = match has_schemas {
+            true => "p.oid IN (SELECT pnpubid FROM pg_publication_namespace WHERE pnnspid = n.oid)",
+            false => "false",
+        };
+        let names = format!(
+            "ARRAY(SELECT pubname FROM pg_publication p, pg_namespace n WHERE nspname = $1 AND (puballtables OR {by_schema})
+                AND EXISTS (SELECT FROM pg_replication_slots WHERE database = current_database() AND slot_name <> $2) ORDER BY 1)"
+        );
+        let names: Vec<String> = session.value(&names, &[&schema, &pipeline.slot.as_str()]).await?;
+        Ok(names.into_iter().next())
     }
 
     pub fn exists(self) -> bool {

@@ -33,6 +33,8 @@ pub(crate) struct Observation {
     /// With no table of the pipeline's name: what the one that it was streaming is called now.
     pub moved_to: Option<String>,
     pub journal: Journal,
+    /// With no journal: a publication through which others would get a new one.
+    pub journal_published_by: Option<String>,
     pub publication: Option<Publication>,
     pub slot: Option<Slot>,
     pub lacks: Vec<grants::Lack>,
@@ -61,6 +63,12 @@ impl Observation {
             _ => None,
         };
         let journal = Journal::read(session, pipeline).await?;
+        let journal_published_by = match journal {
+            Journal::Absent if pipeline.spec.outbox.create => {
+                Journal::would_be_published_by(session, pipeline).await?
+            }
+            _ => None,
+        };
         let is_about_to_exist = table.is_none() && journal == Journal::Absent;
         let lacks =
             grants::Lack::all(session, pipeline, journal.exists() || is_about_to_exist).await?;
@@ -72,6 +80,7 @@ impl Observation {
             table_has_rows,
             moved_to,
             journal,
+            journal_published_by,
             publication,
             slot,
             lacks,

@@ -155,6 +155,14 @@ impl Planner<'_> {
             );
             Some(Err(Problem::new(Reason::JournalMissing, cause).with_remedy(remedy)))
         };
+        if let Some(publication) = &self.seen.journal_published_by {
+            return missing(
+                format!(
+                    "the publication {publication} would take it in, and a subscriber stops at a table that it lacks"
+                ),
+                "Run the CREATE TABLE of deploy/examples/journal.sql on each subscriber, and then all of it here.",
+            );
+        }
         match found {
             Journal::Recording => None,
             Journal::NameTaken => {

@@ -1,11 +1,12 @@
-//! Keeps the journal short.
+//! Keeps the journal short, and out of the way of new partitions.
 
 use outbox_crds::{Pipeline, Problem, Reason};
 
 use crate::{Result, Session, journal, script, state::Notes};
 
 /// Gives what went wrong. The caller has the table's lock, so no other pass writes the notes meanwhile.
-pub(super) async fn trim(session: &Session, pipeline: &Pipeline) -> Result<Option<Problem>> {
+pub(super) async fn maintain(session: &Session, pipeline: &Pipeline) -> Result<Option<Problem>> {
+    journal::grant_to_owner(session, pipeline).await?;
     let notes = Notes::read(session, pipeline).await?;
     match journal::trim(session, pipeline, notes.trimming).await {
         Ok(trimming) if trimming == notes.trimming => Ok(None),

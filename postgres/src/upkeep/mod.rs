@@ -159,7 +159,7 @@ pub(crate) async fn maintain(
     };
     let mut outcome = conclude(pipeline, seen, sight.await);
     if seen.table.is_some() && seen.journal.exists() && is_claimed(pipeline, seen) {
-        let trimmed = alone(session, pipeline, journal::trim(session, pipeline)).await;
+        let trimmed = alone(session, pipeline, journal::maintain(session, pipeline)).await;
         if let Some(trouble) = trimmed.map_or_else(|error| Some(error.problem), Option::flatten) {
             outcome.warn(&trouble);
         }

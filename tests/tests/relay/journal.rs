@@ -159,7 +159,9 @@ async fn writes_need_no_grant_on_the_journal_and_outlast_whatever_happens_to_it(
             ("", true),
             ("DROP SCHEMA outbox_operator CASCADE", true),
             ("ALTER TABLE outbox_events RENAME tx TO renamed", true),
-            ("ALTER TABLE outbox_events_journal OWNER TO postgres", false),
+            ("ALTER TABLE outbox_events_journal ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY", false),
+            ("ALTER TABLE outbox_events_journal DISABLE ROW LEVEL SECURITY, OWNER TO postgres", false),
+            ("GRANT INSERT ON outbox_events_journal TO app", true),
             ("ALTER TABLE outbox_events_journal OWNER TO app; ALTER FUNCTION outbox_events_journal OWNER TO writer", false),
         ] {
             client.batch_execute(&format!("{damage}; SET ROLE writer; {write} RESET ROLE")).await?;
@@ -169,11 +171,56 @@ async fn writes_need_no_grant_on_the_journal_and_outlast_whatever_happens_to_it(
         let restore = "ALTER FUNCTION outbox_events_journal OWNER TO app";
         // A deferred trigger on the table itself would refuse these.
         let migration = format!("{write} ALTER TABLE outbox_events ADD extra int; TRUNCATE outbox_events");
-        for sql in [restore, &migration, "DROP TABLE outbox_events_journal", &write] {
+        let read_only = format!("BEGIN; {write} SET TRANSACTION READ ONLY; COMMIT");
+        for sql in [restore, &read_only, &migration, "DROP TABLE outbox_events_journal", &write] {
             client.batch_execute(sql).await?;
         }
         assert_eq!(stage.rows("outbox_events").await?, 2);
         Ok(())
+    })
+    .await
+}
+
+#[tokio::test]
+async fn a_new_owner_of_the_table_can_add_partitions() -> Result<()> {
+    let stage = with_defaults(NEWEST_POSTGRES, Table::Created).await?;
+    let _relay = stage.stream().await?;
+    let give_away = "CREATE ROLE migrator; GRANT CREATE ON SCHEMA public TO migrator;
+        ALTER TABLE outbox_events OWNER TO migrator; GRANT ALL ON outbox_events TO app";
+    stage.postgres.execute(give_away).await?;
+
+    stage
+        .postgres
+        .until("SELECT has_function_privilege('migrator', 'outbox_events_journal()', 'EXECUTE')")
+        .await?;
+    let add = format!(
+        "SET ROLE migrator; CREATE TABLE old PARTITION OF outbox_events {}",
+        bounds(-9, -8)
+    );
+    stage.postgres.execute(&add).await
+}
+
+#[tokio::test]
+async fn a_journal_that_a_subscriber_would_stop_at_waits_for_the_documented_script() -> Result<()> {
+    on_each_postgres(async |version| {
+        let stage = with_defaults(version, Table::Created).await?;
+        stage.migrate(TABLE_SQL.split("-- The journal").next().unwrap()).await?;
+        stage.postgres.execute("CREATE PUBLICATION everything FOR ALL TABLES").await?;
+        stage
+            .postgres
+            .execute("SELECT pg_create_logical_replication_slot('subscriber', 'pgoutput')")
+            .await?;
+        let relay = stage.stream().await?;
+        says(&relay, Reason::JournalMissing, "publication everything").await?;
+        assert!(!stage.has("outbox_events_journal").await?);
+
+        // As a superuser, and twice.
+        for _ in 0..2 {
+            stage.postgres.execute(JOURNAL_SQL).await?;
+        }
+        says(&relay, Reason::PartitionsAhead, "").await?;
+        stage.write(5).await?;
+        stage.postgres.until(&format!("SELECT ({ENTRIES}) = 0")).await
     })
     .await
 }

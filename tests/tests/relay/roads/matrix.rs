@@ -89,6 +89,21 @@ pub const ROADS: &[Road] = &[
         ],
         BRINGS_ROWS,
     ),
+    road(
+        "make under a savepoint, fill and attach in one transaction",
+        &["BEGIN; SAVEPOINT s", LIKE, "RELEASE s; LATER(later)", ATTACH, "COMMIT"],
+        BRINGS_ROWS,
+    ),
+    road(
+        "make two levels under a savepoint, fill and attach in one transaction",
+        &[
+            "BEGIN; SAVEPOINT s; CREATE TABLE later (LIKE outbox_events INCLUDING DEFAULTS) PARTITION BY RANGE (created_at)",
+            "CREATE TABLE below PARTITION OF later DEFAULT; RELEASE s; LATER(later)",
+            ATTACH,
+            "COMMIT",
+        ],
+        &[(Made, HALTS)],
+    ),
     road("detach, insert and attach again", &[DETACH, "EVENT(leaf)", ATTACH_AGAIN], BRINGS_ROWS),
     road("unlogged for a time", &[UNLOGGED, INSERT, LOGGED, INSERT], HIDES_ROWS),
     road("unlogged for a time, then vacuum full", &[UNLOGGED, INSERT, LOGGED, "VACUUM FULL leaf"], HIDES_ROWS),
@@ -154,7 +169,12 @@ pub const ROADS: &[Road] = &[
     road("truncate delivered rows", &["TRUNCATE outbox_events", INSERT], HARMLESS_TO_PARTITIONS),
     road("drop a partition", &[DOOMED, "DROP TABLE leaf"], &[(Made, NEEDS_SLOT), (Partitioned, NEEDS_SLOT)]),
     road("detach a partition", &[DOOMED, DETACH], SPOILS_ROWS),
-    road("drop a delivered partition", &["DROP TABLE leaf", INSERT], &[(Made, FLOWS)]),
+    road("drop a delivered partition", &["DROP TABLE leaf", INSERT], SPOILS_ROWS),
+    road(
+        "drop a partition whose trigger was disabled",
+        &["BEGIN; ALTER TABLE leaf DISABLE TRIGGER ALL", DOOMED, "DROP TABLE leaf; COMMIT"],
+        SPOILS_ROWS,
+    ),
     // Rewrites.
     road(
         "vacuum full, cluster and reindex",
