@@ -7,15 +7,22 @@ FILTER ?=
 
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 DEV := $(TARGET)/debug/outbox-dev
-# Always the whole workspace: cargo picks other features for one package, and builds everything again.
+# The whole workspace, but for `check`: cargo picks other features for one package, and builds everything again.
 CARGO_FLAGS := --workspace --locked
 TEST := cargo test $(CARGO_FLAGS) --no-fail-fast
 TEST_ARGS = -- --test-threads=$(THREADS) $(FILTER)
 BUILD_PACKAGES := g++ make pkg-config libssl-dev zlib1g-dev libcurl4-openssl-dev
 
-.PHONY: test test-long test-local test-cluster test-install bench torture simulate deliberate-bugs fuzz
+.PHONY: check test test-long test-local test-cluster test-install bench torture simulate deliberate-bugs fuzz
 .PHONY: format-check lint generate fixture demo build build-packages
 .NOTPARALLEL:
+
+# The crates that do no I/O. They need no server, librdkafka or OpenSSL.
+PURE := $(addprefix --package outbox-,crds model records debezium engine simulator)
+SIMULATE := cargo test --locked $(PURE) --lib --
+
+check:
+	SEEDS=300 cargo test --locked $(PURE)
 
 test: format-check lint test-local test-cluster
 
@@ -56,16 +63,16 @@ torture: build-packages
 	@$(TARGET)/debug/outbox-torture $(SEED:%=--seed %) $(FAULTS:%=--faults %) $(GUARANTEE:%=--guarantee %)
 
 # docs/testing.md describes these three. The simulator takes SEED or SEEDS.
-simulate: build-packages
-	$(TEST) --lib -- --nocapture simulator::the_promises
+simulate:
+	$(SIMULATE) --nocapture the_promises
 
-deliberate-bugs: build-packages
-	tests/bugs/run.sh $(TEST) --lib -- simulator::the_promises
+deliberate-bugs:
+	tests/bugs/run.sh $(SIMULATE) the_promises
 
 PARSERS ?= frames pgoutput rows uris templates mappings connectors
 FUZZ_SECONDS ?= 150
 fuzz: build-packages
-	fuzz/run.sh $(FUZZ_SECONDS) $(PARSERS)
+	tests/fuzz/run.sh $(FUZZ_SECONDS) $(PARSERS)
 
 format-check:
 	cargo fmt --all --check
@@ -76,6 +83,8 @@ lint: build
 	cargo clippy $(CARGO_FLAGS) --all-targets -- -D warnings && \
 	cargo clippy $(CARGO_FLAGS) --test '*' -- -D warnings; \
 	clippy=$$?; wait $$! && exit $$clippy
+	cargo check --locked --package outbox-engine
+	tree=$$(cargo tree --locked $(PURE) --prefix none) && ! echo "$$tree" | grep -E '^(rdkafka|tokio-postgres|openssl|mio)'
 	git apply --check tests/bugs/*.patch
 	$(DEV) tool shellcheck .ci/run $$(git ls-files '*.sh')
 	$(DEV) tool lua-language-server --check=$(CURDIR)/deploy/gitops/argocd --checklevel=Hint

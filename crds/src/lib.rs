@@ -9,32 +9,29 @@
 // Clippy takes two printer columns of one type for a repeated attribute.
 #![allow(clippy::duplicated_attributes)]
 
-pub mod debezium;
 pub mod definition;
 mod duration;
-mod layout;
-mod lookalike;
 pub mod manifest;
 mod names;
 mod pipeline;
 mod problem;
 mod reason;
+mod record;
 mod reference;
+pub mod relay;
 mod secrets;
 pub mod spec;
 pub mod status;
 pub mod task;
-mod template;
 pub mod yaml;
 
 pub use duration::Duration;
-pub use layout::{ID_HEADER, Layout, RESEND_HEADER};
 pub use names::{Identifier, SlotName, TableName};
 pub use pipeline::{Owner, Pipeline};
 pub use problem::Problem;
 pub use reason::Reason;
+pub use record::{ID_HEADER, RESEND_HEADER, valid_topic};
 pub use reference::{Reference, Store};
 pub use secrets::{Secret, Secrets};
 pub use spec::OutboxPipeline;
 pub use task::OutboxTask;
-pub use template::{Part, Template};

@@ -1,8 +1,9 @@
 //! A pipeline in a YAML file, with no API server to check it.
 
+use base64::{Engine, prelude::BASE64_STANDARD};
 use kube::Resource;
-use openssl::base64;
 use serde_json::Value;
+use sha2::{Digest, Sha256};
 
 use crate::{OutboxPipeline, Pipeline, Problem, Reason, Reference, Secrets, Store, yaml};
 
@@ -76,7 +77,7 @@ pub fn secrets(text: &str, pipeline: &Pipeline) -> Result<Secrets, Problem> {
                 let entries = document[field].as_object().into_iter().flatten();
                 for (key, value) in entries.filter(|(key, _)| reference.selects(key)) {
                     let content = value.as_str().and_then(|text| match field {
-                        "data" => base64::decode_block(&text.replace(['\r', '\n'], "")).ok(),
+                        "data" => BASE64_STANDARD.decode(text.replace(['\r', '\n'], "")).ok(),
                         _ => Some(text.into()),
                     });
                     let content = content.ok_or_else(|| {
@@ -101,7 +102,7 @@ fn drop_nulls(value: &mut Value) {
 
 /// Tells one text of a manifest from another, so that the operator knows which one a relay runs.
 pub fn revision(text: &str) -> String {
-    hex::encode(&openssl::sha::sha256(text.as_bytes())[..8])
+    hex::encode(&Sha256::digest(text.as_bytes())[..8])
 }
 
 #[cfg(test)]

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use sha2::{Digest, Sha256};
+
 /// PostgreSQL cuts a longer name in silence.
 const MAX_BYTES: usize = 63;
 
@@ -124,7 +126,7 @@ impl fmt::Display for TableName {
 }
 
 fn short_hash(text: &str) -> String {
-    hex::encode(&openssl::sha::sha256(text.as_bytes())[..4])
+    hex::encode(&Sha256::digest(text.as_bytes())[..4])
 }
 
 #[cfg(test)]

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::{
-    Identifier, Layout, OutboxPipeline, Problem, Reason, Reference, SlotName, TableName,
+    Identifier, OutboxPipeline, Problem, Reason, Reference, SlotName, TableName,
     spec::{NEEDS_TABLE, NO_SOURCE, OnGap, PipelineSpec},
 };
 
@@ -34,7 +34,8 @@ pub struct Pipeline {
 }
 
 impl Pipeline {
-    /// Checks what the API server would, since a manifest may never have met one, and what it cannot.
+    /// Checks what the API server would, since a manifest may never have met one, and what it cannot. Whether
+    /// `spec.record` makes sense is for `outbox_records::check`.
     pub fn new(resource: &OutboxPipeline) -> Result<Self, Problem> {
         let pipeline = Self::locate(resource)?;
         pipeline.check().map(|()| pipeline)
@@ -78,12 +79,7 @@ impl Pipeline {
     pub fn check(&self) -> Result<(), Problem> {
         let spec = &self.spec;
         self.check_source()?;
-        match spec.record.mapping()? {
-            Some(mapping) => {
-                self.table.iter().try_for_each(|table| mapping.require_routed(table))?
-            }
-            None => drop(Layout::resolve(&spec.record, |_| false)?),
-        }
+        spec.record.debezium()?;
         Reference::all(spec)?;
         Reference::postgres(spec)?;
         spec.kafka.check()?;

@@ -151,7 +151,7 @@ reasons! {
         "Bring the standby back, or stop requiring it.";
     QuorumTimedOut: Waits, "Events are delivered without waiting for the standbys, which stayed away or behind for too long.",
         "Bring the standbys back; until then a failover can leave phantom events in Kafka.";
-    LeaseLost: Waits, "Another replica or owner took the pipeline over.", "This replica stands by.";
+    LeaseLost: Waits, "Another relay or owner took the pipeline over.", "This relay follows the new leader.";
     Recovering: Waits, "The table is being read for events that the slot does not hold.",
         "Streaming follows when that is done.";
     GapHalted: Stalls, "Events may be missing from the slot, and reading the table again cannot be trusted to find them.",

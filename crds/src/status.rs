@@ -1,7 +1,7 @@
 //! What a pipeline says of itself: in its resource, in its row, and at the relay's `/status`.
 
 use jiff::{SignedDuration, Timestamp};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition as KubeCondition;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -21,7 +21,7 @@ pub struct PipelineStatus {
     /// (a person must act) says why. Streaming, WalHealthy and FailoverSafe describe the parts.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
-    pub conditions: Vec<Condition>,
+    pub conditions: Vec<KubeCondition>,
     /// The database that postgres.uri last led to.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub database: Option<DatabaseStatus>,
@@ -161,7 +161,7 @@ impl Fork {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Kind {
+pub enum ConditionType {
     Ready,
     Reconciling,
     Stalled,
@@ -172,7 +172,7 @@ pub enum Kind {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Truth {
+pub enum ConditionStatus {
     True,
     False,
     Unknown,
@@ -180,22 +180,26 @@ pub enum Truth {
 
 /// A condition without its time stamps.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Verdict {
+pub struct Condition {
     #[serde(rename = "type")]
-    pub kind: Kind,
-    pub status: Truth,
+    pub kind: ConditionType,
+    pub status: ConditionStatus,
     pub reason: Reason,
     pub message: String,
 }
 
-impl Verdict {
-    pub fn new(kind: Kind, status: Truth, problem: &Problem) -> Self {
+impl Condition {
+    pub fn new(kind: ConditionType, status: ConditionStatus, problem: &Problem) -> Self {
         Self { kind, status, reason: problem.reason, message: problem.message() }
     }
 
     /// True if `finding` has a good reason, else false.
-    pub fn of(kind: Kind, finding: &Problem) -> Self {
-        Self::new(kind, if finding.reason.is_good() { Truth::True } else { Truth::False }, finding)
+    pub fn of(kind: ConditionType, finding: &Problem) -> Self {
+        Self::new(
+            kind,
+            if finding.reason.is_good() { ConditionStatus::True } else { ConditionStatus::False },
+            finding,
+        )
     }
 }
 
@@ -217,21 +221,25 @@ impl Activity {
     }
 
     /// `Ready`, `Reconciling` or `Stalled` if either holds, and `Streaming`, as kstatus reads them.
-    /// `obstacle` is what keeps the pipeline from being provisioned; it outranks its effect on the relay.
-    pub fn verdicts(&self, obstacle: Option<&Problem>) -> Vec<Verdict> {
-        let flow = if self.flowing { Truth::True } else { Truth::False };
-        let mut verdicts = match obstacle.or((!self.flowing).then_some(&self.detail)) {
-            None => vec![Verdict::new(Kind::Ready, Truth::True, &self.detail)],
+    /// `blocker` is what keeps the pipeline from being provisioned; it outranks its effect on the relay.
+    pub fn conditions(&self, blocker: Option<&Problem>) -> Vec<Condition> {
+        let flow = if self.flowing { ConditionStatus::True } else { ConditionStatus::False };
+        let mut conditions = match blocker.or((!self.flowing).then_some(&self.detail)) {
+            None => vec![Condition::new(ConditionType::Ready, ConditionStatus::True, &self.detail)],
             Some(problem) => {
-                let kind = if problem.reason.stalls() { Kind::Stalled } else { Kind::Reconciling };
+                let kind = if problem.reason.stalls() {
+                    ConditionType::Stalled
+                } else {
+                    ConditionType::Reconciling
+                };
                 vec![
-                    Verdict::new(Kind::Ready, Truth::False, problem),
-                    Verdict::new(kind, Truth::True, problem),
+                    Condition::new(ConditionType::Ready, ConditionStatus::False, problem),
+                    Condition::new(kind, ConditionStatus::True, problem),
                 ]
             }
         };
-        verdicts.push(Verdict::new(Kind::Streaming, flow, &self.detail));
-        verdicts
+        conditions.push(Condition::new(ConditionType::Streaming, flow, &self.detail));
+        conditions
     }
 }
 
@@ -239,8 +247,16 @@ impl Activity {
 pub enum Role {
     /// Not connected to the primary, or not yet allowed to hold the lease.
     Starting,
-    Standby,
+    #[serde(rename = "Standby")]
+    Follower,
     Leader,
+}
+
+/// As `/status` spells it.
+impl std::fmt::Display for Role {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(f)
+    }
 }
 
 /// The body of the relay's `/status`.
@@ -252,7 +268,7 @@ pub struct RelayStatus {
     pub revision: String,
     /// A standby repeats the leader's.
     pub activity: Activity,
-    pub conditions: Vec<Verdict>,
+    pub conditions: Vec<Condition>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub recovery_order: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -267,15 +283,18 @@ pub struct RelayStatus {
 mod tests {
     use super::*;
 
-    fn summary(activity: &Activity, obstacle: Option<Reason>) -> Vec<(Kind, Truth, Reason)> {
-        let obstacle = obstacle.map(|reason| Problem::new(reason, "cause"));
-        let verdicts = activity.verdicts(obstacle.as_ref());
-        verdicts.into_iter().map(|v| (v.kind, v.status, v.reason)).collect()
+    fn summary(
+        activity: &Activity,
+        blocker: Option<Reason>,
+    ) -> Vec<(ConditionType, ConditionStatus, Reason)> {
+        let blocker = blocker.map(|reason| Problem::new(reason, "cause"));
+        let conditions = activity.conditions(blocker.as_ref());
+        conditions.into_iter().map(|v| (v.kind, v.status, v.reason)).collect()
     }
 
     #[test]
     fn a_pipeline_is_ready_or_reconciling_or_stalled() {
-        use {Kind::*, Truth::*};
+        use {ConditionStatus::*, ConditionType::*};
         let flowing = (Streaming, True, Reason::Streaming);
         assert_eq!(
             summary(&Activity::streaming(), None),

@@ -1,11 +1,11 @@
-//! Verdicts as Kubernetes conditions.
+//! Conditions as Kubernetes conditions.
 
 use jiff::Timestamp;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition as KubeCondition, Time};
 use kube::core::error_boundary::InvalidObject;
 use outbox_crds::{
     Problem, Reason,
-    status::{Activity, Kind, Verdict},
+    status::{Activity, Condition, ConditionType},
 };
 use serde_json::{Value, json};
 
@@ -13,24 +13,24 @@ const MAX_MESSAGE_BYTES: usize = 8192;
 
 /// A condition keeps its time for as long as its truth stays the same.
 pub fn stamp(
-    verdicts: &[Verdict],
-    before: &[Condition],
+    conditions: &[Condition],
+    before: &[KubeCondition],
     generation: i64,
     now: Timestamp,
-) -> Vec<Condition> {
-    let condition = |verdict: &Verdict| {
-        let status = format!("{:?}", verdict.status);
-        let same = find(before, verdict.kind).filter(|earlier| earlier.status == status);
-        Condition {
-            type_: format!("{:?}", verdict.kind),
+) -> Vec<KubeCondition> {
+    let condition = |condition: &Condition| {
+        let status = format!("{:?}", condition.status);
+        let same = find(before, condition.kind).filter(|earlier| earlier.status == status);
+        KubeCondition {
+            type_: format!("{:?}", condition.kind),
             status,
-            reason: verdict.reason.to_string(),
-            message: cut(&verdict.message, MAX_MESSAGE_BYTES).into(),
+            reason: condition.reason.to_string(),
+            message: cut(&condition.message, MAX_MESSAGE_BYTES).into(),
             last_transition_time: same.map_or(Time(now), |same| same.last_transition_time.clone()),
             observed_generation: Some(generation),
         }
     };
-    let mut conditions: Vec<_> = verdicts.iter().map(condition).collect();
+    let mut conditions: Vec<_> = conditions.iter().map(condition).collect();
     // The API server may keep the items of a list in an order of its own.
     conditions.sort_by_key(|new| {
         before.iter().position(|earlier| earlier.type_ == new.type_).unwrap_or(usize::MAX)
@@ -38,26 +38,26 @@ pub fn stamp(
     conditions
 }
 
-pub fn find(conditions: &[Condition], kind: Kind) -> Option<&Condition> {
+pub fn find(conditions: &[KubeCondition], kind: ConditionType) -> Option<&KubeCondition> {
     conditions.iter().find(|condition| condition.type_ == format!("{kind:?}"))
 }
 
 /// `Ready`, and `Reconciling` or `Stalled` unless `finding` is good.
-pub fn readiness(finding: &Problem) -> Vec<Verdict> {
+pub fn readiness(finding: &Problem) -> Vec<Condition> {
     let activity = Activity { flowing: finding.reason.is_good(), detail: finding.clone() };
-    let mut verdicts = activity.verdicts(None);
-    verdicts.retain(|verdict| verdict.kind != Kind::Streaming);
-    verdicts
+    let mut conditions = activity.conditions(None);
+    conditions.retain(|condition| condition.kind != ConditionType::Streaming);
+    conditions
 }
 
-/// The status of a resource that this version cannot read. It is the same at every pass.
+/// The status of a resource that this version cannot read. It is the same at every reconcile.
 pub fn unreadable(object: &InvalidObject) -> Value {
     let meta = &object.metadata;
     let cause = format!("this version of the operator cannot read the resource: {}", object.error);
-    let verdicts = readiness(&Problem::new(Reason::InvalidSpec, cause));
+    let conditions = readiness(&Problem::new(Reason::InvalidSpec, cause));
     let generation = meta.generation.unwrap_or_default();
     let created = meta.creation_timestamp.as_ref().map(|time| time.0).unwrap_or_default();
-    json!({"observedGeneration": generation, "conditions": stamp(&verdicts, &[], generation, created)})
+    json!({"observedGeneration": generation, "conditions": stamp(&conditions, &[], generation, created)})
 }
 
 pub fn cut(text: &str, max_bytes: usize) -> &str {
@@ -71,7 +71,7 @@ mod tests {
     #[test]
     fn a_time_moves_only_with_the_truth() {
         let at = |second| Timestamp::from_second(second).unwrap();
-        let next = |reason, before: &[Condition], second| {
+        let next = |reason, before: &[KubeCondition], second| {
             stamp(&readiness(&Problem::new(reason, "cause")), before, 1, at(second))
         };
         let waiting = next(Reason::SecretMissing, &[], 1);

@@ -1,4 +1,4 @@
-//! The operator's connections. Each lasts for one pass, and each list of hosts has a limit of its own, so
+//! The operator's connections. Each lasts for one reconcile, and each list of hosts has a limit of its own, so
 //! many pipelines cannot flood one server, and a slow server holds up no other.
 
 use std::{
@@ -8,7 +8,7 @@ use std::{
 };
 
 use outbox_crds::{Pipeline, Problem, Reason};
-use outbox_postgres::{Access, Session, Target};
+use outbox_wire::{Access, ConnectOptions, Session};
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore};
 
 use crate::sources::Sources;
@@ -20,7 +20,7 @@ const QUEUE_TIMEOUT: Duration = Duration::from_secs(20);
 pub struct Databases(Mutex<HashMap<String, Weak<Semaphore>>>);
 
 pub struct Database {
-    pub target: Target,
+    pub target: ConnectOptions,
     pub session: Session,
     _turn: OwnedSemaphorePermit,
 }
@@ -32,7 +32,8 @@ impl Databases {
         sources: &Sources,
     ) -> Result<Database, Problem> {
         let secrets = sources.for_operator(&pipeline.spec)?;
-        let target = Target::new(pipeline, secrets, Access::Restricted, crate::NAME)?;
+        let target =
+            ConnectOptions::new(&pipeline.spec.postgres, secrets, Access::Restricted, crate::NAME)?;
         let servers = target.servers();
         let turn = self.queue(&servers).await.acquire_owned();
         let Ok(Ok(turn)) = tokio::time::timeout(QUEUE_TIMEOUT, turn).await else {

@@ -8,9 +8,9 @@ use kube::{
     Api, Client, Resource, ResourceExt,
     api::{ObjectMeta, PostParams},
 };
-use outbox_crds::{Problem, Reason, status::Verdict};
+use outbox_crds::{Problem, Reason, status::Condition};
 
-use crate::{NAME, conditions::cut, pass::full_name};
+use crate::{NAME, conditions::cut, reconcile::full_name};
 
 const MAX_NOTE_BYTES: usize = 1024;
 
@@ -34,9 +34,9 @@ impl From<Problem> for Notice {
     }
 }
 
-impl From<&Verdict> for Notice {
-    fn from(verdict: &Verdict) -> Self {
-        Self { reason: verdict.reason, message: verdict.message.clone() }
+impl From<&Condition> for Notice {
+    fn from(condition: &Condition) -> Self {
+        Self { reason: condition.reason, message: condition.message.clone() }
     }
 }
 

@@ -7,15 +7,15 @@
 //! ```
 //!
 //! No event passes through the operator, and it may be killed at any point: relays stream without it,
-//! and every pass starts from what it observes.
+//! and every reconcile starts from what it observes.
 
 mod conditions;
 mod database;
 mod election;
 mod events;
 mod metrics;
-mod pass;
 mod pipeline;
+mod reconcile;
 mod settings;
 mod sources;
 mod task;
@@ -35,18 +35,10 @@ use tokio::{
 pub use crate::settings::Settings;
 use crate::{database::Databases, election::Election, events::Events, metrics::Metrics};
 
-/// How a pipeline's relay is found and judged, which the kubectl plugin does the same way.
-pub mod relay {
-    pub use crate::pipeline::{
-        children::name,
-        relays::{selector, troubles},
-    };
-}
-
 /// The field manager, the reporter of Events, and the `application_name` in PostgreSQL.
 const NAME: &str = "outbox-operator";
 
-/// What every pass shares.
+/// What every reconcile shares.
 struct Operator {
     client: Client,
     settings: Settings,

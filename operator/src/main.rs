@@ -36,7 +36,7 @@ async fn main() -> ExitCode {
     let filter = EnvFilter::try_from_default_env()
         .unwrap_or_else(|_| EnvFilter::new("warn,outbox_operator=info,outbox_postgres=info"));
     let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(stderr);
-    let discreet = filter_fn(|line| outbox_postgres::may_log(line.target()));
+    let discreet = filter_fn(|line| outbox_wire::may_log(line.target()));
     match log_format {
         LogFormat::Text => logs.with_ansi(stderr().is_terminal()).finish().with(discreet).init(),
         LogFormat::Json => logs.json().flatten_event(true).finish().with(discreet).init(),

@@ -6,18 +6,19 @@ use jiff::Timestamp;
 use kube::{Api, ResourceExt, core::DeserializeGuard, runtime::controller::Action};
 use outbox_crds::{
     OutboxTask, Pipeline, Problem, Reason,
-    status::Kind,
+    status::ConditionType,
     task::{Phase, TaskStatus},
 };
-use outbox_postgres::state::{Row, Task};
+use outbox_model::Task;
+use outbox_postgres::state::{self, tasks};
 
-use crate::{Operator, conditions, pass, pipeline::Guarded, sources::Sources};
+use crate::{Operator, conditions, pipeline::Guarded, reconcile, sources::Sources};
 
 pub async fn reconcile(
     resource: Arc<DeserializeGuard<OutboxTask>>,
     operator: Arc<Operator>,
-) -> Result<Action, pass::Error> {
-    pass::bounded(mirror(&resource, &operator)).await
+) -> Result<Action, reconcile::Error> {
+    reconcile::bounded(mirror(&resource, &operator)).await
 }
 
 async fn mirror(
@@ -29,7 +30,7 @@ async fn mirror(
     let resource = match &guarded.0 {
         Ok(resource) => resource,
         Err(object) => {
-            pass::write_status(&api, guarded, &conditions::unreadable(object)).await?;
+            reconcile::write_status(&api, guarded, &conditions::unreadable(object)).await?;
             return Ok(Action::await_change());
         }
     };
@@ -47,16 +48,16 @@ async fn mirror(
     let generation = resource.metadata.generation.unwrap_or_default();
     let (status, finding) = conclude(&found, &before, generation, Timestamp::now());
     if status != before {
-        pass::write_status(&api, resource, &status).await?;
-        let earlier = conditions::find(&before.conditions, Kind::Ready);
+        reconcile::write_status(&api, resource, &status).await?;
+        let earlier = conditions::find(&before.conditions, ConditionType::Ready);
         if earlier.is_none_or(|earlier| earlier.reason != finding.reason.to_string()) {
             operator.events.publish(resource, finding.into()).await;
         } else if status.phase == Some(Phase::Running) {
-            // The write asks for another pass at once, which would find yet another count to write.
-            tokio::time::sleep(pass::SOON).await;
+            // The write asks for another reconcile at once, which would find yet another count to write.
+            tokio::time::sleep(reconcile::SOON).await;
         }
     }
-    Ok(Action::requeue(if found.is_ok() { 2 * pass::SOON } else { pass::PERIOD }))
+    Ok(Action::requeue(if found.is_ok() { 2 * reconcile::SOON } else { reconcile::PERIOD }))
 }
 
 async fn find_pipeline(
@@ -87,13 +88,13 @@ async fn submit(
 ) -> Result<Task, Problem> {
     let action = resource.spec.action()?;
     let database = operator.databases.connect(pipeline, sources).await?;
-    let row = Row::read(&database.session, pipeline).await?;
+    let row = state::read(&database.session, pipeline).await?;
     // Tasks are filed under the slot, which a pipeline in conflict shares with its rightful owner.
     if !row.is_some_and(|row| row.belongs_to(&pipeline.owner)) {
         let cause = format!("the pipeline {} does not hold its row", pipeline.owner);
         return Err(Problem::new(Reason::NotProvisioned, cause).with_remedy("See its status."));
     }
-    Ok(Task::submit(&database.session, pipeline, &resource.name_any(), &action).await?)
+    Ok(tasks::submit(&database.session, pipeline, &resource.name_any(), &action).await?)
 }
 
 /// The status, and the finding that its conditions give.
@@ -116,8 +117,8 @@ fn conclude(
         }
         Err(problem) => (before.phase.unwrap_or_default(), before.events, problem.clone()),
     };
-    let verdicts = conditions::readiness(&finding);
-    let conditions = conditions::stamp(&verdicts, &before.conditions, generation, now);
+    let conditions = conditions::readiness(&finding);
+    let conditions = conditions::stamp(&conditions, &before.conditions, generation, now);
     (
         TaskStatus { observed_generation: generation, phase: Some(phase), events, conditions },
         finding,
@@ -140,7 +141,7 @@ mod tests {
             phase,
             events: 7,
             message: String::new(),
-            tally: None,
+            progress: None,
         };
         let found = found.map(task).map_err(|reason| Problem::new(reason, "cause"));
         conclude(&found, before, 1, Timestamp::UNIX_EPOCH).0

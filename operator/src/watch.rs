@@ -1,4 +1,4 @@
-//! What starts a pass. Objects other than our own kinds are watched by their metadata alone.
+//! What starts a reconcile. Objects other than our own kinds are watched by their metadata alone.
 
 use std::{fmt::Debug, sync::Arc, time::Duration};
 
@@ -23,16 +23,16 @@ use kube::{
         watcher,
     },
 };
-use outbox_crds::{OutboxPipeline, OutboxTask, Store};
+use outbox_crds::{OutboxPipeline, OutboxTask, Store, relay};
 use serde::de::DeserializeOwned;
 
 use crate::{
-    Operator, pass,
-    pipeline::{self, Guarded, Memories, children},
-    sources, task,
+    Operator,
+    pipeline::{self, Guarded, ReconcileCaches},
+    reconcile, sources, task,
 };
 
-/// Gathers the changes that one `kubectl apply` or one pass makes.
+/// Gathers the changes that one `kubectl apply` or one reconcile makes.
 const DEBOUNCE: Duration = Duration::from_millis(100);
 
 trait Namespaced:
@@ -84,22 +84,22 @@ async fn require<K: Namespaced>(api: Api<K>) -> Result<()> {
 pub async fn run(operator: &Arc<Operator>, scope: Option<&str>) {
     let (client, all) = (&operator.client, watcher::Config::default);
     let config = controller::Config::default().debounce(DEBOUNCE);
-    let memories = Arc::new(Memories::default());
-    let watches = Watches { client, scope, memories: &memories };
+    let caches = Arc::new(ReconcileCaches::default());
+    let watches = Watches { client, scope, caches: &caches };
 
     let pipelines = Controller::new(api::<Guarded>(client, scope), all());
     operator.metrics.pipelines.follow(pipelines.store());
     let pipelines = watches.add::<Secret>(pipelines, all(), Some(Store::Secret));
     let pipelines = watches.add::<ConfigMap>(pipelines, all(), Some(Store::ConfigMap));
-    let pipelines = watches.add::<Deployment>(pipelines, all().labels(children::MANAGED), None);
+    let pipelines = watches.add::<Deployment>(pipelines, all().labels(relay::MANAGED), None);
     let pipelines =
-        watches.add::<PodDisruptionBudget>(pipelines, all().labels(children::MANAGED), None);
+        watches.add::<PodDisruptionBudget>(pipelines, all().labels(relay::MANAGED), None);
     let pipelines = pipelines.with_config(config.clone()).run(
         |resource, operator| {
             let metrics = operator.metrics.clone();
-            metrics.count::<Guarded, _>(pipeline::reconcile(resource, operator, memories.clone()))
+            metrics.count::<Guarded, _>(pipeline::reconcile(resource, operator, caches.clone()))
         },
-        |resource, error, _| pass::retry(&*resource, error),
+        |resource, error, _| reconcile::retry(&*resource, error),
         operator.clone(),
     );
     let tasks = Controller::new(api::<DeserializeGuard<OutboxTask>>(client, scope), all());
@@ -108,13 +108,13 @@ pub async fn run(operator: &Arc<Operator>, scope: Option<&str>) {
             let metrics = operator.metrics.clone();
             metrics.count::<OutboxTask, _>(task::reconcile(resource, operator))
         },
-        |resource, error, _| pass::retry(&*resource, error),
+        |resource, error, _| reconcile::retry(&*resource, error),
         operator.clone(),
     );
 
     let pipelines = pipelines.filter_map(|outcome| async { outcome.err() }).for_each(|error| {
         if let Error::ObjectNotFound(gone) = &error {
-            memories.forget(gone.namespace.as_deref(), &gone.name);
+            caches.forget(gone.namespace.as_deref(), &gone.name);
         }
         log(error)
     });
@@ -122,7 +122,7 @@ pub async fn run(operator: &Arc<Operator>, scope: Option<&str>) {
     tokio::select! { () = pipelines => {}, () = tasks => {} }
 }
 
-async fn log(error: Error<pass::Error, watcher::Error>) {
+async fn log(error: Error<reconcile::Error, watcher::Error>) {
     if let Error::QueueError(error) = error {
         tracing::warn!(%error, "a watch failed, and is tried again");
     }
@@ -131,7 +131,7 @@ async fn log(error: Error<pass::Error, watcher::Error>) {
 struct Watches<'a> {
     client: &'a Client,
     scope: Option<&'a str>,
-    memories: &'a Arc<Memories>,
+    caches: &'a Arc<ReconcileCaches>,
 }
 
 impl Watches<'_> {
@@ -142,7 +142,7 @@ impl Watches<'_> {
         config: watcher::Config,
         store: Option<Store>,
     ) -> Controller<Guarded> {
-        let (pipelines, memories) = (controller.store(), self.memories.clone());
+        let (pipelines, caches) = (controller.store(), self.caches.clone());
         let objects = api::<PartialObjectMeta<K>>(self.client, self.scope);
         controller.watches(objects, config, move |object| {
             let name = object.name_any();
@@ -153,10 +153,10 @@ impl Watches<'_> {
             let mut concerned = pipelines.state();
             concerned.retain(|resource| {
                 resource.meta().namespace == object.meta().namespace
-                    && (children::name(&resource.name_any()) == name
+                    && (relay::name(&resource.name_any()) == name
                         || resource.0.as_ref().is_ok_and(refers))
             });
-            concerned.iter().for_each(|resource| memories.outdate(resource.meta()));
+            concerned.iter().for_each(|resource| caches.outdate(resource.meta()));
             concerned.into_iter().map(|resource| ObjectRef::from_obj(&*resource))
         })
     }

@@ -4,7 +4,7 @@ use jiff::{SignedDuration, Timestamp};
 use outbox_crds::spec::{Interval, PartitionsSpec};
 use serde::Deserialize;
 
-use crate::figures::PartitionFigures;
+use crate::stats::PartitionStats;
 
 const HOUR: i64 = 3600;
 const DAY: i64 = 24 * HOUR;
@@ -98,11 +98,11 @@ impl Calendar {
     }
 
     /// How far `taken`, which is in order, reaches from now without a hole.
-    pub fn figures(self, taken: &[Range]) -> PartitionFigures {
+    pub fn stats(self, taken: &[Range]) -> PartitionStats {
         let now = Timestamp::from_second(self.now).unwrap_or_default();
         let present = merged(taken).into_iter().find(|run| run.from <= now && now < run.to);
         let horizon = present.map_or(now, |run| run.to);
-        PartitionFigures { horizon, ahead_seconds: self.ahead_seconds }
+        PartitionStats { horizon, ahead_seconds: self.ahead_seconds }
     }
 }
 

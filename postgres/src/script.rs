@@ -4,9 +4,8 @@
 //! whole. It reaches the server in one message with its `COMMIT`, so no lock waits on us or the network.
 
 use outbox_crds::Reason;
+use outbox_wire::Error;
 use postgres_protocol::escape::escape_literal;
-
-use crate::Error;
 
 /// Leaves a fifth of the 100 ms that an insert may wait for the commit.
 const HOLD: &str = "80ms";

@@ -1,11 +1,12 @@
 //! What deleting a pipeline does in its database. The table and the row stay, so it can be applied again.
 
 use outbox_crds::{Pipeline, Reason, spec::DeletionPolicy};
+use outbox_model::{HaltCause, Lsn, ObservedState, PipelineState, Proof, Rows, Timeline};
+use outbox_wire::{Result, Session};
 
 use crate::{
-    Lsn, Proof, Result, Session,
-    catalog::{Sample, Slot},
-    state::{self, Doubt, Lease, Progress, Row, Rows},
+    catalog, journal, slot,
+    state::{self, lease},
 };
 
 /// A look into the slot gives up after this many messages.
@@ -13,7 +14,7 @@ const PEEK: i32 = 50_000;
 
 /// What deleting the pipeline now would cost.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Backlog {
+pub enum Undelivered {
     /// Nothing: all is delivered.
     None,
     /// The slot may hold events, which the pipeline would find in the table if it were applied again.
@@ -25,60 +26,66 @@ pub enum Backlog {
 }
 
 /// Whether events committed before `until` may still be waiting. See [`crate::catalog::flushed`].
-pub async fn backlog(session: &Session, pipeline: &Pipeline, until: Lsn) -> Result<Backlog> {
-    let row = Row::read(session, pipeline).await?.filter(|row| row.belongs_to(&pipeline.owner));
-    let Some(row) = row else { return Ok(Backlog::None) };
-    let sample = Sample::since(session, pipeline, &row.progress).await?;
-    let (progress, now) = (&row.progress, &sample.fingerprint);
-    let slot = Slot::read(session, &pipeline.slot).await?;
+pub async fn undelivered(
+    session: &Session,
+    pipeline: &Pipeline,
+    until: Lsn,
+) -> Result<Undelivered> {
+    let row = state::read(session, pipeline).await?.filter(|row| row.belongs_to(&pipeline.owner));
+    let Some(row) = row else { return Ok(Undelivered::None) };
+    let candidate = catalog::read_examined_candidate(session, pipeline, &row.progress).await?;
+    let (progress, now) = (&row.progress, &candidate.fingerprint);
+    let slot = slot::read(session, &pipeline.slot).await?;
     let slot = slot.filter(|slot| slot.fits && slot.invalidated.is_none());
     if !progress.started {
         if pipeline.message_prefix().is_some() && row.owns_slot() && slot.is_some() {
-            return Ok(Backlog::OnlyInSlot("its messages wait behind the existing rows"));
+            return Ok(Undelivered::OnlyInSlot("its messages wait behind the existing rows"));
         }
         let any = format!("EXISTS (SELECT FROM {})", pipeline.outbox());
         let owed = now.table().is_some()
             && row.existing_rows(pipeline) != Ok(Rows::None)
             && session.value(&any, &[]).await.unwrap_or(true);
         let why = "the pipeline never sent the rows that it found";
-        return Ok(if owed { Backlog::NotInSlot(why) } else { Backlog::None });
+        return Ok(if owed { Undelivered::NotInSlot(why) } else { Undelivered::None });
     }
     let Some(slot) = slot else {
-        return Ok(Backlog::NotInSlot("the slot was lost"));
+        return Ok(Undelivered::NotInSlot("the slot was lost"));
     };
-    let gap = has_gap(progress, &slot, &sample);
+    // No relay may have been there to record a gap. Only a replication connection could tell of a new timeline.
+    let timeline = progress.timeline.unwrap_or(Timeline { id: 1, start: None });
+    let observed =
+        ObservedState { candidate: candidate.clone(), slot: Some(slot.clone()), timeline };
+    let gap = !progress.is_whole() || observed.gap(progress).is_some();
     if !gap && progress.delivered >= Some(until) {
-        return Ok(Backlog::None);
+        return Ok(Undelivered::None);
     }
     // With no relay, `delivered` stands still while the WAL goes on, whether or not there are events in it.
     if slot.active_pid.is_none() {
         let (from, table) = (progress.delivered.unwrap_or_default(), now.table().filter(|_| !gap));
         // The inserts into a child by inheritance come under its own OID.
-        let table = table.filter(|_| sample.partitioned || now.partitions().is_empty());
+        let table = table.filter(|_| candidate.partitioned || now.partitions().is_empty());
         if is_spent(session, pipeline, from, until, table).await.unwrap_or(false) {
-            return Ok(if gap { Backlog::NotInSlot("a gap is open") } else { Backlog::None });
+            return Ok(if gap {
+                Undelivered::NotInSlot("a gap is open")
+            } else {
+                Undelivered::None
+            });
         }
     }
-    let doubt =
-        match (progress.doubt(pipeline, now), Proof::since_checkpoint(pipeline, progress, now)) {
-            (None, Some(proof)) => match proof.run_briefly(session).await {
-                Ok(doubt) => doubt.filter(|doubt| progress.halts_for(pipeline, *doubt)),
-                Err(error) if error.problem.reason == Reason::DatabaseBusy => {
-                    Some(Doubt::JournalTooLong)
-                }
-                Err(error) => return Err(error),
-            },
-            (doubt, _) => doubt,
-        };
-    Ok(doubt.map_or(Backlog::Rereadable, |doubt| Backlog::OnlyInSlot(doubt.describe())))
-}
-
-/// Counts a gap that no relay has been there to record.
-fn has_gap(progress: &Progress, slot: &Slot, now: &Sample) -> bool {
-    progress.gap.is_some()
-        || progress.recovery.is_some()
-        || slot.confirmed > progress.delivered
-        || progress.fingerprint.as_ref().is_some_and(|then| now.change_since(then).is_some())
+    let cause = match (
+        progress.why_unsafe_to_recover(pipeline, now),
+        Proof::since_checkpoint(progress, now),
+    ) {
+        (None, Some(proof)) => match journal::prove_briefly(session, pipeline, &proof).await {
+            Ok(cause) => cause.filter(|cause| progress.halts_for(pipeline, *cause)),
+            Err(error) if error.problem.reason == Reason::DatabaseBusy => {
+                Some(HaltCause::JournalTooLong)
+            }
+            Err(error) => return Err(error),
+        },
+        (cause, _) => cause,
+    };
+    Ok(cause.map_or(Undelivered::Rereadable, |cause| Undelivered::OnlyInSlot(cause.describe())))
 }
 
 /// Whether the slot is sure to hold no event committed from `from` to `until`: no message with the pipeline's
@@ -133,34 +140,34 @@ pub async fn release(session: &Session, pipeline: &Pipeline) -> Result<Outcome> 
     if outcome == (Outcome::Retained { slot_left: true }) {
         return Ok(outcome);
     }
-    let owned = Row::read(session, pipeline).await?.is_some_and(|row| !row.released);
-    let stays = Slot::read(session, &pipeline.slot).await?.is_some();
+    let owned = state::read(session, pipeline).await?.is_some_and(|row| !row.released);
+    let stays = slot::read(session, &pipeline.slot).await?.is_some();
     Ok(if stays && !owned { Outcome::SlotUnowned } else { outcome })
 }
 
 async fn release_ours(session: &Session, pipeline: &Pipeline) -> Result<Outcome> {
-    let is_ours = |row: &Row| row.was_claimed_by(&pipeline.owner);
-    if !Row::read(session, pipeline).await?.is_some_and(|row| is_ours(&row)) {
+    let is_ours = |row: &PipelineState| row.was_claimed_by(&pipeline.owner);
+    if !state::read(session, pipeline).await?.is_some_and(|row| is_ours(&row)) {
         return Ok(Outcome::NotOurs);
     }
     state::release(session, pipeline).await?;
-    let Some(row) = Row::read(session, pipeline).await?.filter(is_ours) else {
+    let Some(row) = state::read(session, pipeline).await?.filter(is_ours) else {
         return Ok(Outcome::NotOurs);
     };
-    Lease::evict(session, pipeline).await?;
+    lease::evict(session, pipeline).await?;
     let has_slot =
-        row.owns_slot() && Slot::read(session, &pipeline.slot).await?.is_some_and(|slot| slot.fits);
+        row.owns_slot() && slot::read(session, &pipeline.slot).await?.is_some_and(|slot| slot.fits);
     if pipeline.spec.deletion_policy == DeletionPolicy::Retain {
         return Ok(Outcome::Retained { slot_left: has_slot });
     }
     if has_slot {
-        Slot::remove(session, &pipeline.slot).await?;
+        slot::remove(session, &pipeline.slot).await?;
     }
     let shared = format!(
         "EXISTS (SELECT FROM {}.pipelines WHERE publication = $1 AND NOT released)",
         pipeline.state_schema
     );
-    if row.made(pipeline)
+    if row.made_publication_of(pipeline)
         && !session.value::<bool>(&shared, &[&pipeline.publication.as_str()]).await?
     {
         let owner = session.as_owner().await?;

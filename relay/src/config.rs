@@ -8,7 +8,7 @@ use std::{
 };
 
 use outbox_crds::{Pipeline, Problem, Reason, Reference, Secrets, manifest};
-use outbox_postgres::{Access, Target};
+use outbox_wire::{Access, ConnectOptions};
 
 pub const PROGRAM: &str = "outbox-relay";
 
@@ -33,7 +33,8 @@ impl Config {
                 )
                 .with_remedy("Give the path of a UTF-8 file with an OutboxPipeline.")
             })?;
-        let mut pipeline = Pipeline::new(&manifest::parse(&text)?)?;
+        let mut pipeline = Pipeline::locate(&manifest::parse(&text)?)?;
+        outbox_records::check(&pipeline)?;
         if managed {
             pipeline.spec.postgres.owner = None;
         } else {
@@ -80,7 +81,7 @@ impl Config {
         Ok(secrets)
     }
 
-    pub fn target(&self, secrets: &Secrets) -> Result<Target, Problem> {
-        Target::new(&self.pipeline, secrets, self.access, PROGRAM)
+    pub fn connect_options(&self, secrets: &Secrets) -> Result<ConnectOptions, Problem> {
+        ConnectOptions::new(&self.pipeline.spec.postgres, secrets, self.access, PROGRAM)
     }
 }

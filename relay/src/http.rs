@@ -7,20 +7,25 @@ use axum::{
     routing::get,
 };
 use outbox_crds::status::Role;
+use outbox_engine::SharedStatus;
 use tokio::net::TcpListener;
 
-use crate::{board::Board, telemetry::Metrics};
+use crate::telemetry::Metrics;
 
 /// A halted relay is alive and ready: a restart would mend nothing, and its replacement must be let in.
-pub async fn serve(listener: TcpListener, board: Board, metrics: Metrics) -> std::io::Result<()> {
-    let ready = async |State(board): State<Board>| match board.status() {
+pub async fn serve(
+    listener: TcpListener,
+    shared: SharedStatus,
+    metrics: Metrics,
+) -> std::io::Result<()> {
+    let ready = async |State(shared): State<SharedStatus>| match shared.get() {
         status if status.role == Role::Starting => {
             (StatusCode::SERVICE_UNAVAILABLE, format!("{}\n", status.activity.detail))
         }
         _ => (StatusCode::OK, "ok\n".into()),
     };
-    let scrape = move |State(board): State<Board>| {
-        let page = metrics.encode(board.status().role == Role::Leader);
+    let scrape = move |State(shared): State<SharedStatus>| {
+        let page = metrics.encode(shared.get().role == Role::Leader);
         let answer = page.map(|page| ([(CONTENT_TYPE, Metrics::CONTENT_TYPE)], page));
         std::future::ready(answer.map_err(|_| StatusCode::INTERNAL_SERVER_ERROR))
     };
@@ -28,6 +33,6 @@ pub async fn serve(listener: TcpListener, board: Board, metrics: Metrics) -> std
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(ready))
         .route("/metrics", get(scrape))
-        .route("/status", get(async |State(board): State<Board>| Json(board.status())));
-    axum::serve(listener, routes.with_state(board)).await
+        .route("/status", get(async |State(shared): State<SharedStatus>| Json(shared.get())));
+    axum::serve(listener, routes.with_state(shared)).await
 }

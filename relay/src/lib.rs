@@ -1,28 +1,14 @@
-//! Streams a PostgreSQL outbox table to Kafka.
+//! The relay as a program: commands, HTTP, telemetry, and the engine's ports for real PostgreSQL and Kafka.
 //!
-//! ```text
-//! standby ──lease──▶ leader ──┬─ stream:  walsender ──▶ Decoder ─┐
-//!                             ├─ recover: the table ──▶ Mapper ──┴▶ Dispatcher ──▶ kafka
-//!                             └─ heartbeat ◀── Checkpoints ◀── what Kafka has acknowledged
-//! ```
-//!
-//! `core` decides, with no I/O and no clock of its own. The other modules move bytes and time into it.
+//! Nothing here decides anything about delivery. That is for `outbox-engine`, where the simulator runs it.
 
-mod backoff;
-mod board;
 mod commands;
 mod config;
-mod core;
+mod environment;
 mod http;
 mod kafka;
-mod leader;
 mod maintenance;
-mod replica;
-mod rotation;
-#[cfg(test)]
-mod simulator;
-mod standby;
+mod postgres;
 mod telemetry;
-mod walsender;
 
 pub use commands::main;

@@ -7,7 +7,7 @@ use std::process::{Command, ExitStatus, Stdio};
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
 use outbox_crds::Reason;
-use outbox_crds::status::{Kind, RelayStatus, Role, Truth, Verdict};
+use outbox_crds::status::{Condition, ConditionStatus, ConditionType, RelayStatus, Role};
 use serde_json::json;
 use tokio::time::timeout;
 
@@ -124,7 +124,7 @@ impl Relay {
     /// Waits until it leads and `Ready` is true.
     pub async fn ready(&self) -> Result<()> {
         self.until("it leads and is ready", |status| {
-            let ready = verdict(status, Kind::Ready)?.status == Truth::True;
+            let ready = condition(status, ConditionType::Ready)?.status == ConditionStatus::True;
             (ready && status.role == Role::Leader).then_some(())
         })
         .await
@@ -136,19 +136,22 @@ impl Relay {
     }
 
     /// Waits until a condition has this reason, and returns that condition.
-    pub async fn reports(&self, kind: Kind, reason: Reason) -> Result<Verdict> {
+    pub async fn reports(&self, kind: ConditionType, reason: Reason) -> Result<Condition> {
         self.until(&format!("the reason of {kind:?} is {reason}"), |status| {
-            verdict(status, kind).filter(|verdict| verdict.reason == reason).cloned()
+            condition(status, kind).filter(|condition| condition.reason == reason).cloned()
         })
         .await
     }
 
     /// Waits until `Ready` is false, and both status and log give this reason. Returns the message.
     pub async fn stopped_by(&self, reason: Reason) -> Result<String> {
-        let explanation = if reason.stalls() { Kind::Stalled } else { Kind::Reconciling };
+        let explanation =
+            if reason.stalls() { ConditionType::Stalled } else { ConditionType::Reconciling };
         let stopped = |status: &RelayStatus| {
-            let (ready, why) = (verdict(status, Kind::Ready)?, verdict(status, explanation)?);
-            let found = (ready.status, ready.reason, why.reason) == (Truth::False, reason, reason);
+            let (ready, why) =
+                (condition(status, ConditionType::Ready)?, condition(status, explanation)?);
+            let found = (ready.status, ready.reason, why.reason)
+                == (ConditionStatus::False, reason, reason);
             found.then(|| ready.message.clone())
         };
         let message = self.until(&format!("it is stopped by {reason}"), stopped).await?;
@@ -218,8 +221,8 @@ impl Relay {
     }
 }
 
-fn verdict(status: &RelayStatus, kind: Kind) -> Option<&Verdict> {
-    status.conditions.iter().find(|verdict| verdict.kind == kind)
+fn condition(status: &RelayStatus, kind: ConditionType) -> Option<&Condition> {
+    status.conditions.iter().find(|condition| condition.kind == kind)
 }
 
 fn command(subcommand: &str, manifest: &Manifest, scratch: &Scratch) -> Result<Command> {

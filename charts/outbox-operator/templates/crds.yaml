@@ -996,7 +996,7 @@ spec:
                     type: string
                   replicas:
                     default: 2
-                    description: How many relays run. One streams, and the rest stand by.
+                    description: How many relays run. One streams, and the rest follow, ready to take over.
                     format: int32
                     maximum: 9.0
                     minimum: 1.0

@@ -4,7 +4,7 @@ use kube::KubeSchema;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Problem, debezium::Mapping};
+use crate::Problem;
 
 const ALONE: &str = "debezium takes the place of all other fields of record";
 
@@ -58,13 +58,13 @@ pub struct RecordSpec {
 }
 
 impl RecordSpec {
-    /// What `debezium` says, if it is set.
-    pub fn mapping(&self) -> Result<Option<Mapping>, Problem> {
+    /// The properties of `debezium`, if it is set.
+    pub fn debezium(&self) -> Result<Option<&BTreeMap<String, String>>, Problem> {
         let Some(properties) = &self.debezium else { return Ok(None) };
         if (Self { debezium: None, ..self.clone() }) != Self::default() {
             return Err(Problem::invalid("record", ALONE));
         }
-        Mapping::parse(properties).map(Some)
+        Ok(Some(properties))
     }
 }
 

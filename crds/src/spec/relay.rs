@@ -9,7 +9,7 @@ use super::SecretSource;
 #[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct RelaySpec {
-    /// How many relays run. One streams, and the rest stand by.
+    /// How many relays run. One streams, and the rest follow, ready to take over.
     #[schemars(range(min = 1, max = 9))]
     pub replicas: i32,
     /// As in a container. Unset: requests 20m of CPU and 64Mi of memory, with a limit of 256Mi.

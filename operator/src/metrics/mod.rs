@@ -17,14 +17,14 @@ use prometheus_client::{
 };
 
 use self::pipelines::Pipelines;
-use crate::pass;
+use crate::reconcile;
 
 type Labels<const N: usize> = [(&'static str, String); N];
 
 const SUCCESS: &str = "success";
 const CONFLICT: &str = "conflict";
 const ERROR: &str = "error";
-/// In seconds, up to the time limit of a pass.
+/// In seconds, up to the time limit of a reconcile.
 const BUCKETS: [f64; 12] = [0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 120.0];
 
 pub struct Metrics {
@@ -63,13 +63,13 @@ impl Default for Metrics {
 }
 
 impl Metrics {
-    /// Counts and times a pass over a `K`.
+    /// Counts and times a reconcile of a `K`.
     pub async fn count<K: Resource<DynamicType = ()>, T>(
         self: Arc<Self>,
-        pass: impl Future<Output = Result<T, pass::Error>>,
-    ) -> Result<T, pass::Error> {
+        reconcile: impl Future<Output = Result<T, reconcile::Error>>,
+    ) -> Result<T, reconcile::Error> {
         let began = Instant::now();
-        let outcome = pass.await;
+        let outcome = reconcile.await;
         let result = match &outcome {
             Ok(_) => SUCCESS,
             Err(error) if error.is_conflict() => CONFLICT,

@@ -10,15 +10,15 @@ use std::{
 
 use kube::{Resource, ResourceExt, runtime::reflector::Store};
 use outbox_crds::{Problem, Reason};
-use outbox_postgres::figures::Figures;
+use outbox_postgres::stats::Stats;
 use prometheus_client::{collector::Collector, encoding::DescriptorEncoder, metrics::MetricType};
 
 use crate::{conditions, pipeline::Guarded};
 
-/// How long figures last when passes hang, or fail before they reach the database.
+/// How long figures last when reconciles hang, or fail before they reach the database.
 const FRESH_FOR: Duration = Duration::from_secs(60);
 
-type Read = fn(&Figures) -> Option<i64>;
+type Read = fn(&Stats) -> Option<i64>;
 
 const FIGURES: [(&str, &str, Read); 7] = [
     ("pipeline_slot_active", "1 if a process reads the slot.", |it| Some(it.slot?.active.into())),
@@ -46,7 +46,7 @@ struct Known {
     /// One for each watched namespace.
     stores: Vec<Store<Guarded>>,
     /// By UID, with when they were read.
-    figures: HashMap<Option<String>, (Figures, Instant)>,
+    stats: HashMap<Option<String>, (Stats, Instant)>,
 }
 
 impl Pipelines {
@@ -55,11 +55,11 @@ impl Pipelines {
     }
 
     /// Replaces all of a pipeline's figures.
-    pub fn record(&self, pipeline: &Guarded, figures: Figures) {
+    pub fn record(&self, pipeline: &Guarded, stats: Stats) {
         let mut known = self.known();
         // Only a new pipeline makes the map grow, so that is the time to drop the deleted ones.
-        if known.figures.insert(pipeline.uid(), (figures, Instant::now())).is_none() {
-            known.figures.retain(|_, (_, read)| read.elapsed() < FRESH_FOR);
+        if known.stats.insert(pipeline.uid(), (stats, Instant::now())).is_none() {
+            known.stats.retain(|_, (_, read)| read.elapsed() < FRESH_FOR);
         }
     }
 
@@ -67,29 +67,29 @@ impl Pipelines {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn sights(&self, now: Instant) -> Vec<Sight> {
+    fn sights(&self, now: Instant) -> Vec<Scraped> {
         let known = self.known();
         let pipelines = known.stores.iter().flat_map(Store::state);
         let sights = pipelines.map(|pipeline| {
             let fresh =
-                known.figures.get(&pipeline.uid()).filter(|(_, read)| now < *read + FRESH_FOR);
-            Sight::new(&pipeline, fresh.map(|(figures, _)| *figures).unwrap_or_default())
+                known.stats.get(&pipeline.uid()).filter(|(_, read)| now < *read + FRESH_FOR);
+            Scraped::new(&pipeline, fresh.map(|(stats, _)| *stats).unwrap_or_default())
         });
         sights.collect()
     }
 }
 
 /// One pipeline at one scrape.
-struct Sight {
+struct Scraped {
     labels: [(&'static str, String); 2],
     suspended: bool,
     /// The type, status and reason of each.
     conditions: Vec<[String; 3]>,
-    figures: Figures,
+    stats: Stats,
 }
 
-impl Sight {
-    fn new(pipeline: &Guarded, figures: Figures) -> Self {
+impl Scraped {
+    fn new(pipeline: &Guarded, stats: Stats) -> Self {
         let conditions = match &pipeline.0 {
             Ok(resource) => (resource.status.iter().flat_map(|status| &status.conditions))
                 .map(|it| [it.type_.clone(), it.status.clone(), it.reason.clone()])
@@ -106,7 +106,7 @@ impl Sight {
             labels: [("pipeline_namespace", namespace), ("pipeline", pipeline.name_any())],
             suspended: pipeline.0.as_ref().is_ok_and(|resource| resource.spec.suspend),
             conditions,
-            figures,
+            stats,
         }
     }
 }
@@ -117,21 +117,22 @@ impl Collector for Pipelines {
         let help = "1 for each condition in the pipeline's status.";
         let mut family =
             encoder.encode_descriptor("pipeline_condition", help, None, MetricType::Gauge)?;
-        for sight in &sights {
-            for condition in &sight.conditions {
+        for scraped in &sights {
+            for condition in &scraped.conditions {
                 let own = ["type", "status", "reason"].into_iter().zip(condition.clone());
-                let labels = Vec::from_iter(sight.labels.iter().cloned().chain(own));
+                let labels = Vec::from_iter(scraped.labels.iter().cloned().chain(own));
                 family.encode_family(&labels)?.encode_gauge(&1_i64)?;
             }
         }
-        let mut gauge = |name: &str, help: &str, read: &dyn Fn(&Sight) -> Option<i64>| {
+        let mut gauge = |name: &str, help: &str, read: &dyn Fn(&Scraped) -> Option<i64>| {
             let mut family = encoder.encode_descriptor(name, help, None, MetricType::Gauge)?;
-            let mut present = sights.iter().filter_map(|sight| Some((&sight.labels, read(sight)?)));
+            let mut present =
+                sights.iter().filter_map(|scraped| Some((&scraped.labels, read(scraped)?)));
             present
                 .try_for_each(|(labels, value)| family.encode_family(labels)?.encode_gauge(&value))
         };
         gauge("pipeline_suspended", "1 if spec.suspend is set.", &|it| Some(it.suspended.into()))?;
-        FIGURES.iter().try_for_each(|(name, help, read)| gauge(name, help, &|it| read(&it.figures)))
+        FIGURES.iter().try_for_each(|(name, help, read)| gauge(name, help, &|it| read(&it.stats)))
     }
 }
 
@@ -154,10 +155,10 @@ mod tests {
         pipelines.follow(store);
         let parked = |later| {
             let sights = pipelines.sights(Instant::now() + later);
-            Vec::from_iter(sights.iter().map(|sight| sight.figures.dead_letters))
+            Vec::from_iter(sights.iter().map(|scraped| scraped.stats.dead_letters))
         };
         watch.apply_watcher_event(&Event::Apply(pipeline("1")));
-        pipelines.record(&pipeline("1"), Figures { dead_letters: Some(3), ..Figures::default() });
+        pipelines.record(&pipeline("1"), Stats { dead_letters: Some(3), ..Stats::default() });
         assert_eq!(parked(Duration::ZERO), [Some(3)]);
         assert_eq!(parked(FRESH_FOR), [None]);
         watch.apply_watcher_event(&Event::Apply(pipeline("2")));
@@ -169,7 +170,7 @@ mod tests {
     #[test]
     fn an_unreadable_pipeline_is_stalled() {
         assert_eq!(
-            Sight::new(&pipeline("1"), Figures::default()).conditions,
+            Scraped::new(&pipeline("1"), Stats::default()).conditions,
             [["Ready", "False", "InvalidSpec"], ["Stalled", "True", "InvalidSpec"]]
         );
     }

@@ -11,11 +11,15 @@ use kube::{
     Api, Client, Resource, ResourceExt,
     api::{DeleteParams, Patch, PatchParams},
 };
-use outbox_crds::{Owner, Problem, Reason, manifest::revision};
+use outbox_crds::{
+    Owner, Problem, Reason,
+    manifest::revision,
+    relay::{self, PIPELINE_LABEL},
+};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::children::{self, Children, PIPELINE_LABEL};
+use super::children::Children;
 
 /// For each kind, a hash of what was applied and the resource version or the refusal that came of it.
 #[derive(Default)]
@@ -62,7 +66,7 @@ impl Applied {
             + Debug
             + DeserializeOwned,
     {
-        let (kind, name) = (K::kind(&()).into_owned(), children::name(&owner.name));
+        let (kind, name) = (K::kind(&()).into_owned(), relay::name(&owner.name));
         let hash = revision(&desired.to_string());
         let last = self.0.remove(&kind).filter(|(applied, _)| *applied == hash);
         let api = Api::<K>::namespaced(client.clone(), &owner.namespace);
@@ -107,13 +111,13 @@ fn refusal(error: kube::Error, kind: &str, name: &str) -> kube::Result<Problem> 
 /// The label outlasts a restore from a backup, which gives the pipeline another UID.
 fn is_child(object: &impl Resource, owner: &Owner) -> bool {
     object.owner_references().iter().any(|reference| reference.uid == owner.uid)
-        || object.labels().get(PIPELINE_LABEL) == Some(&children::short_name(&owner.name))
+        || object.labels().get(PIPELINE_LABEL) == Some(&relay::short_name(&owner.name))
 }
 
 /// Deletes the Deployment. The garbage collector takes the other children once the pipeline is gone.
 pub async fn stop_relay(client: &Client, owner: &Owner) -> kube::Result<()> {
     let api = Api::<Deployment>::namespaced(client.clone(), &owner.namespace);
-    let name = children::name(&owner.name);
+    let name = relay::name(&owner.name);
     if api.get_metadata_opt(&name).await?.is_some_and(|found| is_child(&found, owner)) {
         api.delete(&name, &DeleteParams::background()).await?;
     }

@@ -3,35 +3,22 @@
 use std::collections::BTreeMap;
 
 use kube::Resource;
-use outbox_crds::{OutboxPipeline, Owner, Pipeline, Reference, Store, manifest::revision};
+use outbox_crds::{
+    OutboxPipeline, Owner, Pipeline, Reference, Store,
+    manifest::revision,
+    relay::{PIPELINE_LABEL, name, short_name},
+};
 use serde_json::{Value, json};
 
-use crate::{conditions::cut, settings::Image, sources::Sources};
+use crate::{settings::Image, sources::Sources};
 
-/// Selects the children of every pipeline.
-pub const MANAGED: &str = "app.kubernetes.io/managed-by=outbox-operator";
-pub const PIPELINE_LABEL: &str = "outbox-operator.io/pipeline";
 pub const PORT: u16 = 8080;
 
-const SUFFIX: &str = "-relay";
 const MANIFEST_ANNOTATION: &str = "outbox-operator.io/manifest";
 const MANIFEST_DIRECTORY: &str = "/etc/outbox/manifest";
 const MANIFEST_FILE: &str = "pipeline.yaml";
 const SECRETS_DIRECTORY: &str = "/etc/outbox/secrets";
 const BUNDLE_FILE: &str = "ca.outbox-operator.crt";
-
-/// The pipeline's name, or where that is too long for a label, its start and a hash.
-pub fn short_name(pipeline: &str) -> String {
-    if pipeline.len() + SUFFIX.len() <= 63 {
-        return pipeline.into();
-    }
-    format!("{}-{}", cut(pipeline, 40).trim_end_matches('.'), revision(pipeline))
-}
-
-/// The name of each child.
-pub fn name(pipeline: &str) -> String {
-    short_name(pipeline) + SUFFIX
-}
 
 /// What the relay reads. It leaves out what only the operator acts on, so a change there restarts nothing.
 pub fn manifest(pipeline: &Pipeline) -> String {

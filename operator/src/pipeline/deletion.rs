@@ -6,13 +6,14 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 use kube::{Resource, ResourceExt};
 use outbox_crds::{Pipeline, Problem, Reason, spec::DeletionPolicy};
+use outbox_model::PipelineState;
 use outbox_postgres::{
-    Session, catalog,
-    state::Row,
-    teardown::{self, Backlog, Outcome},
+    catalog, state,
+    teardown::{self, Outcome, Undelivered},
 };
+use outbox_wire::Session;
 
-use super::{Findings, Pass, apply, relays};
+use super::{Observed, Reconcile, apply, relays};
 
 const FORCE: &str = "outbox-operator.io/force-delete";
 /// How long to wait for events that would not be lost by going on.
@@ -27,44 +28,44 @@ enum Drain {
     Over(Option<Problem>),
 }
 
-impl Pass<'_> {
+impl Reconcile<'_> {
     /// Gives what holds the deletion up, or nothing once it is done.
-    pub(super) async fn delete(&mut self, pipeline: &Pipeline) -> kube::Result<Option<Findings>> {
+    pub(super) async fn delete(&mut self, pipeline: &Pipeline) -> kube::Result<Option<Observed>> {
         let (client, owner) = (&self.operator.client, &pipeline.owner);
-        let waiting = |problem| Findings::blind(Some(pipeline), problem);
-        let sources = self.memory.last_complete.clone();
+        let waiting = |problem| Observed::from_error(Some(pipeline), problem);
+        let sources = self.cache.last_complete.clone();
         let database = match self.connect(pipeline, &sources).await {
             Ok(database) => database,
             Err(problem) => return self.blocked(Some(pipeline), problem).await,
         };
-        if self.memory.stopped_at.is_none() {
+        if self.cache.stopped_at.is_none() {
             match self.drain(&database.session, pipeline).await {
                 Err(problem) => return self.blocked(Some(pipeline), problem).await,
                 Ok(Drain::Wait(problem)) => {
                     self.keep_relay(pipeline).await?;
                     // The relay's report says why it does not drain.
-                    let row = Row::read(&database.session, pipeline).await.ok().flatten();
-                    let report = row.as_ref().and_then(Row::fresh_report).cloned();
+                    let row = state::read(&database.session, pipeline).await.ok().flatten();
+                    let report = row.as_ref().and_then(PipelineState::fresh_report).cloned();
                     // The wait may be long, and the slot keeps WAL all the while.
-                    let slot = catalog::Slot::read(&database.session, &pipeline.slot).await;
-                    self.figures.slot = slot.ok().flatten().as_ref().map(Into::into);
-                    return Ok(Some(Findings { report, ..waiting(problem) }));
+                    let slot = outbox_postgres::slot::read(&database.session, &pipeline.slot).await;
+                    self.stats.slot = slot.ok().flatten().as_ref().map(Into::into);
+                    return Ok(Some(Observed { report, ..waiting(problem) }));
                 }
                 Ok(Drain::Over(warning)) => {
                     apply::stop_relay(client, owner).await?;
-                    self.memory.stopped_at = Some(Instant::now());
+                    self.cache.stopped_at = Some(Instant::now());
                     if let Some(warning) = warning {
                         self.tell(warning).await;
                     }
                 }
             }
         }
-        let patient = self.memory.stopped_at.is_some_and(|at| at.elapsed() < STOP_PATIENCE);
+        let patient = self.cache.stopped_at.is_some_and(|at| at.elapsed() < STOP_PATIENCE);
         if patient && !relays::pods(client, owner).await?.is_empty() {
             return Ok(Some(waiting(Problem::new(Reason::Deleting, "the relay is stopping"))));
         }
         match teardown::release(&database.session, pipeline).await {
-            Ok(outcome) => self.finish(farewell(pipeline, outcome)).await,
+            Ok(outcome) => self.finish(final_event(pipeline, outcome)).await,
             Err(error) => self.blocked(Some(pipeline), error.problem).await,
         }
     }
@@ -74,7 +75,7 @@ impl Pass<'_> {
         &mut self,
         pipeline: Option<&Pipeline>,
         problem: Problem,
-    ) -> kube::Result<Option<Findings>> {
+    ) -> kube::Result<Option<Observed>> {
         let known = self.resource.0.as_ref().ok().and_then(|r| r.status.as_ref()?.slot.as_ref());
         let slot = match pipeline.map(|pipeline| pipeline.slot.as_str()).or(known.map(|s| &**s)) {
             Some(name) => format!("the slot {name}"),
@@ -82,7 +83,7 @@ impl Pass<'_> {
         };
         // The database answers, so the slot can still be dropped.
         if problem.reason == Reason::DatabaseBusy {
-            return Ok(Some(Findings::blind(pipeline, problem)));
+            return Ok(Some(Observed::from_error(pipeline, problem)));
         }
         if self.is_forced() {
             let cause = format!("{slot} was not dropped, and may keep WAL: {}", problem.cause);
@@ -93,28 +94,30 @@ impl Pass<'_> {
             problem.remedy(),
             self.force_command()
         );
-        Ok(Some(Findings::blind(pipeline, problem.with_remedy(remedy))))
+        Ok(Some(Observed::from_error(pipeline, problem.with_remedy(remedy))))
     }
 
     async fn drain(&mut self, session: &Session, pipeline: &Pipeline) -> Result<Drain, Problem> {
-        let until = match self.memory.drain_to {
+        let until = match self.cache.drain_to {
             Some(until) => until,
-            None => *self.memory.drain_to.insert(catalog::flushed(session).await?),
+            None => *self.cache.drain_to.insert(catalog::flushed(session).await?),
         };
-        let backlog = teardown::backlog(session, pipeline, until).await?;
+        let undelivered = teardown::undelivered(session, pipeline, until).await?;
         let asked = self.resource.meta().deletion_timestamp.as_ref().map(|time| time.0);
         let waited = Timestamp::now().duration_since(asked.unwrap_or_default());
         let waited = waited.try_into().unwrap_or_default();
-        Ok(judge(pipeline, backlog, waited, self.is_forced(), &self.force_command()))
+        Ok(judge(pipeline, undelivered, waited, self.is_forced(), &self.force_command()))
     }
 
     /// The spec may still be mended, and a foreground deletion takes the relay away before it has drained.
     async fn keep_relay(&mut self, pipeline: &Pipeline) -> kube::Result<()> {
         let collecting = self.resource.finalizers().iter().any(|name| name == "foregroundDeletion");
-        let sources = self.memory.sources.clone();
+        let sources = self.cache.sources.clone();
         if collecting {
-            self.memory.applied = apply::Applied::default();
-        } else if pipeline.check().and_then(|()| sources.require_for_relay(&pipeline.spec)).is_ok()
+            self.cache.applied = apply::Applied::default();
+        } else if outbox_records::check(pipeline)
+            .and_then(|()| sources.require_for_relay(&pipeline.spec))
+            .is_ok()
         {
             // A namespace that is being deleted refuses, and the wait that follows names the way out.
             self.deploy(pipeline, &sources).await?.ok();
@@ -122,10 +125,10 @@ impl Pass<'_> {
         Ok(())
     }
 
-    async fn finish(&mut self, farewell: Problem) -> kube::Result<Option<Findings>> {
-        self.tell(farewell).await;
+    async fn finish(&mut self, final_event: Problem) -> kube::Result<Option<Observed>> {
+        self.tell(final_event).await;
         self.set_finalizer(false).await?;
-        self.memory.finished = true;
+        self.cache.finished = true;
         Ok(None)
     }
 
@@ -142,51 +145,51 @@ impl Pass<'_> {
 
 fn judge(
     pipeline: &Pipeline,
-    backlog: Backlog,
+    undelivered: Undelivered,
     waited: Duration,
     forced: bool,
     force: &str,
 ) -> Drain {
     let slot = pipeline.slot.as_str();
-    let undelivered = |cause: String, remedy: &str| {
+    let problem = |cause: String, remedy: &str| {
         Problem::new(Reason::UndeliveredEvents, cause).with_remedy(remedy)
     };
     let resend = |remedy| {
         if pipeline.table.is_some() { remedy } else { "The application has to emit them again." }
     };
     let may_drain = waited < DRAIN_PATIENCE && !forced && !pipeline.spec.suspend;
-    match backlog {
-        Backlog::None => Drain::Over(None),
+    match undelivered {
+        Undelivered::None => Drain::Over(None),
         _ if may_drain => {
             Drain::Wait(Problem::new(Reason::Deleting, "the relay is delivering the last events"))
         }
-        Backlog::NotInSlot(why) => Drain::Over(Some(undelivered(
+        Undelivered::NotInSlot(why) => Drain::Over(Some(problem(
             format!("Kafka may lack events of {}, because {why}", pipeline.outbox()),
             resend(
                 "To send what the table holds, apply the pipeline again, and run a recover task if it halts.",
             ),
         ))),
         _ if pipeline.spec.deletion_policy == DeletionPolicy::Retain => Drain::Over(None),
-        Backlog::Rereadable => Drain::Over(Some(undelivered(
+        Undelivered::Rereadable => Drain::Over(Some(problem(
             format!(
                 "the relay did not drain, so {} may hold events that Kafka lacks",
                 pipeline.outbox()
             ),
             "Apply the pipeline again to deliver them.",
         ))),
-        Backlog::OnlyInSlot(why) if forced => Drain::Over(Some(undelivered(
+        Undelivered::OnlyInSlot(why) if forced => Drain::Over(Some(problem(
             format!("the slot {slot} is dropped by force with any events that it holds, and {why}"),
             resend(
                 "To send what the table holds, apply the pipeline again and run a recover task.",
             ),
         ))),
-        Backlog::OnlyInSlot(why) => {
+        Undelivered::OnlyInSlot(why) => {
             let way = if pipeline.spec.suspend {
                 "Set suspend: false"
             } else {
                 "Get the relay streaming"
             };
-            Drain::Wait(undelivered(
+            Drain::Wait(problem(
                 format!(
                     "deletion waits because the slot {slot} may hold events that Kafka lacks, and {why}"
                 ),
@@ -196,7 +199,7 @@ fn judge(
     }
 }
 
-fn farewell(pipeline: &Pipeline, outcome: Outcome) -> Problem {
+fn final_event(pipeline: &Pipeline, outcome: Outcome) -> Problem {
     let slot = pipeline.slot.as_str();
     let (reason, cause) = match outcome {
         Outcome::NotOurs => (Reason::Deleted, "the pipeline held nothing in the database".into()),
@@ -229,10 +232,10 @@ mod tests {
     #[test]
     fn only_events_that_would_be_lost_hold_a_deletion_for_good() {
         use Reason::{Deleting, UndeliveredEvents};
-        let (early, late, only) = (Duration::ZERO, DRAIN_PATIENCE, Backlog::OnlyInSlot("why"));
-        let outcome = |spec: Value, backlog, waited, forced| match judge(
+        let (early, late, only) = (Duration::ZERO, DRAIN_PATIENCE, Undelivered::OnlyInSlot("why"));
+        let outcome = |spec: Value, undelivered, waited, forced| match judge(
             &pipeline(spec),
-            backlog,
+            undelivered,
             waited,
             forced,
             "command",
@@ -241,15 +244,18 @@ mod tests {
             Drain::Over(warning) => Ok(warning.map(|warning| warning.reason)),
         };
         let warned = Ok(Some(UndeliveredEvents));
-        assert_eq!(outcome(json!({}), Backlog::None, early, false), Ok(None));
-        assert_eq!(outcome(json!({}), Backlog::Rereadable, early, false), Err(Deleting));
-        assert_eq!(outcome(json!({}), Backlog::Rereadable, late, false), warned);
-        assert_eq!(outcome(json!({"suspend": true}), Backlog::Rereadable, early, false), warned);
+        assert_eq!(outcome(json!({}), Undelivered::None, early, false), Ok(None));
+        assert_eq!(outcome(json!({}), Undelivered::Rereadable, early, false), Err(Deleting));
+        assert_eq!(outcome(json!({}), Undelivered::Rereadable, late, false), warned);
+        assert_eq!(
+            outcome(json!({"suspend": true}), Undelivered::Rereadable, early, false),
+            warned
+        );
         assert_eq!(outcome(json!({}), only, late, false), Err(UndeliveredEvents));
         assert_eq!(outcome(json!({}), only, early, true), warned);
         assert_eq!(outcome(json!({"deletionPolicy": "Retain"}), only, late, false), Ok(None));
         for policy in ["Delete", "Retain"] {
-            let lost = Backlog::NotInSlot("why");
+            let lost = Undelivered::NotInSlot("why");
             assert_eq!(outcome(json!({"deletionPolicy": policy}), lost, late, false), warned);
         }
     }

@@ -1,14 +1,14 @@
-//! One pass over a pipeline.
+//! One reconcile of a pipeline.
 //!
 //! The finalizer is added once ownership is settled and before the database is touched. So a pipeline
 //! without it has left nothing anywhere, and is deleted at once.
 
 mod apply;
+mod cache;
 pub mod children;
 mod deletion;
 #[cfg(test)]
 mod fixtures;
-mod memory;
 mod moves;
 pub mod relays;
 mod status;
@@ -24,14 +24,14 @@ use kube::{
 };
 use outbox_crds::{OutboxPipeline, Pipeline, Problem, Reason, manifest};
 use outbox_postgres::{
-    figures::Figures,
-    survey::{self, Survey},
+    observation::{self, Observation},
+    stats::Stats,
 };
 use serde_json::json;
 
-pub use self::memory::Memories;
-use self::{children::Children, memory::Memory, relays::Relays, status::Findings};
-use crate::{Operator, conditions, pass, sources::Sources};
+pub use self::cache::ReconcileCaches;
+use self::{cache::ReconcileCache, children::Children, relays::Relays, status::Observed};
+use crate::{Operator, conditions, reconcile, sources::Sources};
 
 /// A pipeline, or the metadata of one that this version cannot read.
 pub type Guarded = DeserializeGuard<OutboxPipeline>;
@@ -41,103 +41,109 @@ const FINALIZER: &str = "outbox-operator.io/slot";
 pub async fn reconcile(
     resource: Arc<Guarded>,
     operator: Arc<Operator>,
-    memories: Arc<Memories>,
-) -> Result<Action, pass::Error> {
-    let mut memory = memories.take(resource.meta());
+    caches: Arc<ReconcileCaches>,
+) -> Result<Action, reconcile::Error> {
+    let mut cache = caches.take(resource.meta());
     let namespace = resource.namespace().unwrap_or_default();
-    let pass = Pass {
+    let reconcile = Reconcile {
         api: Api::namespaced(operator.client.clone(), &namespace),
         operator: &operator,
         resource: (*resource).clone(),
-        memory: &mut memory,
-        figures: Figures::default(),
+        cache: &mut cache,
+        stats: Stats::default(),
     };
-    let outcome = pass::bounded(pass.run()).await;
-    memories.put(resource.meta(), memory, outcome.is_ok());
+    let outcome = reconcile::bounded(reconcile.run()).await;
+    caches.put(resource.meta(), cache, outcome.is_ok());
     outcome
 }
 
-struct Pass<'a> {
+struct Reconcile<'a> {
     operator: &'a Operator,
     api: Api<Guarded>,
     resource: Guarded,
-    memory: &'a mut Memory,
-    /// What this pass has measured in the database.
-    figures: Figures,
+    cache: &'a mut ReconcileCache,
+    /// What this reconcile has measured in the database.
+    stats: Stats,
 }
 
-impl Pass<'_> {
+impl Reconcile<'_> {
     async fn run(mut self) -> kube::Result<Action> {
         let deleting = self.resource.meta().deletion_timestamp.is_some();
-        if deleting && (self.memory.finished || !self.has_finalizer()) {
-            return Ok(Action::requeue(pass::PERIOD));
+        if deleting && (self.cache.finished || !self.has_finalizer()) {
+            return Ok(Action::requeue(reconcile::PERIOD));
         }
         let pipeline = match &self.resource.0 {
-            // A mistake in what only the relay uses must stop neither upkeep nor deletion.
+            // A mistake in what only the relay uses must stop neither maintenance nor deletion.
             Ok(resource) if self.has_finalizer() => Pipeline::locate(resource),
-            Ok(resource) => Pipeline::new(resource),
+            Ok(resource) => Pipeline::locate(resource)
+                .and_then(|pipeline| outbox_records::check(&pipeline).map(|()| pipeline)),
             Err(object) => Err(Problem::new(Reason::InvalidSpec, &object.error)),
         };
-        let findings = match pipeline {
+        let observed = match pipeline {
             Ok(pipeline) => {
-                self.memory.refresh(&self.operator.client, &pipeline).await?;
+                self.cache.refresh(&self.operator.client, &pipeline).await?;
                 match deleting {
                     true => self.delete(&pipeline).await?,
                     false => Some(self.maintain(&pipeline).await?),
                 }
             }
             Err(problem) if deleting => self.blocked(None, problem).await?,
-            Err(problem) => Some(Findings::blind(None, problem)),
+            Err(problem) => Some(Observed::from_error(None, problem)),
         };
-        self.operator.metrics.pipelines.record(&self.resource, self.figures);
-        match findings {
-            Some(findings) => self.report(&findings).await,
-            // That pass finds the pipeline gone, which frees its memory.
-            None => Ok(Action::requeue(pass::PERIOD)),
+        self.operator.metrics.pipelines.record(&self.resource, self.stats);
+        match observed {
+            Some(observed) => self.report(&observed).await,
+            // That reconcile finds the pipeline gone, which frees its memory.
+            None => Ok(Action::requeue(reconcile::PERIOD)),
         }
     }
 
-    async fn maintain(&mut self, pipeline: &Pipeline) -> kube::Result<Findings> {
-        let survey = self.survey(pipeline).await?;
-        self.figures = survey.as_ref().map(|survey| survey.figures).unwrap_or_default();
-        for done in survey.iter().flat_map(|survey| &survey.done) {
+    async fn maintain(&mut self, pipeline: &Pipeline) -> kube::Result<Observed> {
+        let observation = self.observation(pipeline).await?;
+        self.stats = observation.as_ref().map(|observation| observation.stats).unwrap_or_default();
+        for done in observation.iter().flat_map(|observation| &observation.done) {
             self.tell(Problem::new(Reason::Provisioned, format!("Done: {done}"))).await;
         }
-        let sources = self.memory.sources.clone();
+        let sources = self.cache.sources.clone();
         // Our relays could not take the place of a later version's.
-        let is_newer = survey.as_ref().is_err_and(|problem| problem.reason == Reason::StateTooNew);
-        let mut findings = Findings::new(Some(pipeline), survey);
-        findings.revision = manifest::revision(&children::manifest(pipeline));
-        findings.hindrance =
-            pipeline.check().and_then(|()| sources.require_for_relay(&pipeline.spec)).err();
+        let is_newer =
+            observation.as_ref().is_err_and(|problem| problem.reason == Reason::StateTooNew);
+        let mut observed = Observed::new(Some(pipeline), observation);
+        observed.revision = manifest::revision(&children::manifest(pipeline));
+        observed.apply_error = outbox_records::check(pipeline)
+            .and_then(|()| sources.require_for_relay(&pipeline.spec))
+            .err();
         if self.has_finalizer() {
             // Pods that lack a Secret or a valid spec could not start, so the ones that run are left alone.
-            if (findings.hindrance.is_none() && !is_newer) || pipeline.spec.suspend {
-                findings.hindrance = self.deploy(pipeline, &sources).await?.err();
+            if (observed.apply_error.is_none() && !is_newer) || pipeline.spec.suspend {
+                observed.apply_error = self.deploy(pipeline, &sources).await?.err();
             }
-            if !findings.is_current() {
-                findings.relays = Relays::observe(&self.operator.client, &pipeline.owner).await?;
+            if !observed.is_current() {
+                observed.relays = Relays::observe(&self.operator.client, &pipeline.owner).await?;
             }
         }
-        Ok(findings)
+        Ok(observed)
     }
 
-    async fn survey(&mut self, pipeline: &Pipeline) -> kube::Result<Result<Survey, Problem>> {
-        let sources = self.memory.sources.clone();
+    async fn observation(
+        &mut self,
+        pipeline: &Pipeline,
+    ) -> kube::Result<Result<Observation, Problem>> {
+        let sources = self.cache.sources.clone();
         let database = match self.connect(pipeline, &sources).await {
             Ok(database) => database,
             Err(problem) => return Ok(Err(problem)),
         };
         let (session, target) = (&database.session, &database.target);
         if !self.has_finalizer() {
-            match survey::inspect(session, target, pipeline).await {
+            match observation::inspect(session, target, pipeline).await {
                 Ok(seen) if seen.row.is_some() || !seen.pending.is_empty() => {
                     self.set_finalizer(true).await?;
                 }
                 unsettled => return Ok(unsettled.map_err(Problem::from)),
             }
         }
-        Ok(survey::maintain(session, target, pipeline).await.map_err(Problem::from))
+        Ok(observation::maintain(session, target, pipeline).await.map_err(Problem::from))
     }
 
     async fn deploy(
@@ -146,34 +152,34 @@ impl Pass<'_> {
         sources: &Sources,
     ) -> kube::Result<Result<(), Problem>> {
         let children = Children::new(pipeline, sources, &self.operator.settings.image);
-        let (client, trust) = (&self.operator.client, !self.memory.outdated);
-        self.memory.applied.converge(client, &pipeline.owner, children, trust).await
+        let (client, trust) = (&self.operator.client, !self.cache.outdated);
+        self.cache.applied.converge(client, &pipeline.owner, children, trust).await
     }
 
-    async fn report(&mut self, findings: &Findings) -> kube::Result<Action> {
+    async fn report(&mut self, observed: &Observed) -> kube::Result<Action> {
         let resource = match &self.resource.0 {
             Ok(resource) => resource,
             Err(object) => {
                 let status = conditions::unreadable(object);
-                pass::write_status(&self.api, &self.resource, &status).await?;
+                reconcile::write_status(&self.api, &self.resource, &status).await?;
                 return Ok(Action::await_change());
             }
         };
-        let (mut status, notices) = status::conclude(resource, findings, Timestamp::now());
+        let (mut status, notices) = status::conclude(resource, observed, Timestamp::now());
         status.operator_lease = self.operator.settings.lease();
         if self.has_finalizer() {
-            status.database = self.memory.database.clone().or(status.database);
-            status.former_database = self.memory.former_database.clone().or(status.former_database);
+            status.database = self.cache.database.clone().or(status.database);
+            status.former_database = self.cache.former_database.clone().or(status.former_database);
         }
         if resource.status.as_ref() != Some(&status) {
-            pass::write_status(&self.api, resource, &status).await?;
-            self.memory.note_change();
+            reconcile::write_status(&self.api, resource, &status).await?;
+            self.cache.note_change();
             for notice in notices {
                 self.operator.events.publish(resource, notice).await;
             }
         }
-        let expectant = !status::is_ready(&status) && self.memory.changed_lately();
-        Ok(Action::requeue(if expectant { pass::SOON } else { pass::PERIOD }))
+        let expectant = !status::is_ready(&status) && self.cache.changed_lately();
+        Ok(Action::requeue(if expectant { reconcile::SOON } else { reconcile::PERIOD }))
     }
 
     async fn tell(&self, finding: Problem) {

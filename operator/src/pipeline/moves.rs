@@ -1,12 +1,12 @@
 //! Notices that `postgres.uri` has come to lead to another database, which leaves the slot behind in the last.
 
 use outbox_crds::{Pipeline, Problem, Reason, status::DatabaseStatus};
-use outbox_postgres::{catalog, state::Row};
+use outbox_postgres::{catalog, state};
 
-use super::Pass;
+use super::Reconcile;
 use crate::{database::Database, sources::Sources};
 
-impl Pass<'_> {
+impl Reconcile<'_> {
     /// Tells of a move before anything is made in the new database. A move stops nothing, since an
     /// upgrade or a restore looks the same.
     pub(super) async fn connect(
@@ -18,16 +18,16 @@ impl Pass<'_> {
         let now = catalog::identify(&database.session, database.target.servers()).await?;
         let stored =
             self.resource.0.as_ref().ok().and_then(|r| r.status.as_ref()?.database.clone());
-        let before = self.memory.database.clone().or(stored);
+        let before = self.cache.database.clone().or(stored);
         if let Some(before) = before.filter(|before| *before != now && self.has_finalizer()) {
             let has_row =
-                Row::read(&database.session, pipeline).await.is_ok_and(|row| row.is_some());
+                state::read(&database.session, pipeline).await.is_ok_and(|row| row.is_some());
             if has_moved(&before, &now, has_row) {
                 self.tell(abandoned(pipeline, &before)).await;
-                self.memory.former_database = Some(before);
+                self.cache.former_database = Some(before);
             }
         }
-        self.memory.database = Some(now);
+        self.cache.database = Some(now);
         Ok(database)
     }
 }

@@ -1,28 +1,22 @@
 //! What PostgreSQL says of itself. Nothing here changes anything.
 
-mod defaults;
-mod fingerprint;
+mod candidate;
 mod identity;
 mod publication;
 mod replication_reader;
-mod sample;
 mod server;
-mod slot;
 mod standbys;
-mod synchronous;
 mod table;
 mod unstreamed;
 
-pub use defaults::Declared;
-pub use fingerprint::Fingerprint;
+pub use candidate::{
+    examine, flushed, read_candidate, read_examined_candidate, table_definition, unix_micros,
+};
 pub use identity::identify;
-pub(crate) use publication::{Child, Publication};
+pub(crate) use publication::read_publication;
 pub use replication_reader::ReplicationReader;
-pub use sample::{Sample, flushed, unix_micros};
-pub use server::{Server, Writer};
-pub use slot::Slot;
-pub use standbys::{Replication, Standby, awaited_standbys};
-pub use synchronous::Synchronous;
-pub use table::{Column, Kinship, Table, built_in_type};
-pub(crate) use table::{OID, partitions};
-pub(crate) use unstreamed::{MADE_EMPTY, Unstreamed};
+pub use server::{Server, oldest_writer};
+pub use standbys::awaited_standbys;
+pub(crate) use table::{OID, is_table_empty, partitions, present_table_name};
+pub use table::{kinship, read_table};
+pub(crate) use unstreamed::MADE_EMPTY;

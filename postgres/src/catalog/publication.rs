@@ -1,35 +1,10 @@
-//! The publication, as far as it concerns the outbox table.
+//! Reads the publication.
 
 use outbox_crds::Pipeline;
-use serde::Deserialize;
+use outbox_model::Publication;
+use outbox_wire::{Result, Session};
 
 use super::table::{IS_IDENTIFIED, OID, partitions};
-use crate::{Result, Session};
-
-#[derive(Clone, Debug, Default, Deserialize)]
-pub(crate) struct Publication {
-    pub owned: bool,
-    /// What it publishes, of insert, update, delete and truncate.
-    pub operations: Vec<String>,
-    pub via_root: bool,
-    pub has_table: bool,
-    /// The table has a row filter or a column list.
-    pub filtered: bool,
-    /// PostgreSQL publishes the children that a table has when it is added, and no later one.
-    #[serde(default)]
-    pub missing_children: Vec<Child>,
-}
-
-/// A table that inherits from the outbox.
-#[derive(Clone, Debug, Deserialize)]
-pub(crate) struct Child {
-    pub oid: u32,
-    /// Quoted, with its schema.
-    pub name: String,
-    pub owned: bool,
-    /// It has a replica identity.
-    pub identified: bool,
-}
 
 /// The catalog rows, as `oid`, `xmax`, `by_schema` and `filtered`, by which publication `p` names a table or its schema.
 pub(super) fn entries(version: u32, table: &str, schema: &str) -> String {
@@ -70,27 +45,10 @@ pub(super) fn statement(version: u32) -> String {
     )
 }
 
-impl Publication {
-    pub async fn read(session: &Session, pipeline: &Pipeline) -> Result<Option<Self>> {
-        let ([schema, table], name) = (pipeline.table_names(), pipeline.publication.as_str());
-        session.optional(&statement(session.version()), &[&schema, &table, &name]).await
-    }
-
-    pub fn has_inserts(&self) -> bool {
-        self.operations.iter().any(|operation| operation == "insert")
-    }
-
-    /// Whether it publishes what needs a replica identity.
-    pub fn has_changes(&self) -> bool {
-        self.operations.iter().any(|kind| kind == "update" || kind == "delete")
-    }
-
-    /// Whether every insert reaches the stream, whole and under the name of the table or a child.
-    pub fn carries(&self, partitioned: bool) -> bool {
-        self.has_table
-            && self.has_inserts()
-            && !self.filtered
-            && (self.via_root || !partitioned)
-            && self.missing_children.is_empty()
-    }
+pub async fn read_publication(
+    session: &Session,
+    pipeline: &Pipeline,
+) -> Result<Option<Publication>> {
+    let ([schema, table], name) = (pipeline.table_names(), pipeline.publication.as_str());
+    session.optional(&statement(session.version()), &[&schema, &table, &name]).await
 }

@@ -5,11 +5,10 @@ use std::{
     time::{Duration, Instant},
 };
 
+use outbox_model::{Lsn, Replication, Standby, Synchronous};
+use outbox_wire::{Result, Session};
 use serde::Deserialize;
 use tokio_postgres::{Row, types::PgLsn};
-
-use super::{Replication, Standby, Synchronous};
-use crate::{Lsn, Result, Session};
 
 /// Reads only shared memory, and joins nothing. The views over these functions would copy the status of every
 /// backend.
@@ -34,7 +33,7 @@ const STARTUP: Duration = Duration::from_secs(2);
 /// Remembers what seldom changes, such as who is behind each WAL sender.
 #[derive(Default)]
 pub struct ReplicationReader {
-    clients: HashMap<i32, Client>,
+    clients: HashMap<i32, SenderClient>,
     /// When each WAL sender was first seen.
     arrivals: HashMap<i32, Instant>,
     role: String,
@@ -75,7 +74,7 @@ fn lsn(row: &Row, column: usize) -> Result<Option<Lsn>> {
 }
 
 #[derive(Deserialize)]
-struct Client {
+struct SenderClient {
     name: String,
     is_logical: bool,
     has_archiver_name: bool,

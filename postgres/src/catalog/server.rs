@@ -1,12 +1,9 @@
 //! The server's settings, the role's rights, and the transactions that hold things back.
 
-use std::fmt;
-
 use outbox_crds::{Pipeline, Problem, Reason};
+use outbox_model::{Synchronous, Writer};
+use outbox_wire::{Result, Session};
 use serde::Deserialize;
-
-use super::Synchronous;
-use crate::{Result, Session};
 
 #[derive(Clone, Debug, Default, Deserialize)]
 pub struct Server {
@@ -64,39 +61,16 @@ impl Server {
     }
 }
 
-/// An open transaction that has written, in any database. It delays a new slot and pins an old one's WAL.
-#[derive(Clone, Debug, Deserialize)]
-pub struct Writer {
-    /// `None` for a prepared transaction.
-    pid: Option<i32>,
-    name: String,
-    database: String,
-    role: String,
-}
-
-impl Writer {
-    /// The oldest, unless it is known to have begun within the last second.
-    pub async fn oldest(session: &Session) -> Result<Option<Self>> {
-        let statement = "SELECT pid, coalesce(name, '') AS name, coalesce(database, '') AS database,
-                coalesce(role, '') AS role
-            FROM (SELECT pid, application_name, datname, usename, backend_xid, xact_start FROM pg_stat_activity
-                  WHERE backend_xid IS NOT NULL AND pid <> pg_backend_pid()
-                  UNION ALL SELECT NULL, gid, database, owner, transaction, prepared FROM pg_prepared_xacts)
-                AS writers (pid, name, database, role, xid, began)
-            WHERE (began > now() - interval '1s') IS NOT TRUE ORDER BY age(xid) DESC LIMIT 1";
-        session.optional(statement, &[]).await
-    }
-}
-
-impl fmt::Display for Writer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { pid, name, database, role } = self;
-        match pid {
-            Some(pid) => write!(f, "the open transaction of pid {pid} (application {name:?}, ")?,
-            None => write!(f, "the prepared transaction {name:?} (")?,
-        }
-        write!(f, "role {role:?}, database {database:?})")
-    }
+/// The oldest, unless it is known to have begun within the last second.
+pub async fn oldest_writer(session: &Session) -> Result<Option<Writer>> {
+    let statement = "SELECT pid, coalesce(name, '') AS name, coalesce(database, '') AS database,
+            coalesce(role, '') AS role
+        FROM (SELECT pid, application_name, datname, usename, backend_xid, xact_start FROM pg_stat_activity
+              WHERE backend_xid IS NOT NULL AND pid <> pg_backend_pid()
+              UNION ALL SELECT NULL, gid, database, owner, transaction, prepared FROM pg_prepared_xacts)
+            AS writers (pid, name, database, role, xid, began)
+        WHERE (began > now() - interval '1s') IS NOT TRUE ORDER BY age(xid) DESC LIMIT 1";
+    session.optional(statement, &[]).await
 }
 
 #[cfg(test)]

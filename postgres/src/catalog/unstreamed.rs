@@ -5,17 +5,13 @@
 //! the journal or the oldest row proves it. A leaf that nothing proves harmless is a gap.
 
 use outbox_crds::Pipeline;
+use outbox_model::{
+    CheckpointCandidate, Fingerprint, GapCause, Leaf, Progress, Storage, Unstreamed,
+};
+use outbox_wire::{Result, Session, SqlState};
 use serde::Deserialize;
 
-use super::{
-    Fingerprint, Sample,
-    fingerprint::{Leaf, Storage},
-};
-use crate::{
-    Result, Session, SqlState, journal,
-    snapshot::widened,
-    state::{GapCause, Progress},
-};
+use crate::{journal, xid::widened};
 
 /// The comment of a partition that we make. It is attached empty.
 pub(crate) const MADE_EMPTY: &str = "Made by outbox-operator.";
@@ -25,18 +21,6 @@ const FIRST_BLOCKS: u64 = 16;
 const MAX_BLOCKS: u64 = 131_072;
 /// How far the id of a savepoint is taken to lie past that of a transaction which makes and attaches a table.
 const MAX_SAVEPOINT_DISTANCE: u64 = 1024;
-
-#[derive(Clone, Debug)]
-pub(crate) struct Unstreamed {
-    pub oid: u32,
-    pub cause: GapCause,
-}
-
-impl Unstreamed {
-    pub fn has_joined(&self) -> bool {
-        matches!(self.cause, GapCause::PartitionAttached(_) | GapCause::ChildUnpublished(_))
-    }
-}
 
 /// A transaction or savepoint, and the number of a command in it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
@@ -57,6 +41,9 @@ struct Suspect {
     /// `ALTER TABLE` has rewritten it at some time.
     rewritten: bool,
     made_empty: bool,
+    /// It was truncated, vacuumed in full or rewritten.
+    has_new_file: bool,
+    had_deletes: bool,
     /// The end of its `CREATE TABLE`.
     created: Command,
     /// The last command that tied it to the outbox or the publication. `None` for the outbox itself.
@@ -83,10 +70,10 @@ struct Examination<'a> {
 pub(super) async fn find(
     session: &Session,
     pipeline: &Pipeline,
-    sample: &Sample,
+    candidate: &CheckpointCandidate,
     progress: &Progress,
 ) -> Result<Vec<Unstreamed>> {
-    let (now, Some(stored)) = (&sample.fingerprint, &progress.fingerprint) else {
+    let (now, Some(stored)) = (&candidate.fingerprint, &progress.fingerprint) else {
         return Ok(Vec::new());
     };
     let changed =
@@ -101,14 +88,14 @@ pub(super) async fn find(
     };
     let horizon = progress.snapshot.as_ref().map(|checkpoint| checkpoint.xmin);
     let examination = Examination { session, pipeline, now, stored, horizon, unlogged };
-    let unpublished = sample.publication.iter().flat_map(|found| &found.missing_children);
+    let unpublished = candidate.publication.iter().flat_map(|found| &found.missing_children);
     let unpublished = Vec::from_iter(unpublished.map(|child| child.oid));
     let mut found = Vec::new();
     for suspect in examination.suspects(&changed).await? {
         let (oid, name) = (suspect.oid, suspect.name.clone());
         let cause = match examination.judge(&suspect, unpublished.contains(&oid)).await {
             // It cannot be read in time, so nothing proves it harmless.
-            Err(error) if error.is(&SqlState::QUERY_CANCELED) => Some(suspect.joined_with_rows()),
+            Err(error) if error.is(SqlState::QUERY_CANCELED) => Some(suspect.joined_with_rows()),
             judged => judged.map_err(|error| error.during(format_args!("looking at {name}")))?,
         };
         found.extend(cause.map(|cause| Unstreamed { oid, cause }));
@@ -117,6 +104,13 @@ pub(super) async fn find(
 }
 
 impl Suspect {
+    /// Whether it was a table of its own for a time, unlike one of `CREATE TABLE ... PARTITION OF`.
+    fn was_attached(&self) -> bool {
+        // The ids of two transactions do not say which acted first.
+        let is_later = |joined: Command| joined.0 != self.created.0 || joined.1 > self.created.1;
+        !self.made_empty && self.joined.is_some_and(is_later)
+    }
+
     fn joined_with_rows(&self) -> GapCause {
         match self.is_child {
             true => GapCause::ChildUnpublished(self.name.clone()),
@@ -143,6 +137,7 @@ impl Examination<'_> {
                     AND prpubid = (SELECT oid FROM pg_publication WHERE pubname = $3)) AS listed,
                 coalesce(NOT toast.xmin = own.xmin, false)
                     OR (relfilenode <> c.oid AND (reltoastrelid = 0 OR relfilenode < reltoastrelid)) AS rewritten,
+                relfilenode <> c.oid AS has_new_file, pg_stat_get_tuples_deleted(c.oid) > 0 AS had_deletes,
                 EXISTS (SELECT FROM pg_description d WHERE (objoid, classoid, objsubid) = (c.oid, 'pg_class'::regclass, 0)
                     AND description = '{MADE_EMPTY}' AND d.xmin = link.xmin) AS made_empty,
                 CASE WHEN toast.xmin = own.xmin THEN {toast} ELSE {own} END AS created,
@@ -186,6 +181,11 @@ impl Examination<'_> {
         {
             return Ok(Some(suspect.joined_with_rows()));
         }
+        // PostgreSQL 14 streams nothing of a table that the connection saw a change to before it was attached.
+        let was_emptied = suspect.had_deletes || (suspect.has_new_file && !suspect.rewritten);
+        if has_joined && was_emptied && suspect.was_attached() && self.session.version() < 15 {
+            return Ok(Some(suspect.joined_with_rows()));
+        }
         let is_rewritten = match known {
             Some(known) => known.storage != leaf.storage,
             None => has_joined && suspect.rewritten && suspect.blocks > 0,
@@ -201,11 +201,9 @@ impl Examination<'_> {
     }
 
     async fn had_rows_on_joining(&self, suspect: &Suspect) -> Result<bool> {
-        let Some(joined) = suspect.joined else { return Ok(false) };
-        // As with `CREATE TABLE ... PARTITION OF`. The ids of two transactions do not say which acted first.
-        if suspect.made_empty || (joined.0 == suspect.created.0 && joined.1 <= suspect.created.1) {
+        let Some(joined) = suspect.joined.filter(|_| suspect.was_attached()) else {
             return Ok(false);
-        }
+        };
         let is_new = suspect.created.0 == joined.0;
         if !is_new && suspect.blocks > MAX_BLOCKS {
             return Ok(true);
@@ -213,7 +211,7 @@ impl Examination<'_> {
         let (blocks, from) = if is_new { (FIRST_BLOCKS, joined.0) } else { (MAX_BLOCKS, 0) };
         let Some(OldestRow { written, tx }) = self.oldest_row(suspect, blocks, from).await? else {
             // A row that was deleted before its table was attached was never in the outbox. A child's was.
-            return Ok(suspect.is_child);
+            return Ok(suspect.is_child || self.session.version() < 15);
         };
         if written < joined {
             return Ok(true);

@@ -3,17 +3,13 @@
 use outbox_crds::{
     Pipeline, Problem, Reason,
     spec::{OnGap, Wait},
-    status::{Kind, Truth, Verdict},
+    status::{Condition, ConditionStatus, ConditionType},
 };
+use outbox_model::{HaltCause, Replication, Slot};
+use outbox_wire::{ConnectOptions, Result, Session};
 use serde::Deserialize;
 
-use crate::{
-    Result, Session, Target,
-    catalog::{Replication, ReplicationReader, Slot},
-    journal::Journal,
-    provision::Observation,
-    state::Doubt,
-};
+use crate::{catalog::ReplicationReader, journal::Journal, provision::Inventory, slot};
 
 /// What one standby says of itself. The primary cannot tell whether a copy is usable.
 struct Copy {
@@ -32,17 +28,17 @@ struct Settings {
 
 pub(crate) async fn read(
     session: &Session,
-    target: &Target,
+    target: &ConnectOptions,
     pipeline: &Pipeline,
-    seen: &Observation,
-) -> Result<Verdict> {
+    seen: &Inventory,
+) -> Result<Condition> {
     let mut copies = Vec::new();
     for standby in target.standbys(session).await {
         let settings = "SELECT json_object_agg(name, setting) FROM pg_settings
             WHERE name IN ('sync_replication_slots', 'hot_standby_feedback', 'primary_slot_name')";
         // One that stops answering counts as unverified.
         if let Ok((slot, settings)) =
-            tokio::try_join!(Slot::read(&standby, &pipeline.slot), standby.value(settings, &[]))
+            tokio::try_join!(slot::read(&standby, &pipeline.slot), standby.value(settings, &[]))
         {
             copies.push(Copy { server: standby.server(), slot, settings });
         }
@@ -50,14 +46,16 @@ pub(crate) async fn read(
     let replication = ReplicationReader::default().read(session).await?;
     let finding = judge(pipeline, seen, &replication, &copies);
     Ok(match finding.reason {
-        Reason::StandbysUnverified => Verdict::new(Kind::FailoverSafe, Truth::Unknown, &finding),
-        _ => Verdict::of(Kind::FailoverSafe, &finding),
+        Reason::StandbysUnverified => {
+            Condition::new(ConditionType::FailoverSafe, ConditionStatus::Unknown, &finding)
+        }
+        _ => Condition::of(ConditionType::FailoverSafe, &finding),
     })
 }
 
 fn judge(
     pipeline: &Pipeline,
-    seen: &Observation,
+    seen: &Inventory,
     replication: &Replication,
     copies: &[Copy],
 ) -> Problem {
@@ -81,9 +79,9 @@ fn judge(
     let halts = progress.filter(|progress| progress.started).map_or_else(
         || {
             (pipeline.on_gap(seen.journal == Journal::Recording) == OnGap::Halt)
-                .then_some(Doubt::OnGapHalt)
+                .then_some(HaltCause::OnGapHalt)
         },
-        |progress| progress.doubt(pipeline, progress.fingerprint.as_ref()?),
+        |progress| progress.why_unsafe_to_recover(pipeline, progress.fingerprint.as_ref()?),
     );
     if let (Some(lack), Some(halts)) = (&lacking, halts) {
         let problem = Problem::new(Reason::EventsCouldBeLost, format!("{lack}, and {halts}"));

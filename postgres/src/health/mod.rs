@@ -1,4 +1,4 @@
-//! The two questions that delivery itself does not answer. The judging is pure.
+//! `WalHealthy` and `FailoverSafe`: whether the slot endangers the disk, and whether it would survive a failover.
 
 pub(crate) mod failover;
 pub(crate) mod wal;

@@ -2,13 +2,12 @@
 
 use outbox_crds::{
     Problem, Reason,
-    status::{Kind, Verdict},
+    status::{Condition, ConditionType},
 };
+use outbox_model::{Lsn, Slot, Writer};
+use outbox_wire::{Result, Session};
 
-use crate::{
-    Lsn, Result, Session,
-    catalog::{Server, Slot, Writer, awaited_standbys},
-};
+use crate::catalog::{self, Server, awaited_standbys};
 
 const PILE_BYTES: i64 = 10 << 30;
 
@@ -16,15 +15,15 @@ pub(crate) async fn read(
     session: &Session,
     server: &Server,
     slot: Option<&Slot>,
-) -> Result<Verdict> {
+) -> Result<Condition> {
     let mut finding = judge(server, slot);
     if let (Some(slot), Reason::WalNearLimit | Reason::WalPilingUp) = (slot, finding.reason) {
         let awaited =
             if slot.failover { awaited_standbys(session, Lsn(0)).await? } else { Vec::new() };
-        let holder = holder(slot, &awaited, Writer::oldest(session).await?);
+        let holder = holder(slot, &awaited, catalog::oldest_writer(session).await?);
         finding.cause = format!("{}, held back by {holder}", finding.cause);
     }
-    Ok(Verdict::of(Kind::WalHealthy, &finding))
+    Ok(Condition::of(ConditionType::WalHealthy, &finding))
 }
 
 /// Messages give thresholds and not the present size, so that status does not change with every write.

@@ -1,10 +1,11 @@
 //! Makes the journal and its triggers, or mends them.
 
 use outbox_crds::{Pipeline, Problem, Reason, TableName};
+use outbox_wire::Session;
 use postgres_protocol::escape::escape_literal;
 
 use super::Journal;
-use crate::{Session, catalog::OID, provision, script};
+use crate::{catalog::OID, provision, script};
 
 /// The journal's table, index and function. No insert waits for these statements.
 fn objects(outbox: &TableName, found: Journal) -> String {
@@ -56,7 +57,10 @@ ALTER TABLE {outbox} ENABLE ALWAYS TRIGGER outbox_journal;"
 
 /// Lets the outbox's owner use the function, if this role may grant that. A new partition gets a copy of the trigger,
 /// so without it an outbox that was given away could get none. No other role may, since it runs as its own owner.
-pub(crate) async fn grant_to_owner(session: &Session, pipeline: &Pipeline) -> crate::Result<()> {
+pub(crate) async fn grant_to_owner(
+    session: &Session,
+    pipeline: &Pipeline,
+) -> outbox_wire::Result<()> {
     let statement = format!(
         "SELECT format('GRANT EXECUTE ON FUNCTION %s TO %s', f.oid::regprocedure, relowner::regrole)
          FROM pg_class c JOIN pg_proc f ON (pronamespace, proname, pronargs) = (relnamespace, $3::name, 0)

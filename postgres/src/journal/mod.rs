@@ -16,17 +16,16 @@ mod proof;
 mod trim;
 
 use outbox_crds::{Pipeline, TableName};
+use outbox_wire::{Result, Session};
 use serde::Deserialize;
 
-pub use self::proof::Proof;
+use crate::catalog::{OID, partitions};
+
+pub use self::proof::{prove, prove_briefly};
 pub(crate) use self::{
     install::{Installation, ddl, grant_to_owner},
     proof::{commit_order, has_insert, has_insert_since, unlogged_since},
     trim::trim,
-};
-use crate::{
-    Result, Session,
-    catalog::{OID, partitions},
 };
 
 /// That of both the table and the triggers' function.

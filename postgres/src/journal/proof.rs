@@ -1,19 +1,18 @@
 //! What the journal can tell a recovery.
 
 use outbox_crds::Pipeline;
+use outbox_model::{HaltCause, Proof, Snapshot};
+use outbox_wire::{Error, RawConnection, Result, Session};
 
 use super::name_in_sql;
 use crate::{
-    Error, Result, Session, Snapshot, Wire,
-    catalog::Fingerprint,
-    reread,
-    snapshot::{NEXT_XID, widened},
-    state::{Doubt, Progress, Row},
+    scan,
+    xid::{NEXT_XID, hides, widened},
 };
 
 /// Holds for the entries of transactions that `since` does not cover. One from a dump may lie in the future.
 fn uncovered(since: &Snapshot) -> String {
-    format!("kind <> 'start' AND tx < {NEXT_XID}::text::xid8 AND {}", since.hides("tx"))
+    format!("kind <> 'start' AND tx < {NEXT_XID}::text::xid8 AND {}", hides(since, "tx"))
 }
 
 /// Holds if no entry of a transaction that `since` does not cover has been trimmed.
@@ -22,21 +21,11 @@ fn reaches_back(journal: &str, since: &Snapshot) -> String {
 }
 
 /// A query that compares the journal with the table. It reads all rows that a recovery would.
-pub struct Proof(String);
-
-impl Proof {
-    /// That the table has, unchanged, every row that the checkpoint does not cover. `None` if no journal has
-    /// recorded all that time.
-    pub fn since_checkpoint(
-        pipeline: &Pipeline,
-        progress: &Progress,
-        now: &Fingerprint,
-    ) -> Option<Self> {
-        let since = progress.snapshot.as_ref()?;
-        progress.fingerprint.as_ref().filter(|then| now.has_journal_of(then))?;
-        let journal = name_in_sql(pipeline);
+fn statement(pipeline: &Pipeline, proof: &Proof) -> String {
+    let journal = name_in_sql(pipeline);
+    match proof {
         // With `session_replication_role = replica` an insert gets no entry at commit.
-        Some(Self(format!(
+        Proof::SinceCheckpoint(since) => format!(
             "SELECT CASE WHEN NOT {reaches_back} THEN 'journalTrimmed'
                     WHEN bool_or(updated) THEN 'rowsChanged'
                     WHEN bool_or(recorded.rows > coalesce(found.rows, 0)) THEN 'rowsRemoved'
@@ -48,46 +37,42 @@ impl Proof {
             reaches_back = reaches_back(&journal, since),
             entries = uncovered(since),
             outbox = pipeline.outbox(),
-            rows = reread::uncovered_by_tx(since),
-        )))
-    }
-
-    /// That a table which the pipeline found empty has lost no row while there was no slot yet.
-    pub fn before_first_slot(
-        pipeline: &Pipeline,
-        row: &Row,
-        progress: &Progress,
-        now: &Fingerprint,
-    ) -> Option<Self> {
-        let since = progress.fingerprint.as_ref()?.first_seen.as_ref()?;
-        (row.found_empty && !progress.started && now.has_journal()).then(|| {
-            Self(format!(
+            rows = scan::uncovered_by_tx(since),
+),
+        Proof::BeforeFirstSlot(since) => format!(
                 "SELECT CASE WHEN bool_or(kind = 'update') THEN 'rowsChanged'
                     WHEN sum(rows) > (SELECT count(*) FROM {}) THEN 'rowsRemoved' ELSE '' END
                  FROM {} WHERE {}",
                 pipeline.outbox(),
                 name_in_sql(pipeline),
                 uncovered(since)
-            ))
-        })
-    }
-
-    /// Gives why it fails, if it does. It may take any time, and sees what the connection's transaction sees.
-    pub async fn run(&self, wire: &mut Wire) -> Result<Option<Doubt>> {
-        wire.start(&self.0).await?;
-        let answer = wire.finish().await.map_err(|error| error.during("reading the journal"))?;
-        read(answer.concat())
-    }
-
-    /// Like [`Proof::run`], within the time of an ordinary statement.
-    pub async fn run_briefly(&self, session: &Session) -> Result<Option<Doubt>> {
-        read(session.value(&self.0, &[]).await?)
+),
     }
 }
 
-fn read(answer: String) -> Result<Option<Doubt>> {
-    let doubt = (!answer.is_empty()).then(|| serde_json::from_value(answer.into()));
-    doubt.transpose().map_err(Error::protocol)
+/// Gives why the proof fails, if it does. It may take any time, and sees what the connection's transaction sees.
+pub async fn prove(
+    connection: &mut RawConnection,
+    pipeline: &Pipeline,
+    proof: &Proof,
+) -> Result<Option<HaltCause>> {
+    connection.start(&statement(pipeline, proof)).await?;
+    let answer = connection.finish().await.map_err(|error| error.during("reading the journal"))?;
+    read(answer.concat())
+}
+
+/// Like [`prove`], within the time of an ordinary statement.
+pub async fn prove_briefly(
+    session: &Session,
+    pipeline: &Pipeline,
+    proof: &Proof,
+) -> Result<Option<HaltCause>> {
+    read(session.value(&statement(pipeline, proof), &[]).await?)
+}
+
+fn read(answer: String) -> Result<Option<HaltCause>> {
+    let cause = (!answer.is_empty()).then(|| serde_json::from_value(answer.into()));
+    cause.transpose().map_err(Error::protocol)
 }
 
 /// A join that gives each row `outbox` its place in commit order as `commits.position`, unless that is trimmed.
@@ -97,7 +82,7 @@ pub(crate) fn commit_order(journal: &str, since: Option<&Snapshot>) -> String {
         // A row that is read though its `tx` is covered, or lies in the future, was given that value.
         Some(since) => format!(
             "CASE WHEN {} AND outbox.tx < {NEXT_XID}::text::xid8 THEN outbox.tx::text::bigint ELSE {} END",
-            since.hides("outbox.tx"),
+            hides(since, "outbox.tx"),
             xmin("outbox")
         ),
         None => "outbox.tx::text::bigint".into(),

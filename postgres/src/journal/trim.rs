@@ -1,14 +1,14 @@
 //! Deletes the entries that every checkpoint covers. It walks the journal by block, so inserts pay for no index.
 
 use outbox_crds::Pipeline;
+use outbox_wire::{Result, Session};
 
 use super::name_in_sql;
 use crate::{
-    Result, Session,
     catalog::OID,
-    snapshot::NEXT_XID,
+    maintenance::for_a_while,
     state::{FORMAT_VERSION, Trimming},
-    upkeep::for_a_while,
+    xid::NEXT_XID,
 };
 
 const STRIDE_BLOCKS: u64 = 256;

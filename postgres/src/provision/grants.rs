@@ -1,10 +1,11 @@
 //! What the relay's role needs on objects that belong to `postgres.owner`, and no more.
 
 use outbox_crds::{Pipeline, Problem, Reason};
+use outbox_wire::{Result, Session};
 use serde::Deserialize;
 use serde_json::json;
 
-use crate::{Result, Session, journal};
+use crate::journal;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 pub(super) enum Scope {
@@ -14,7 +15,7 @@ pub(super) enum Scope {
 
 /// Privileges on one schema or table that the relay's role lacks.
 #[derive(Clone, Debug, Deserialize)]
-pub(crate) struct Lack {
+pub(crate) struct MissingGrant {
     scope: Scope,
     /// Quoted for SQL, like `role`.
     object: String,
@@ -24,7 +25,7 @@ pub(crate) struct Lack {
     grantable: Option<bool>,
 }
 
-impl Lack {
+impl MissingGrant {
     /// Empty unless `session` is the owner's.
     pub async fn all(
         session: &Session,
@@ -69,13 +70,13 @@ impl Lack {
 
 /// The grants for the objects of `scope` that exist or, if `creating`, are about to. Each starts a line.
 pub(super) fn sql(
-    lacks: &[Lack],
+    missing_grants: &[MissingGrant],
     scope: Scope,
     creating: bool,
 ) -> std::result::Result<String, Problem> {
-    let due = |lack: &&Lack| lack.scope == scope && (creating || lack.grantable.is_some());
-    let statement = |lack: &Lack| {
-        let Lack { role, privileges, object, .. } = lack;
+    let due = |lack: &&MissingGrant| lack.scope == scope && (creating || lack.grantable.is_some());
+    let statement = |lack: &MissingGrant| {
+        let MissingGrant { role, privileges, object, .. } = lack;
         if lack.grantable == Some(false) {
             let cause = format!(
                 "the role {role} lacks {privileges} on {object}, and postgres.owner may not grant it"
@@ -85,5 +86,5 @@ pub(super) fn sql(
         }
         Ok(format!("\n{}", lack.grant()))
     };
-    lacks.iter().filter(due).map(statement).collect()
+    missing_grants.iter().filter(due).map(statement).collect()
 }

@@ -10,23 +10,26 @@ mod table;
 pub(crate) mod tests;
 
 use outbox_crds::Pipeline;
-pub(crate) use plan::Plan;
+use outbox_model::{PipelineState, Publication, Slot, Table};
+use outbox_wire::{Result, Session};
 
 use crate::{
-    Result, Session,
-    catalog::{Publication, Server, Slot, Table},
+    catalog::{self, Server},
     journal::Journal,
-    state::{Presence, Row},
+    slot,
+    state::{self, Presence},
 };
+
+pub(crate) use plan::Plan;
 
 /// The key of an advisory lock. Retention shares it, so no pipeline joins a table while rows are removed.
 pub(crate) const LOCK: &str = "1869968482, 1870160641";
 
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Observation {
+pub(crate) struct Inventory {
     pub server: Server,
     pub state: Presence,
-    pub row: Option<Row>,
+    pub row: Option<PipelineState>,
     pub table: Option<Table>,
     /// Looked at only while there is no row to remember it.
     pub table_has_rows: bool,
@@ -37,29 +40,29 @@ pub(crate) struct Observation {
     pub journal_published_by: Option<String>,
     pub publication: Option<Publication>,
     pub slot: Option<Slot>,
-    pub lacks: Vec<grants::Lack>,
+    pub missing_grants: Vec<grants::MissingGrant>,
 }
 
-impl Observation {
+impl Inventory {
     pub async fn read(session: &Session, pipeline: &Pipeline) -> Result<Self> {
         // Whoever makes a slot or publication has written the row before, so the row is read after them.
-        let slot = Slot::read(session, &pipeline.slot).await?;
-        let publication = Publication::read(session, pipeline).await?;
+        let slot = slot::read(session, &pipeline.slot).await?;
+        let publication = catalog::read_publication(session, pipeline).await?;
         let state = Presence::read(session, pipeline).await?;
         let row = match state {
-            Presence::Usable => Row::read(session, pipeline).await?,
+            Presence::Usable => state::read(session, pipeline).await?,
             _ => None,
         };
-        let table = Table::read(session, pipeline).await?;
+        let table = catalog::read_table(session, pipeline).await?;
         let table_has_rows = match (&pipeline.table, &table, &row) {
             (Some(name), Some(Table { readable: true, unlogged: None, .. }), None) => {
-                !Table::is_empty(session, name).await?
+                !catalog::is_table_empty(session, name).await?
             }
             _ => false,
         };
         let server = Server::read(session, pipeline).await?;
         let moved_to = match (&table, &row) {
-            (None, Some(row)) => Table::present_name(session, &row.progress).await?,
+            (None, Some(row)) => catalog::present_table_name(session, &row.progress).await?,
             _ => None,
         };
         let journal = Journal::read(session, pipeline).await?;
@@ -70,8 +73,9 @@ impl Observation {
             _ => None,
         };
         let is_about_to_exist = table.is_none() && journal == Journal::Absent;
-        let lacks =
-            grants::Lack::all(session, pipeline, journal.exists() || is_about_to_exist).await?;
+        let missing_grants =
+            grants::MissingGrant::all(session, pipeline, journal.exists() || is_about_to_exist)
+                .await?;
         Ok(Self {
             server,
             state,
@@ -83,7 +87,7 @@ impl Observation {
             journal_published_by,
             publication,
             slot,
-            lacks,
+            missing_grants,
         })
     }
 }
@@ -94,7 +98,7 @@ pub(crate) async fn apply(session: &Session, pipeline: &Pipeline, steps: usize) 
     for _ in 0..steps {
         let step = async {
             session.batch(&format!("SELECT pg_advisory_xact_lock({LOCK})")).await?;
-            let seen = Observation::read(session, pipeline).await?;
+            let seen = Inventory::read(session, pipeline).await?;
             match Plan::new(pipeline, &seen).steps.first() {
                 Some(step) => step.take(session, pipeline).await,
                 None => Ok(()),

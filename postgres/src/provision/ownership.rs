@@ -2,10 +2,10 @@
 
 use outbox_crds::{Pipeline, Problem, Reason};
 
-use super::Observation;
+use super::Inventory;
 
 /// Whether the row has yet to be claimed.
-pub(super) fn settle(pipeline: &Pipeline, seen: &Observation) -> Result<bool, Problem> {
+pub(super) fn settle(pipeline: &Pipeline, seen: &Inventory) -> Result<bool, Problem> {
     let Pipeline { owner, slot, publication, .. } = pipeline;
     let adopt = pipeline.spec.postgres.adopt;
     let conflict = |cause| Err(Problem::new(Reason::OwnershipConflict, cause));

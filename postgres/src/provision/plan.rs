@@ -1,20 +1,20 @@
 //! From what is there to what must be done, and what stands in the way. No I/O.
 
-use outbox_crds::{Identifier, Layout, Pipeline, Problem, Reason, TableName, spec::RecordSpec};
+use outbox_crds::{Identifier, Pipeline, Problem, Reason, TableName, spec::RecordSpec};
+use outbox_model::{Child, PipelineState, Publication, Table};
 
 use super::{
-    Observation,
+    Inventory,
     grants::{self, Scope},
     ownership,
     step::Step,
     table,
 };
 use crate::{
-    Reread,
-    catalog::{Child, Publication, Table},
     journal::{self, Installation, Journal},
+    scan::ScanQuery,
     script,
-    state::{self, Presence, Row},
+    state::{self, Presence},
 };
 
 #[derive(Debug, Default)]
@@ -23,21 +23,21 @@ pub(crate) struct Plan {
     pub steps: Vec<Step>,
     pub problems: Vec<Problem>,
     /// Due, or why it cannot be had. Delivery does not wait for it.
-    pub journal: Option<Outcome<Installation>>,
+    pub journal: Option<Planned<Installation>>,
     pub layout: Option<RecordSpec>,
     pub recovery_order: Option<String>,
 }
 
 struct Planner<'a> {
     pipeline: &'a Pipeline,
-    seen: &'a Observation,
+    seen: &'a Inventory,
     plan: Plan,
 }
 
-type Outcome<T = ()> = Result<T, Problem>;
+type Planned<T = ()> = Result<T, Problem>;
 
 impl Plan {
-    pub fn new(pipeline: &Pipeline, seen: &Observation) -> Self {
+    pub fn new(pipeline: &Pipeline, seen: &Inventory) -> Self {
         let mut planner = Planner { pipeline, seen, plan: Self::default() };
         let server = planner.server();
         planner.note(server);
@@ -66,7 +66,7 @@ impl Plan {
 }
 
 impl Planner<'_> {
-    fn note<T>(&mut self, outcome: Outcome<T>) -> Option<T> {
+    fn note<T>(&mut self, outcome: Planned<T>) -> Option<T> {
         let problems = &mut self.plan.problems;
         outcome
             .map_err(|problem| {
@@ -77,7 +77,7 @@ impl Planner<'_> {
             .ok()
     }
 
-    fn server(&self) -> Outcome {
+    fn server(&self) -> Planned {
         let server = &self.seen.server;
         if server.wal_level != "logical" {
             let cause = format!("wal_level is {}", server.wal_level);
@@ -90,7 +90,7 @@ impl Planner<'_> {
         Ok(())
     }
 
-    fn row(&mut self) -> Outcome {
+    fn row(&mut self) -> Planned {
         let schema = &self.pipeline.state_schema;
         if self.seen.state == Presence::Forbidden {
             let role = &self.seen.server.role;
@@ -105,7 +105,7 @@ impl Planner<'_> {
         let unclaimed = ownership::settle(self.pipeline, self.seen)?;
         if self.seen.state == Presence::Missing {
             let sql = self.schema(schema, self.seen.server.state_schema)? + &state::ddl(schema);
-            let grants = grants::sql(&self.seen.lacks, Scope::State, true)?;
+            let grants = grants::sql(&self.seen.missing_grants, Scope::State, true)?;
             self.plan.steps.push(Step::CreateState(sql + &grants));
         } else {
             self.grant(Scope::State)?;
@@ -120,7 +120,7 @@ impl Planner<'_> {
         Ok(())
     }
 
-    fn table(&mut self, name: &TableName) -> Outcome<Table> {
+    fn table(&mut self, name: &TableName) -> Planned<Table> {
         if let Some(table) = &self.seen.table {
             self.usable(name, table)?;
             self.plan.journal = self.journal(name, table);
@@ -138,13 +138,13 @@ impl Planner<'_> {
         if self.seen.journal != Journal::NameTaken {
             ddl = format!("{ddl}\n{}", journal::ddl(name, self.seen.journal));
         }
-        let grants = grants::sql(&self.seen.lacks, Scope::Outbox, true)?;
+        let grants = grants::sql(&self.seen.missing_grants, Scope::Outbox, true)?;
         self.plan.steps.push(Step::CreateTable(schema + &ddl + &grants));
         Ok(table::foreseen())
     }
 
     /// Only a table that we made, or might have, gets a trigger unasked.
-    fn journal(&self, name: &TableName, table: &Table) -> Option<Outcome<Installation>> {
+    fn journal(&self, name: &TableName, table: &Table) -> Option<Planned<Installation>> {
         let found = self.seen.journal;
         if !self.pipeline.spec.outbox.create || !table::has_our_shape(table) {
             return None;
@@ -179,13 +179,13 @@ impl Planner<'_> {
         }
     }
 
-    fn grant(&mut self, scope: Scope) -> Outcome {
-        let sql = grants::sql(&self.seen.lacks, scope, false)?;
+    fn grant(&mut self, scope: Scope) -> Planned {
+        let sql = grants::sql(&self.seen.missing_grants, scope, false)?;
         self.plan.steps.extend((!sql.is_empty()).then(|| Step::Grant(sql.trim_start().into())));
         Ok(())
     }
 
-    fn usable(&self, name: &TableName, table: &Table) -> Outcome {
+    fn usable(&self, name: &TableName, table: &Table) -> Planned {
         let role = &self.seen.server.role;
         if let Some(part) = &table.unlogged {
             let cause = format!(
@@ -208,26 +208,21 @@ impl Planner<'_> {
         Ok(())
     }
 
-    fn columns(&mut self, table: &Table) -> Outcome {
-        self.plan.layout = Some(table.layout(self.pipeline)?);
-        let reread = Reread::new(self.pipeline, table, self.seen.server.tracks_commit_time)?;
+    fn columns(&mut self, table: &Table) -> Planned {
+        self.plan.layout = Some(outbox_records::resolve(&self.pipeline.spec.record, table)?);
+        let scan = ScanQuery::new(self.pipeline, table, self.seen.server.tracks_commit_time)?;
         let has_journal = self.seen.journal == Journal::Recording || self.seen.table.is_none();
-        self.plan.recovery_order = Some(reread.describe_order(has_journal));
+        self.plan.recovery_order = Some(scan.describe_order(has_journal));
         Ok(())
     }
 
-    /// Any message may have any member, so all defaults are in force.
-    fn members(&mut self) -> Outcome {
-        let record = &self.pipeline.spec.record;
-        self.plan.layout = Some(match record.mapping()? {
-            Some(_) => record.clone(),
-            None => Layout::resolve(record, |_| true)?.to_spec(),
-        });
+    fn members(&mut self) -> Planned {
+        self.plan.layout = Some(outbox_records::resolve_for_messages(&self.pipeline.spec.record)?);
         Ok(())
     }
 
     /// pgoutput wants a publication even for messages, which belong to none.
-    fn empty_publication(&mut self) -> Outcome {
+    fn empty_publication(&mut self) -> Planned {
         if self.seen.publication.is_none() {
             self.may_create("a publication")?;
             let sql = format!(
@@ -239,7 +234,7 @@ impl Planner<'_> {
         Ok(())
     }
 
-    fn publication(&mut self, outbox: &TableName, table: &Table) -> Outcome {
+    fn publication(&mut self, outbox: &TableName, table: &Table) -> Planned {
         let name = &self.pipeline.publication;
         let Some(found) = &self.seen.publication else {
             // With inserts alone, the application's deletes need no replica identity.
@@ -267,7 +262,7 @@ impl Planner<'_> {
         found.missing_children.iter().try_for_each(|child| self.publish_child(found, child))
     }
 
-    fn publish_child(&mut self, found: &Publication, child: &Child) -> Outcome {
+    fn publish_child(&mut self, found: &Publication, child: &Child) -> Planned {
         let (publication, Child { oid, name, .. }) = (&self.pipeline.publication, child);
         let add = format!("ALTER PUBLICATION {publication} ADD TABLE ONLY {name};");
         if found.has_changes() && !child.identified {
@@ -285,9 +280,9 @@ impl Planner<'_> {
     }
 
     /// Only ever widens, so that whoever else reads the publication misses nothing.
-    fn repairs(&self, found: &Publication, outbox: &TableName, table: &Table) -> Outcome<String> {
+    fn repairs(&self, found: &Publication, outbox: &TableName, table: &Table) -> Planned<String> {
         let name = &self.pipeline.publication;
-        let ours = self.seen.row.as_ref().is_some_and(|row| row.made(self.pipeline));
+        let ours = self.seen.row.as_ref().is_some_and(|row| row.made_publication_of(self.pipeline));
         if found.filtered && !ours {
             let cause =
                 format!("the publication {name} has a row filter or column list for {outbox}");
@@ -316,8 +311,9 @@ impl Planner<'_> {
         Err(unfit(name, &harm, &sql))
     }
 
-    fn first_slot(&self) -> Outcome {
-        let new = Row { found_empty: !self.seen.table_has_rows, ..Row::default() };
+    fn first_slot(&self) -> Planned {
+        let new =
+            PipelineState { found_empty: !self.seen.table_has_rows, ..PipelineState::default() };
         let row = self.seen.row.as_ref().unwrap_or(&new);
         if self.seen.slot.is_none() && !row.owns_slot() {
             row.existing_rows(self.pipeline)?;
@@ -326,7 +322,7 @@ impl Planner<'_> {
     }
 
     /// What must precede a `CREATE TABLE` in `schema`.
-    fn schema(&self, schema: &Identifier, may_create_in: Option<bool>) -> Outcome<String> {
+    fn schema(&self, schema: &Identifier, may_create_in: Option<bool>) -> Planned<String> {
         match may_create_in {
             Some(true) => Ok(String::new()),
             Some(false) => Err(self.denied(
@@ -340,7 +336,7 @@ impl Planner<'_> {
         }
     }
 
-    fn may_create(&self, what: &str) -> Outcome {
+    fn may_create(&self, what: &str) -> Planned {
         let server = &self.seen.server;
         let grant = format!("Run GRANT CREATE ON DATABASE {} TO {}.", server.database, server.role);
         if server.may_create { Ok(()) } else { Err(self.denied(format!("create {what}"), grant)) }

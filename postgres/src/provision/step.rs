@@ -1,8 +1,10 @@
 //! One change to the database.
 
 use outbox_crds::Pipeline;
+use outbox_model::CheckpointCandidate;
+use outbox_wire::{Result, Session};
 
-use crate::{Result, Session, catalog::Sample, state};
+use crate::{catalog, state};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Step {
@@ -55,8 +57,8 @@ impl Step {
     pub(super) async fn take(&self, session: &Session, pipeline: &Pipeline) -> Result<()> {
         let work = async {
             if let Self::Claim { found_empty } = self {
-                let Sample { snapshot, mut fingerprint, .. } =
-                    Sample::read(session, pipeline).await?;
+                let CheckpointCandidate { snapshot, mut fingerprint, .. } =
+                    catalog::read_candidate(session, pipeline).await?;
                 fingerprint.first_seen = Some(snapshot);
                 return state::claim(session, pipeline, *found_empty, &fingerprint).await;
             }

@@ -2,11 +2,9 @@
 
 use jiff::Timestamp;
 use outbox_crds::{Pipeline, TableName};
+use outbox_model::{Column, Table};
 
-use crate::{
-    calendar::Calendar,
-    catalog::{Column, Table},
-};
+use crate::calendar::Calendar;
 
 const COLUMNS: [(&str, &str, &str); 10] = [
     ("id", "uuid", " NOT NULL DEFAULT gen_random_uuid()"),

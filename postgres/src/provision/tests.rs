@@ -1,8 +1,8 @@
 use outbox_crds::{Pipeline, Reason};
+use outbox_model::Progress;
 use serde_json::{Value, json};
 
 use super::{step::Step, *};
-use crate::state::Progress;
 
 /// The smallest pipeline, with the given parts of its spec replaced.
 pub(crate) fn pipeline(parts: Value) -> Pipeline {
@@ -21,7 +21,7 @@ fn adopting() -> Pipeline {
     pipeline(json!({"postgres": {"uri": {"value": "postgresql://app@db/shop"}, "adopt": true}}))
 }
 
-fn fresh() -> Observation {
+fn fresh() -> Inventory {
     let server = Server {
         role: "app".into(),
         database: "shop".into(),
@@ -31,21 +31,21 @@ fn fresh() -> Observation {
         table_schema: Some(true),
         ..Server::default()
     };
-    Observation { server, ..Observation::default() }
+    Inventory { server, ..Inventory::default() }
 }
 
-fn provisioned() -> Observation {
+fn provisioned() -> Inventory {
     let publication = pipeline(json!({})).publication.as_str().to_owned();
-    let row = Row {
+    let row = PipelineState {
         owner_namespace: "shop".into(),
         owner_name: "orders".into(),
         owner_uid: "1".into(),
         made_publication: Some(publication.clone()),
         publication,
         progress: Progress { started: true, ..Progress::default() },
-        ..Row::default()
+        ..PipelineState::default()
     };
-    Observation {
+    Inventory {
         state: Presence::Usable,
         row: Some(row),
         table: Some(table::foreseen()),
@@ -61,7 +61,7 @@ fn provisioned() -> Observation {
     }
 }
 
-fn outcome(pipeline: &Pipeline, seen: &Observation) -> (Vec<Step>, Vec<Reason>) {
+fn outcome(pipeline: &Pipeline, seen: &Inventory) -> (Vec<Step>, Vec<Reason>) {
     let plan = Plan::new(pipeline, seen);
     (plan.steps, plan.problems.iter().map(|problem| problem.reason).collect())
 }
@@ -87,9 +87,9 @@ fn a_table_that_comes_later_is_remembered_as_empty() {
 
 #[test]
 fn nothing_is_touched_while_something_is_someone_elses() {
-    let slot = Observation { slot: provisioned().slot, ..fresh() };
-    let publication = Observation { publication: provisioned().publication, ..fresh() };
-    let mut row = Observation { publication: None, ..provisioned() };
+    let slot = Inventory { slot: provisioned().slot, ..fresh() };
+    let publication = Inventory { publication: provisioned().publication, ..fresh() };
+    let mut row = Inventory { publication: None, ..provisioned() };
     row.row.as_mut().unwrap().owner_name = "other".into();
     for seen in [&slot, &publication, &row] {
         assert_eq!(outcome(&pipeline(json!({})), seen), (vec![], vec![Reason::OwnershipConflict]));

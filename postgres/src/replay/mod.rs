@@ -6,10 +6,10 @@
 //! ```
 //!
 //! No snapshot and no lock on the outbox outlasts a statement, and no statement waits for Kafka. The list
-//! ends with its connection. Another is then made, of what follows the last [`Mark`].
+//! ends with its connection. Another is then made, of what follows the last mark.
 
-mod list;
+mod cursor;
 mod selection;
 
-pub use list::{List, Mark, Page};
+pub use cursor::{KeysetCursor, Page};
 pub use selection::Selection;

@@ -1,9 +1,11 @@
 //! Which rows a replay asks for, and in which order, as SQL about a row called `outbox`. No I/O.
 
 use jiff::Timestamp;
-use outbox_crds::{Identifier, Layout, Part, Pipeline, Problem, Reason, task::Replay};
+use outbox_crds::{Identifier, Pipeline, Problem, Reason, task::Replay};
+use outbox_model::Table;
+use outbox_records::Part;
 
-use crate::{Reread, catalog::Table};
+use crate::scan::ScanQuery;
 
 /// The year 1, before which PostgreSQL would need another notation.
 const EARLIEST: Timestamp = Timestamp::constant(-62_135_596_800, 0);
@@ -32,12 +34,12 @@ impl Selection {
         request: &Replay,
         to: Timestamp,
     ) -> Result<Self, Problem> {
-        let reread = Reread::new(pipeline, table, false)?;
+        let scan = ScanQuery::new(pipeline, table, false)?;
         let unusable = |cause: String| {
             Problem::new(Reason::ColumnUnsupported, cause)
                 .with_remedy("Set outbox.timeColumn to a timestamptz, timestamp or date.")
         };
-        let time_column = reread.time.as_ref().ok_or_else(|| {
+        let time_column = scan.time.as_ref().ok_or_else(|| {
             unusable(format!("a replay needs a time column, and {} has none", table.path))
         })?;
         // With the column's own kind of time, partitions are ruled out before they are locked.
@@ -50,7 +52,7 @@ impl Selection {
         };
         let literal = |time: Timestamp| format!("'{}'::{kind}", time.max(EARLIEST));
         let (time, order) =
-            (column(&time_column.name)?, reread.order.as_ref().unwrap_or(time_column));
+            (column(&time_column.name)?, scan.order.as_ref().unwrap_or(time_column));
         let columns: Result<Vec<_>, _> = table.streamed().map(|it| column(&it.name)).collect();
         Ok(Self {
             table: pipeline.outbox(),
@@ -64,7 +66,7 @@ impl Selection {
             },
             rank: format!("ARRAY[{}]", column(&order.name)?),
             order: format!("{} {}", order.name, order.type_name),
-            source: reread.source,
+            source: scan.source,
         })
     }
 }
@@ -81,17 +83,10 @@ fn bytes(text: &str) -> String {
 
 /// The bytes that the mapper gives as the key, so that no other row need leave the server.
 fn key_of_row(pipeline: &Pipeline, table: &Table) -> Result<String, Problem> {
-    let record = &pipeline.spec.record;
-    let parts = match record.mapping()? {
-        Some(mapping) => vec![Part::Column(mapping.router.key)],
-        None => {
-            let template = Layout::resolve(record, |_| false)?.key.ok_or_else(|| {
-                Problem::invalid("replay.key", "the pipeline's records have no key")
-                    .with_remedy("Replay with no key.")
-            })?;
-            template.parts().to_vec()
-        }
-    };
+    let parts = outbox_records::key_parts(&pipeline.spec.record)?.ok_or_else(|| {
+        Problem::invalid("replay.key", "the pipeline's records have no key")
+            .with_remedy("Replay with no key.")
+    })?;
     let part = |part: &Part| {
         match part {
         Part::Text(text) => Ok(bytes(text)),

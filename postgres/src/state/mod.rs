@@ -3,24 +3,15 @@
 //! Every write to a pipeline's row stores the writer's transaction id. Where that is not the row's `xmin`,
 //! the row came from a dump, in which transaction ids and WAL positions mean nothing.
 
-mod gap;
-mod lease;
-mod letters;
+pub mod dead_letters;
+pub mod lease;
 mod notes;
-mod progress;
-mod row;
+mod pipelines;
 mod schema;
-mod tasks;
+pub mod tasks;
 
-pub use gap::{Doubt, Gap, GapCause};
-pub use lease::{Lease, Sender};
-pub(crate) use letters::RowKey;
-pub use letters::{Body, Letter, Parked, Parking, Values};
-pub(crate) use notes::{Cursor, Notes, Trimming};
-pub use progress::{
-    Bookmark, Frontier, NewSlot, Progress, Recovery, Report, Rows, StandbyWait, Timeline,
-};
-pub use row::{Row, record_fork};
-pub(crate) use row::{claim, note_publication, release};
+pub(crate) use dead_letters::RowKey;
+pub(crate) use notes::{Notes, SweepCursor, Trimming};
+pub(crate) use pipelines::{claim, note_publication, release};
+pub use pipelines::{read, record_fork};
 pub(crate) use schema::{FORMAT_VERSION, Presence, ddl};
-pub use tasks::{Tally, Task};

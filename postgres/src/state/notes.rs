@@ -2,10 +2,9 @@
 
 use jiff::Timestamp;
 use outbox_crds::{Pipeline, Problem};
+use outbox_wire::{Result, Session};
 use serde::{Deserialize, Serialize};
 use tokio_postgres::types::Json;
-
-use crate::{Result, Session};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -17,7 +16,7 @@ pub(crate) struct Notes {
     /// Drops rest until then, after one that took long and came to nothing.
     pub drops_resume: Option<Timestamp>,
     /// Where the sweep that is under way goes on.
-    pub cursor: Option<Cursor>,
+    pub cursor: Option<SweepCursor>,
     /// When the last sweep ended.
     pub swept: Option<Timestamp>,
     /// The latest transaction whose expired rows the sweep had to leave.
@@ -35,7 +34,7 @@ pub(crate) struct Trimming {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Cursor {
+pub(crate) struct SweepCursor {
     pub relation: u32,
     pub block: u64,
 }

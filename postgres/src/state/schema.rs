@@ -1,9 +1,8 @@
 //! The state tables. A later version must open these as they are, or migrate them.
 
 use outbox_crds::{Identifier, Pipeline};
+use outbox_wire::{Result, Session};
 use serde::Deserialize;
-
-use crate::{Result, Session};
 
 pub(crate) const FORMAT_VERSION: i32 = 2;
 

@@ -1,145 +1,104 @@
 //! Requests to the relay. One is recorded by name and action, so it runs once however often it is made.
 
-use jiff::Timestamp;
 use outbox_crds::{
     Pipeline,
     task::{Action, Phase},
 };
-use serde::{Deserialize, Serialize};
+use outbox_model::{ReplayProgress, Task};
+use outbox_wire::{Result, Session};
 use tokio_postgres::types::Json;
 
-use crate::{Result, Session, replay::Mark};
-
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
-pub struct Task {
-    pub id: i64,
-    pub name: String,
-    pub action: Action,
-    pub created_at: Timestamp,
-    pub phase: Phase,
-    pub events: i64,
-    /// What it is doing or waits for, and then what came of it.
-    pub message: String,
-    pub tally: Option<Tally>,
+/// Records the task unless it is known, and gives its state.
+pub async fn submit(
+    session: &Session,
+    pipeline: &Pipeline,
+    name: &str,
+    action: &Action,
+) -> Result<Task> {
+    let (schema, slot, action) = (&pipeline.state_schema, pipeline.slot.as_str(), Json(action));
+    let select =
+        format!("SELECT * FROM {schema}.tasks WHERE slot = $1 AND name = $2 AND action = $3");
+    if let Some(known) = session.optional(&select, &[&slot, &name, &action]).await? {
+        return Ok(known);
+    }
+    if let Action::Cancel(other) = action.0 {
+        cancel(session, pipeline, (name, action.0), &other.task).await?;
+    } else {
+        let insert = format!(
+            "INSERT INTO {schema}.tasks (slot, name, action) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING"
+        );
+        session.execute(&insert, &[&slot, &name, &action]).await?;
+    }
+    session.row(&select, &[&slot, &name, &action]).await
 }
 
-/// How far a replay has come.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Tally {
-    /// How many events it has found, sent or not.
-    pub found: u64,
-    pub oldest: Option<Timestamp>,
-    pub bad: u64,
-    /// What was wrong with the last bad event.
-    pub last_bad: String,
-    /// Kafka has acknowledged all that is not bad, up to this row.
-    pub mark: Option<Mark>,
+/// Done as it is recorded, so that it needs no relay, and none can begin the replay first.
+async fn cancel(
+    session: &Session,
+    pipeline: &Pipeline,
+    (name, action): (&str, &Action),
+    replay: &str,
+) -> Result<()> {
+    let statement = format!(
+        "WITH stopped AS (UPDATE {0}.tasks SET phase = 'Failed', message = 'The replay was cancelled.'
+                || CASE phase WHEN 'Running' THEN ' Kafka may have up to 1,000 events more than its count.' ELSE '' END
+            WHERE slot = $1 AND name = $4 AND action ? 'replay' AND phase IN ('Pending', 'Running') RETURNING id)
+         INSERT INTO {0}.tasks (slot, name, action, phase, message)
+         SELECT $1, $2, $3, CASE WHEN count(*) > 0 THEN 'Succeeded' ELSE 'Failed' END,
+            format(CASE WHEN count(*) > 0 THEN 'The replay %s is cancelled.'
+                ELSE 'No replay named %s is pending or running.' END, to_json($4::text))
+         FROM stopped ON CONFLICT DO NOTHING",
+        pipeline.state_schema
+    );
+    let slot = pipeline.slot.as_str();
+    session.execute(&statement, &[&slot, &name, &Json(action), &replay]).await.map(drop)
 }
 
-impl Task {
-    /// Records the task unless it is known, and gives its state.
-    pub async fn submit(
-        session: &Session,
-        pipeline: &Pipeline,
-        name: &str,
-        action: &Action,
-    ) -> Result<Self> {
-        let (schema, slot, action) = (&pipeline.state_schema, pipeline.slot.as_str(), Json(action));
-        let select =
-            format!("SELECT * FROM {schema}.tasks WHERE slot = $1 AND name = $2 AND action = $3");
-        if let Some(known) = session.optional(&select, &[&slot, &name, &action]).await? {
-            return Ok(known);
-        }
-        if let Action::Cancel(other) = action.0 {
-            Self::cancel(session, pipeline, (name, action.0), &other.task).await?;
-        } else {
-            let insert = format!(
-                "INSERT INTO {schema}.tasks (slot, name, action) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING"
-            );
-            session.execute(&insert, &[&slot, &name, &action]).await?;
-        }
-        session.row(&select, &[&slot, &name, &action]).await
-    }
+/// Stores the progress of a replay. One that was cancelled meanwhile stays so, with a true count.
+pub async fn store_replay(
+    session: &Session,
+    pipeline: &Pipeline,
+    id: i64,
+    events: u64,
+    progress: &ReplayProgress,
+    message: &str,
+) -> Result<()> {
+    let statement = format!(
+        "UPDATE {}.tasks SET events = $2, tally = $3, message = CASE phase WHEN 'Running' THEN $4 ELSE message END
+         WHERE id = $1",
+        pipeline.state_schema
+    );
+    let events = i64::try_from(events).unwrap_or(i64::MAX);
+    session.execute(&statement, &[&id, &events, &Json(progress), &message]).await.map(drop)
+}
 
-    /// Done as it is recorded, so that it needs no relay, and none can begin the replay first.
-    async fn cancel(
-        session: &Session,
-        pipeline: &Pipeline,
-        (name, action): (&str, &Action),
-        replay: &str,
-    ) -> Result<()> {
-        let statement = format!(
-            "WITH stopped AS (UPDATE {0}.tasks SET phase = 'Failed', message = 'The replay was cancelled.'
-                    || CASE phase WHEN 'Running' THEN ' Kafka may have up to 1,000 events more than its count.' ELSE '' END
-                WHERE slot = $1 AND name = $4 AND action ? 'replay' AND phase IN ('Pending', 'Running') RETURNING id)
-             INSERT INTO {0}.tasks (slot, name, action, phase, message)
-             SELECT $1, $2, $3, CASE WHEN count(*) > 0 THEN 'Succeeded' ELSE 'Failed' END,
-                format(CASE WHEN count(*) > 0 THEN 'The replay %s is cancelled.'
-                    ELSE 'No replay named %s is pending or running.' END, to_json($4::text))
-             FROM stopped ON CONFLICT DO NOTHING",
-            pipeline.state_schema
-        );
-        let slot = pipeline.slot.as_str();
-        session.execute(&statement, &[&slot, &name, &Json(action), &replay]).await.map(drop)
-    }
+/// The tasks that have not ended, oldest first. Those of a newer version are left for it.
+/// Replays come last: they wait for a halted pipeline, and many would hide the task that mends it.
+pub async fn open(session: &Session, pipeline: &Pipeline) -> Result<Vec<Task>> {
+    let statement = format!(
+        "SELECT * FROM {}.tasks WHERE slot = $1 AND phase IN ('Pending', 'Running')
+         ORDER BY action ? 'replay', id LIMIT 100",
+        pipeline.state_schema
+    );
+    let rows: Vec<serde_json::Value> = session.rows(&statement, &[&pipeline.slot.as_str()]).await?;
+    Ok(rows.into_iter().flat_map(serde_json::from_value).collect())
+}
 
-    /// Stores the progress of a replay. One that was cancelled meanwhile stays so, with a true count.
-    pub async fn count(
-        session: &Session,
-        pipeline: &Pipeline,
-        id: i64,
-        (events, tally, message): (u64, &Tally, &str),
-    ) -> Result<()> {
-        let statement = format!(
-            "UPDATE {}.tasks SET events = $2, tally = $3, message = CASE phase WHEN 'Running' THEN $4 ELSE message END
-             WHERE id = $1",
-            pipeline.state_schema
-        );
-        let events = i64::try_from(events).unwrap_or(i64::MAX);
-        session.execute(&statement, &[&id, &events, &Json(tally), &message]).await.map(drop)
-    }
-
-    /// The tasks that have not ended, oldest first. Those of a newer version are left for it.
-    /// Replays come last: they wait for a halted pipeline, and many would hide the task that mends it.
-    pub async fn open(session: &Session, pipeline: &Pipeline) -> Result<Vec<Self>> {
-        let statement = format!(
-            "SELECT * FROM {}.tasks WHERE slot = $1 AND phase IN ('Pending', 'Running')
-             ORDER BY action ? 'replay', id LIMIT 100",
-            pipeline.state_schema
-        );
-        let rows: Vec<serde_json::Value> =
-            session.rows(&statement, &[&pipeline.slot.as_str()]).await?;
-        Ok(rows.into_iter().flat_map(serde_json::from_value).collect())
-    }
-
-    /// Does nothing to a task that has ended.
-    pub async fn advance(
-        session: &Session,
-        pipeline: &Pipeline,
-        id: i64,
-        (phase, events, message): (Phase, u64, &str),
-    ) -> Result<()> {
-        let statement = format!(
-            "UPDATE {}.tasks SET phase = $2, events = $3, message = $4
-             WHERE id = $1 AND phase IN ('Pending', 'Running')",
-            pipeline.state_schema
-        );
-        let (phase, events) = (format!("{phase:?}"), i64::try_from(events).unwrap_or(i64::MAX));
-        session.execute(&statement, &[&id, &phase, &events, &message]).await.map(drop)
-    }
-
-    /// Like [`Task::advance`], for a task that counts its events as it sends them.
-    pub async fn tell(
-        session: &Session,
-        pipeline: &Pipeline,
-        id: i64,
-        phase: Phase,
-        message: &str,
-    ) -> Result<()> {
-        let statement = format!(
-            "UPDATE {}.tasks SET phase = $2, message = $3 WHERE id = $1 AND phase IN ('Pending', 'Running')",
-            pipeline.state_schema
-        );
-        session.execute(&statement, &[&id, &format!("{phase:?}"), &message]).await.map(drop)
-    }
+/// Does nothing to a task that has ended. With no `events`, the count stays as it is.
+pub async fn update(
+    session: &Session,
+    pipeline: &Pipeline,
+    id: i64,
+    phase: Phase,
+    events: Option<u64>,
+    message: &str,
+) -> Result<()> {
+    let statement = format!(
+        "UPDATE {}.tasks SET phase = $2, events = coalesce($3, events), message = $4
+         WHERE id = $1 AND phase IN ('Pending', 'Running')",
+        pipeline.state_schema
+    );
+    let (phase, events) =
+        (format!("{phase:?}"), events.map(|count| i64::try_from(count).unwrap_or(i64::MAX)));
+    session.execute(&statement, &[&id, &phase, &events, &message]).await.map(drop)
 }

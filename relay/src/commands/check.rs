@@ -3,60 +3,66 @@
 use std::{
     io::{self, Write},
     process::ExitCode,
+    rc::Rc,
 };
 
 use outbox_crds::{Problem, Reason, Secrets};
+use outbox_engine::{NextAction, kafka, next_action};
+use outbox_model::{Gap, HaltCause, ObservedState, PipelineState, Proof, Rows};
 use outbox_postgres::{
-    Proof, Session, Target,
-    catalog::{Sample, Server, Slot},
-    state::{Doubt, Gap, Row, Rows},
-    survey::{self, Survey},
+    catalog::{self, Server},
+    journal,
+    observation::{self, Observation},
+    slot, state,
 };
+use outbox_wire::{ConnectOptions, Session, replication};
 
-use crate::{
-    config::Config,
-    core::course::{self, Course, Facts},
-    kafka::Outlet,
-    walsender,
-};
+use crate::{config::Config, environment::Production};
 
 #[derive(Default)]
-struct Findings {
+struct Checklist {
     problems: Vec<Problem>,
     notes: Vec<String>,
     sql: Vec<String>,
 }
 
 pub async fn run(config: Result<Config, Problem>, task_command: &str) -> anyhow::Result<ExitCode> {
-    let mut findings = Findings::default();
+    let mut checklist = Checklist::default();
     match config.and_then(|config| Ok((config.secrets()?, config))) {
-        Err(problem) => findings.problems.push(problem),
+        Err(problem) => checklist.problems.push(problem),
         Ok((secrets, config)) => {
-            let kafka = async { Outlet::new(&config.pipeline, &secrets)?.prepare().await };
-            let (database, kafka) =
-                tokio::join!(findings.database(&config, &secrets, task_command), kafka);
-            findings.problems.extend([database, kafka].into_iter().filter_map(Result::err));
+            let environment = Production {
+                config: config.into(),
+                tracer: None,
+                maintenance_requested: Rc::default(),
+            };
+            let kafka = kafka::probe(&environment, &secrets);
+            let (database, kafka) = tokio::join!(
+                checklist.database(&environment.config, &secrets, task_command),
+                kafka
+            );
+            checklist.problems.extend([database, kafka].into_iter().filter_map(Result::err));
         }
     }
-    findings.print(&mut io::stdout().lock())?;
-    Ok(if findings.problems.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    checklist.print(&mut io::stdout().lock())?;
+    Ok(if checklist.problems.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-impl Findings {
+impl Checklist {
     async fn database(
         &mut self,
         config: &Config,
         secrets: &Secrets,
         task_command: &str,
     ) -> Result<(), Problem> {
-        let (pipeline, target) = (&config.pipeline, config.target(secrets)?);
+        let (pipeline, target) = (&config.pipeline, config.connect_options(secrets)?);
         let session = target.connect().await?;
-        let Survey { problems, pending, row, recovery_order, verdicts, .. } =
-            survey::inspect(&session, &target, pipeline).await?;
+        let Observation { problems, pending, row, recovery_order, conditions, .. } =
+            observation::inspect(&session, &target, pipeline).await?;
         (self.problems, self.sql) = (problems, pending);
         self.notes.extend(recovery_order.map(|order| format!("Order of a recovery: {order}")));
         self.notes.extend(
-            verdicts
+            conditions
                 .iter()
                 .map(|found| format!("{:?}, {}: {}", found.kind, found.reason, found.message)),
         );
@@ -68,49 +74,51 @@ impl Findings {
     async fn slot(
         &mut self,
         config: &Config,
-        (target, session): (&Target, &Session),
-        row: Option<Row>,
+        (target, session): (&ConnectOptions, &Session),
+        row: Option<PipelineState>,
         task_command: &str,
     ) -> Result<(), Problem> {
         let pipeline = &config.pipeline;
-        let mut wire = target.replicate(session).await?;
-        let timeline = walsender::history(&mut wire).await?.timeline();
-        wire.close().await;
-        let slot = Slot::read(session, &pipeline.slot).await?;
+        let mut connection = target.replicate(session).await?;
+        let timeline = replication::history(&mut connection).await?.timeline();
+        connection.close().await;
+        let slot = slot::read(session, &pipeline.slot).await?;
         if slot.is_none() {
             self.sql.push(format!("-- Creates the replication slot {}.", pipeline.slot));
         }
         // Read after the slot, which a running relay moves only up to what the row already has.
-        let Some(row) = row.and(Row::read(session, pipeline).await?) else { return Ok(()) };
-        let facts = Facts {
-            sample: Sample::since(session, pipeline, &row.progress).await?,
+        let Some(row) = row.and(state::read(session, pipeline).await?) else { return Ok(()) };
+        let observed = ObservedState {
+            candidate: catalog::read_examined_candidate(session, pipeline, &row.progress).await?,
             slot,
             timeline,
         };
         let mut progress = row.progress.clone();
-        // Any other obstacle to a course is among the survey's problems, or is the running relay.
-        let mut course = course::decide(pipeline, &row, &progress, &facts);
-        if let Ok(Course::OpenGap(cause)) = course {
+        // Any other blocker to an action is among the observation's problems, or is the running relay.
+        let mut action = next_action::decide(pipeline, &row, &progress, &observed);
+        if let Ok(NextAction::OpenGap(cause)) = action {
             progress.gap = Some(Gap { id: "ID".into(), cause, finding: None });
-            course = course::decide(pipeline, &row, &progress, &facts);
+            action = next_action::decide(pipeline, &row, &progress, &observed);
         }
-        if course == Ok(Course::Recover(Rows::SinceCheckpoint)) {
-            let finding =
-                match Proof::since_checkpoint(pipeline, &progress, &facts.sample.fingerprint) {
-                    _ if !facts.sample.joined_with_rows().is_empty() => Some(Doubt::RowsJoined),
-                    Some(proof) => proof.run_briefly(session).await?,
-                    None => None,
-                };
+        if action == Ok(NextAction::Recover(Rows::SinceCheckpoint)) {
+            let finding = match Proof::since_checkpoint(&progress, &observed.candidate.fingerprint)
+            {
+                _ if !observed.candidate.joined_with_rows().is_empty() => {
+                    Some(HaltCause::RowsJoined)
+                }
+                Some(proof) => journal::prove_briefly(session, pipeline, &proof).await?,
+                None => None,
+            };
             progress.gap.iter_mut().for_each(|gap| gap.finding = finding);
-            course = course::decide(pipeline, &row, &progress, &facts);
+            action = next_action::decide(pipeline, &row, &progress, &observed);
         }
-        match (course, progress.gap) {
-            (Ok(Course::Halt(why)), Some(gap)) if row.progress.gap.is_none() => {
-                Err(course::halted(pipeline, &gap, why, task_command)
+        match (action, progress.gap) {
+            (Ok(NextAction::Halt(why)), Some(gap)) if row.progress.gap.is_none() => {
+                Err(next_action::halted(pipeline, &gap, why, task_command)
                     .with_remedy(Reason::GapHalted.remedy()))
             }
-            (Ok(Course::Halt(why)), Some(gap)) => {
-                Err(course::halted(pipeline, &gap, why, task_command))
+            (Ok(NextAction::Halt(why)), Some(gap)) => {
+                Err(next_action::halted(pipeline, &gap, why, task_command))
             }
             (_, gap) => {
                 self.notes.extend(

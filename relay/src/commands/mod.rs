@@ -102,7 +102,7 @@ pub fn main() -> ExitCode {
         .with_env_filter(filter)
         .with_writer(io::stderr)
         .with_target(false);
-    let discreet = filter_fn(|line| outbox_postgres::may_log(line.target()));
+    let discreet = filter_fn(|line| outbox_wire::may_log(line.target()));
     match cli.log_format {
         LogFormat::Text => log.with_ansi(io::stderr().is_terminal()).finish().with(discreet).init(),
         LogFormat::Json => log.json().flatten_event(true).finish().with(discreet).init(),

@@ -1,27 +1,26 @@
 //! `outbox-relay run`.
 
 use std::{
-    cell::Cell,
     env,
     future::pending,
     net::SocketAddr,
     process::{self, ExitCode},
+    rc::Rc,
     time::Duration,
 };
 
 use anyhow::Context;
+use outbox_engine::{Identity, Relay};
 use tokio::{
     net::TcpListener,
     signal::unix::{SignalKind, signal},
     sync::Notify,
 };
-use tokio_util::sync::CancellationToken;
 
 use crate::{
-    board::Board,
     config::Config,
+    environment::Production,
     http, maintenance,
-    replica::Replica,
     telemetry::{Exporter, Metrics},
 };
 
@@ -36,47 +35,51 @@ pub async fn run(
 ) -> anyhow::Result<ExitCode> {
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let board = Board::new(&config.revision);
-    let metrics = Metrics::new(&config.pipeline.owner);
-    if let Some(address) = listen {
-        let listener = TcpListener::bind(address).await;
-        let listener = listener
-            .with_context(|| format!("cannot listen on {address}; give another --listen"))?;
-        tokio::spawn(http::serve(listener, board.clone(), metrics.clone()));
-    }
-    tracing::info!(pipeline = %config.pipeline.owner, slot = config.pipeline.slot.as_str(), "starting");
-    let name = env::var("POD_NAME").unwrap_or_else(|_| format!("pid {}", process::id()));
-    let (exporter, tracer) = Exporter::start(&config.pipeline.owner, &name).unzip();
-    let replica = Replica {
-        config,
-        board,
-        metrics,
-        tracer,
-        name,
-        task_command,
-        stop: CancellationToken::new(),
-        survey_wanted: Notify::new(),
-        frontier: Cell::new(None),
-        standby_wait: Cell::new(None),
+    let (config, maintenance_requested) = (Rc::new(config), Rc::new(Notify::new()));
+    let pipeline = &config.pipeline;
+    let listener = match listen {
+        Some(address) => Some(
+            TcpListener::bind(address)
+                .await
+                .with_context(|| format!("cannot listen on {address}; give another --listen"))?,
+        ),
+        None => None,
     };
+    tracing::info!(pipeline = %pipeline.owner, slot = pipeline.slot.as_str(), "starting");
+    let name = env::var("POD_NAME").unwrap_or_else(|_| format!("pid {}", process::id()));
+    let (exporter, tracer) = Exporter::start(&pipeline.owner, &name).unzip();
+    let environment = Production {
+        config: config.clone(),
+        tracer,
+        maintenance_requested: maintenance_requested.clone(),
+    };
+    let identity = Identity { name, revision: config.revision.clone(), task_command };
+    let relay = Relay::new(environment, pipeline.clone(), identity);
+    if let Some(listener) = listener {
+        tokio::spawn(http::serve(
+            listener,
+            relay.status().clone(),
+            Metrics::new(&pipeline.owner, relay.stats()),
+        ));
+    }
     let maintain = async {
         match provision {
-            true => maintenance::run(&replica.config, &replica.board, &replica.survey_wanted).await,
+            true => maintenance::run(&config, relay.status(), &maintenance_requested).await,
             false => pending().await,
         }
     };
     let overdue = async {
         tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
         tracing::info!("stopping");
-        replica.stop.cancel();
+        relay.stop();
         tokio::time::sleep(GRACE).await;
     };
     tokio::select! {
-        () = replica.run() => {}
+        () = relay.run() => {}
         never = maintain => match never {},
         () = overdue => tracing::warn!("could not drain in time; the next leader may repeat events"),
     }
-    drop(replica);
+    drop(relay);
     if let Some(exporter) = exporter {
         exporter.finish().await;
     }

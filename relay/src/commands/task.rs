@@ -14,12 +14,10 @@ use outbox_crds::{
     manifest,
     task::{Action, GapRef, LetterRefs, Phase, Replay, TaskRef},
 };
-use outbox_postgres::state::{Row, Task};
+use outbox_engine::events;
+use outbox_postgres::state::{self, tasks};
 
-use crate::{
-    config::{Config, PROGRAM},
-    core::words::events,
-};
+use crate::config::{Config, PROGRAM};
 
 #[derive(Subcommand)]
 pub enum Request {
@@ -81,13 +79,13 @@ pub async fn run(
     };
     let name = &name.unwrap_or_else(|| default_name(&action));
     let pipeline = &config.pipeline;
-    let session = config.target(&config.secrets()?)?.connect().await?;
+    let session = config.connect_options(&config.secrets()?)?.connect().await?;
     let mut shown: Option<(String, Instant)> = None;
     loop {
-        let row = Row::read(&session, pipeline).await?.with_context(|| {
+        let row = state::read(&session, pipeline).await?.with_context(|| {
             format!("this database has no pipeline with the slot {}; give the manifest that the relay runs", pipeline.slot)
         })?;
-        let task = Task::submit(&session, pipeline, name, &action).await?;
+        let task = tasks::submit(&session, pipeline, name, &action).await?;
         if shown.is_none() && matches!(action, Action::Replay(_)) {
             match task.phase.is_final() {
                 true => note(format_args!(

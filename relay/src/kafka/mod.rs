@@ -1,11 +1,52 @@
-//! The way out to Kafka.
+//! The engine's port for Kafka, on librdkafka.
 
-mod bookmarks;
-mod outlet;
+mod context;
+mod offsets;
 mod producer;
 mod security;
 mod settings;
 mod topics;
 mod transactions;
 
-pub use outlet::Outlet;
+use std::sync::Arc;
+
+use outbox_crds::{Pipeline, Problem, Secrets, spec::CreateTopics};
+use outbox_engine::ports::Broker;
+use rdkafka::ClientConfig;
+
+use self::producer::Producer;
+use crate::telemetry::Tracer;
+
+#[derive(Clone)]
+pub struct Cluster {
+    settings: Arc<ClientConfig>,
+    create_topics: Option<CreateTopics>,
+    tracer: Option<Tracer>,
+}
+
+impl Cluster {
+    pub fn new(
+        pipeline: &Pipeline,
+        secrets: &Secrets,
+        tracer: Option<Tracer>,
+    ) -> Result<Self, Problem> {
+        let settings = settings::client(pipeline, secrets)?.into();
+        Ok(Self { settings, create_topics: pipeline.spec.kafka.create_topics.clone(), tracer })
+    }
+}
+
+impl Broker for Cluster {
+    type Producer = Producer;
+
+    fn batch_bytes(&self) -> usize {
+        settings::batch_bytes(&self.settings)
+    }
+
+    fn producer(
+        &self,
+        batch_bytes: usize,
+        transactional_id: Option<&str>,
+    ) -> Result<Producer, Problem> {
+        Producer::new(self, batch_bytes, transactional_id)
+    }
+}

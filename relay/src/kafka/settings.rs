@@ -1,7 +1,7 @@
 //! The producer's settings, each spelled out with its reason.
 
 use outbox_crds::{Pipeline, Problem, Secrets};
-use outbox_postgres::Frame;
+use outbox_wire::Frame;
 use rdkafka::ClientConfig;
 use serde_json::json;
 
@@ -42,7 +42,7 @@ pub(super) fn client(pipeline: &Pipeline, secrets: &Secrets) -> Result<ClientCon
         .set("client.id", format!("{PROGRAM}.{}", pipeline.slot.as_str()))
         // A broker that made the topic first would give it its own defaults.
         .set("allow.auto.create.topics", pipeline.spec.kafka.create_topics.is_none().to_string())
-        // The topic's limit decides what is too large, and the ledger bounds the queue.
+        // The topic's limit decides what is too large, and `InFlight` bounds the queue.
         .set("message.max.bytes", (2 * Frame::MAX_BYTES).to_string());
     for (key, value) in json!(pipeline.spec.kafka.producer).as_object().into_iter().flatten() {
         settings.set(key, value.as_str().map_or_else(|| value.to_string(), String::from));
@@ -54,4 +54,32 @@ pub(super) fn client(pipeline: &Pipeline, secrets: &Secrets) -> Result<ClientCon
 /// The size of a batch, until a topic refuses one as too large.
 pub(super) fn batch_bytes(settings: &ClientConfig) -> usize {
     settings.get("batch.size").and_then(|size| size.parse().ok()).unwrap_or(BATCH_BYTES)
+}
+
+#[cfg(test)]
+mod tests {
+    use outbox_crds::manifest;
+
+    use super::*;
+
+    #[test]
+    fn librdkafka_takes_each_setting_of_the_pipeline() {
+        let tuning = json!({
+            "client.id": "shop", "linger.ms": 500, "batch.size": 999_999, "batch.num.messages": 20_000,
+            "compression.type": "zstd", "request.timeout.ms": 300_000, "connections.max.idle.ms": 180_000,
+            "metadata.max.age.ms": 10_000, "socket.send.buffer.bytes": 4_194_304,
+        });
+        let resource = json!({
+            "apiVersion": "outbox-operator.io/v1", "kind": "OutboxPipeline", "metadata": {"name": "p"},
+            "spec": {"postgres": {"uri": {"value": "x"}}, "outbox": {"table": "t"},
+                "kafka": {"bootstrapServers": {"value": "k"}, "producer": tuning}},
+        });
+        let pipeline = Pipeline::new(&manifest::parse(&resource.to_string()).unwrap()).unwrap();
+        let settings = client(&pipeline, &Secrets::default()).unwrap();
+        let native = settings.create_native_config().unwrap();
+        for (key, value) in tuning.as_object().unwrap() {
+            assert_eq!(native.get(key).unwrap(), value.to_string().trim_matches('"'), "{key}");
+        }
+        assert_eq!(batch_bytes(&settings), 999_999);
+    }
 }

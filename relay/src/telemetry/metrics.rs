@@ -1,63 +1,48 @@
-//! The figures at `/metrics`. They last as long as the process, and are updated once for each batch.
+//! The engine's stats, as `/metrics` gives them.
 
-use std::{
-    fmt,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
-    time::Instant,
-};
+use std::{fmt, time::Instant};
 
 use outbox_crds::Owner;
+use outbox_engine::stats::{Deliveries, SharedStats};
 use prometheus_client::{
     encoding::{EncodeMetric, MetricEncoder, NoLabelSet, prometheus_text},
     metrics::{MetricType, counter::ConstCounter, gauge::ConstGauge},
     registry::Registry,
 };
 
-use crate::core::{Backlog, Clock, Tally};
-
 #[derive(Clone)]
-pub struct Metrics(Arc<(Owner, Mutex<Figures>)>);
-
-#[derive(Default)]
-pub struct Figures {
-    pub clock: Clock,
-    pub backlog: Backlog,
-    pub tally: Tally,
-    pub recoveries: u64,
-    pub dead_letters: u64,
+pub struct Metrics {
+    owner: Owner,
+    stats: SharedStats,
 }
 
 impl Metrics {
     pub const CONTENT_TYPE: &str = prometheus_text::CONTENT_TYPE;
 
-    pub fn new(owner: &Owner) -> Self {
-        Self(Arc::new((owner.clone(), Mutex::default())))
-    }
-
-    pub fn figures(&self) -> MutexGuard<'_, Figures> {
-        self.0.1.lock().unwrap_or_else(PoisonError::into_inner)
+    pub fn new(owner: &Owner, stats: &SharedStats) -> Self {
+        Self { owner: owner.clone(), stats: stats.clone() }
     }
 
     pub fn encode(&self, leads: bool) -> Result<String, fmt::Error> {
-        let (owner, figures) = (&self.0.0, self.figures());
+        let (owner, stats) = (&self.owner, self.stats.lock());
         let labels = [("pipeline", &owner.name), ("pipeline_namespace", &owner.namespace)];
         let labels = labels.into_iter().map(|(name, value)| (name.into(), value.clone().into()));
         let mut registry = Registry::with_prefix_and_labels("outbox_relay", labels);
         for (name, help, count) in [
-            ("events", "Events that Kafka has acknowledged", figures.tally.events),
-            ("event_bytes", "Bytes in their keys, values and headers", figures.tally.bytes),
-            ("recoveries", "Gaps that were closed by reading the table", figures.recoveries),
-            ("dead_letters", "Bad events that were parked", figures.dead_letters),
+            ("events", "Events that Kafka has acknowledged", stats.deliveries.events),
+            ("event_bytes", "Bytes in their keys, values and headers", stats.deliveries.bytes),
+            ("recoveries", "Gaps that were closed by reading the table", stats.recoveries),
+            ("dead_letters", "Bad events that were parked", stats.dead_letters),
         ] {
             registry.register(name, help, ConstCounter::new(count));
         }
         registry.register(
             "commit_to_ack_seconds",
             "Time from an event's commit until Kafka acknowledged it",
-            Latencies(figures.tally),
+            Latencies(stats.deliveries),
         );
-        let since = figures.backlog.waiting_since();
-        let age = since.and_then(|since| figures.clock.since(since, Instant::now()));
+        let since = stats.backlog.waiting_since();
+        let age = since.and_then(|since| stats.clock.since(since, Instant::now()));
         registry.register(
             "oldest_undelivered_event_age_seconds",
             "Time since the commit of the oldest event that Kafka lacks; an upper bound while the stream is not read",
@@ -75,7 +60,7 @@ impl Metrics {
 
 /// The library's own histogram would take a lock for each event.
 #[derive(Debug)]
-struct Latencies(Tally);
+struct Latencies(Deliveries);
 
 impl EncodeMetric for Latencies {
     fn encode(&self, mut encoder: MetricEncoder<'_>) -> fmt::Result {

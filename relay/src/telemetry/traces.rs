@@ -12,9 +12,8 @@ use std::{
 
 use opentelemetry::trace::{SpanId, TraceId};
 use outbox_crds::RESEND_HEADER;
+use outbox_records::Record;
 use tokio::sync::mpsc::{OwnedPermit, Sender};
-
-use crate::core::Record;
 
 /// The least that W3C asks to be passed on. A longer `tracestate` stays out of the span.
 const MAX_STATE_BYTES: usize = 512;
@@ -43,15 +42,18 @@ pub struct Tracer {
     pub(super) missed: Arc<AtomicU64>,
 }
 
-/// The sampled records of one producer, by ticket. Each holds its place in the queue, so one limit bounds them all.
-#[derive(Default)]
+/// The sampled records of one producer, by sequence number. Each holds its place in the queue, so one limit bounds them all.
 pub struct Traces {
-    pub tracer: Option<Tracer>,
+    tracer: Option<Tracer>,
     open: HashMap<usize, (OwnedPermit<Span>, Sent)>,
 }
 
 impl Traces {
-    pub fn begin(&mut self, ticket: usize, partition: usize, record: &Record<'_>) {
+    pub fn new(tracer: Option<Tracer>) -> Self {
+        Self { tracer, open: HashMap::new() }
+    }
+
+    pub fn begin(&mut self, sequence: usize, partition: usize, record: &Record<'_>) {
         let Some(tracer) = &self.tracer else { return };
         let header = |wanted: &str| record.headers.iter().find(|(name, _)| *name == wanted)?.1;
         let Some(parent) = header("traceparent").and_then(sampled) else { return };
@@ -72,14 +74,15 @@ impl Traces {
             id: String::from_utf8_lossy(&record.id[..record.id.len().min(MAX_ID_BYTES)]).into(),
             value_bytes: record.value.map_or(0, <[u8]>::len),
         };
-        self.open.insert(ticket, (place, sent));
+        self.open.insert(sequence, (place, sent));
     }
 
     /// `latency` is the seconds since the commit. An event with no commit time has no span.
-    pub fn end(&mut self, ticket: usize, latency: Option<f64>, end: SystemTime) {
+    pub fn end(&mut self, sequence: usize, latency: Option<f64>, now: impl FnOnce() -> SystemTime) {
         if !self.open.is_empty()
-            && let Some((place, sent)) = self.open.remove(&ticket)
+            && let Some((place, sent)) = self.open.remove(&sequence)
             && let Some(Ok(latency)) = latency.map(Duration::try_from_secs_f64)
+            && let end = now()
             && let Some(start) = end.checked_sub(latency)
         {
             place.send(Span { sent, start, end });
@@ -108,6 +111,23 @@ fn sampled(header: &[u8]) -> Option<(TraceId, SpanId)> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_event_that_is_not_sampled_allocates_nothing() {
+        let (queue, _spans) = tokio::sync::mpsc::channel(1);
+        let mut traces = Traces::new(Some(Tracer { queue, missed: Arc::default() }));
+        let mut headers = outbox_records::Headers::default();
+        headers
+            .push("traceparent", Some(b"00-4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba902b7-00"));
+        let (key, value, timestamp, partition) = (None, None, None, None);
+        let record =
+            Record { topic: "t", id: b"", key, value, timestamp, partition, headers: &headers };
+        let allocations = allocation_counter::measure(|| {
+            traces.begin(0, 0, &record);
+            traces.end(0, Some(0.1), SystemTime::now);
+        });
+        assert_eq!(allocations.count_total, 0);
+    }
 
     #[test]
     fn only_a_valid_parent_that_is_sampled_is_followed() {

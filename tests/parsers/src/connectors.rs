@@ -4,9 +4,10 @@ use std::{ffi::OsStr, fs, sync::Once};
 
 use clap::{Args, Command, FromArgMatches};
 use outbox_crds::{Pipeline, manifest};
+use outbox_debezium::import;
 use tempfile::NamedTempFile;
 
-use crate::{Parser, import, texts, uncounted};
+use crate::{Parser, texts, uncounted};
 
 /// The file may hold regular expressions.
 pub const PARSER: Parser =
@@ -77,19 +78,16 @@ fn run(input: &[u8]) -> bool {
         [OsStr::new("import"), file.path().as_ref(), "--bootstrap-servers=k:1".as_ref()];
     let arguments =
         import::Options::augment_args(Command::new("import")).get_matches_from(arguments);
-    import::run(&import::Options::from_arg_matches(&arguments).unwrap()).is_ok()
-}
-
-/// Stands in for the plugin's.
-pub mod terminal {
-    use super::{Pipeline, manifest};
-
-    pub fn say(_: &str) {}
-
-    pub fn print(manifests: &str) -> anyhow::Result<()> {
-        let pipeline = manifest::parse(manifests).and_then(|read| Pipeline::new(&read));
-        let secrets = pipeline.and_then(|pipeline| manifest::secrets(manifests, &pipeline));
-        assert!(secrets.is_ok(), "{:?}\n{manifests}", secrets.err());
-        Ok(())
-    }
+    let Ok((_, Ok(manifests))) =
+        import::run(&import::Options::from_arg_matches(&arguments).unwrap())
+    else {
+        return false;
+    };
+    let pipeline = manifest::parse(&manifests).and_then(|read| Pipeline::new(&read));
+    let secrets = pipeline.and_then(|pipeline| {
+        outbox_records::check(&pipeline)?;
+        manifest::secrets(&manifests, &pipeline)
+    });
+    assert!(secrets.is_ok(), "{:?}\n{manifests}", secrets.err());
+    true
 }

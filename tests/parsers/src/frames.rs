@@ -10,12 +10,10 @@ use std::{
 };
 
 use futures::executor::block_on;
+use outbox_wire::{Frame, RawConnection};
 use tokio::io::{AsyncRead, ReadBuf};
 
-use crate::{
-    Parser, uncounted,
-    wire::{Frame, Wire},
-};
+use crate::{Parser, uncounted};
 
 pub const PARSER: Parser = Parser { name: "frames", examples, read, memory };
 
@@ -48,13 +46,13 @@ fn memory(input: &[u8]) -> usize {
 }
 
 fn read(input: &[u8]) -> bool {
-    let Some((&pace, start)) = input.split_first() else { return false };
-    let (step, flood) = if pace == FLOODS { (50_000, FLOOD_BYTES) } else { (pace.into(), 0) };
+    let Some((&reads, start)) = input.split_first() else { return false };
+    let (step, flood) = if reads == FLOODS { (50_000, FLOOD_BYTES) } else { (reads.into(), 0) };
     let connect = || {
         let mut bytes = uncounted(|| vec![0; start.len() + flood]);
         bytes[..start.len()].copy_from_slice(start);
         let server = Server { bytes, sent: 0, step: usize::max(step, 1), pauses: false };
-        Wire::new(tokio::io::join(server, tokio::io::sink()))
+        RawConnection::new(tokio::io::join(server, tokio::io::sink()))
     };
     let has_frames = block_on(compare(connect(), start, flood));
     let _ = block_on(connect().finish());
@@ -62,13 +60,13 @@ fn read(input: &[u8]) -> bool {
 }
 
 /// Gives whether all of `start` is in frames.
-async fn compare(mut wire: Wire, mut start: &[u8], flood: usize) -> bool {
+async fn compare(mut connection: RawConnection, mut start: &[u8], flood: usize) -> bool {
     while !start.is_empty() {
         let mut header = [0; 5];
         header.iter_mut().zip(start).for_each(|(byte, sent)| *byte = *sent);
         let [tag, length @ ..] = header;
         let size = 1 + u32::from_be_bytes(length) as usize;
-        let frame = next(&mut wire).await;
+        let frame = next(&mut connection).await;
         assert_eq!(frame.is_some(), (5..=start.len() + flood).contains(&size));
         let Some(frame) = frame else { return false };
         let sent = start.split_off(..size.min(start.len())).unwrap_or_default();
@@ -80,15 +78,15 @@ async fn compare(mut wire: Wire, mut start: &[u8], flood: usize) -> bool {
             assert_eq!(frame.body().len(), size - 5);
             assert!(frame.body().starts_with(sent.get(5..).unwrap_or_default()));
         }
-        frame.complaint();
+        frame.into_error();
     }
     true
 }
 
-async fn next(wire: &mut Wire) -> Option<Frame> {
+async fn next(connection: &mut RawConnection) -> Option<Frame> {
     loop {
-        match wire.buffered().ok()? {
-            None => wire.fill().await.ok()?,
+        match connection.buffered().ok()? {
+            None => connection.fill().await.ok()?,
             frame => return frame,
         };
     }

@@ -1,27 +1,5 @@
 //! What must hold of each parser that we wrote, whatever its input. `tests/seeded.rs` makes inputs from
-//! seeds, and `fuzz/` from coverage.
-//!
-//! The parsers are private to their programs, so their source is included here. That also keeps
-//! librdkafka out of the fuzzer's build.
-
-// The unit tests in that source run in their own packages.
-#![cfg(not(test))]
-
-#[expect(unused, reason = "only its parsers are used")]
-#[path = "../../../relay/src/core/mod.rs"]
-mod core;
-#[expect(unused, reason = "only the wire's errors are used")]
-#[path = "../../../postgres/src/error.rs"]
-mod error;
-#[path = "../../../operator/src/bin/kubectl-outbox/import/mod.rs"]
-mod import;
-#[path = "../../../postgres/src/connect/skim.rs"]
-mod skim;
-#[path = "../../../postgres/src/connect/uri.rs"]
-mod uri;
-#[expect(unused, reason = "nothing is sent")]
-#[path = "../../../postgres/src/connect/wire.rs"]
-mod wire;
+//! seeds, and `../fuzz` from coverage.
 
 mod connectors;
 mod frames;
@@ -30,11 +8,6 @@ mod pgoutput;
 mod rows;
 mod templates;
 mod uris;
-
-// What the included source expects at the root of its crate.
-use connectors::terminal;
-use error::{Error, Result};
-use outbox_postgres::SqlState;
 
 pub const PARSERS: [&Parser; 7] = [
     &frames::PARSER,

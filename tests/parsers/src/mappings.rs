@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use outbox_crds::debezium::Mapping;
+use outbox_debezium::Mapping;
 
 use crate::{Parser, texts};
 

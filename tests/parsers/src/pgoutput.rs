@@ -4,13 +4,15 @@
 use std::time::Instant;
 
 use outbox_crds::{Pipeline, Problem, manifest};
-use outbox_postgres::catalog::Fingerprint;
-
-use crate::{
-    Parser,
-    core::{Decoder, Dispatcher, Fed, Quorum, Record, Refusal, Sink},
-    uncounted,
+use outbox_engine::{
+    kafka::{DeliveryError, Dispatcher, RecordQueue},
+    standbys::Quorum,
+    stream::{DecodeOutcome, Decoder},
 };
+use outbox_model::Fingerprint;
+use outbox_records::Record;
+
+use crate::{Parser, uncounted};
 
 pub const PARSER: Parser =
     Parser { name: "pgoutput", examples, read, memory: |input| (32 << 10) + 64 * input.len() };
@@ -57,12 +59,17 @@ fn examples() -> Vec<Vec<u8>> {
 /// Keeps the tickets of the records that it is yet to acknowledge.
 pub struct Producer(pub Vec<usize>);
 
-impl Sink for Producer {
-    fn send(&mut self, ticket: usize, _: usize, record: &Record<'_>) -> Result<(), Refusal> {
+impl RecordQueue for Producer {
+    fn send(
+        &mut self,
+        sequence: usize,
+        _: usize,
+        record: &Record<'_>,
+    ) -> Result<(), DeliveryError> {
         let is_legal = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
         assert!((1..250).contains(&record.topic.len()) && record.topic.bytes().all(is_legal));
         assert_eq!(record.headers.iter().next().map(|(name, _)| name), Some("id"));
-        self.0.push(ticket);
+        self.0.push(sequence);
         Ok(())
     }
 
@@ -78,7 +85,7 @@ impl Producer {
             Some(topic) => dispatcher.learn(&topic, Ok(2), now),
             None => assert!(!self.0.is_empty(), "an event waits for nothing"),
         }
-        self.0.drain(..).for_each(|ticket| dispatcher.report(ticket, Ok(()), now));
+        self.0.drain(..).for_each(|sequence| dispatcher.report(sequence, Ok(()), now));
     }
 }
 
@@ -92,12 +99,12 @@ fn stream<'a>(messages: impl Iterator<Item = &'a [u8]>) -> Result<(), Problem> {
     let (mut quorum, now) = (Quorum::new(0, None), Instant::now());
     for data in messages {
         while decoder.feed((data, None), &mut quorum, (&mut dispatcher, &mut producer), now)?
-            == Fed::AwaitsKafka
+            == DecodeOutcome::AwaitsKafka
         {
             producer.answer(&mut dispatcher, now);
         }
         decoder.describe(None);
-        decoder.pace.after_read(data.len());
+        decoder.reads.after_read(data.len());
         assert!(dispatcher.delivered() <= decoder.received);
     }
     Ok(())

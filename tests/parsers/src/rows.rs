@@ -3,15 +3,18 @@
 
 use std::{cell::RefCell, collections::BTreeMap, time::Instant};
 
-use outbox_crds::{debezium::Kind, spec::RecordSpec};
+use outbox_crds::spec::RecordSpec;
+use outbox_debezium::Kind;
+use outbox_engine::{
+    kafka::{Dispatcher, Position, SendOutcome},
+    stream::{Event, RelationMapper},
+};
+use outbox_model::StreamColumn;
+use outbox_records::Origin;
+use outbox_wire::pgoutput::Encoding;
 use serde_json::json;
 
-use crate::{
-    Parser,
-    core::{Column, Dispatcher, Event, Offer, Origin, Position, Shape, pgoutput::Encoding},
-    pgoutput::Producer,
-    uncounted,
-};
+use crate::{Parser, pgoutput::Producer, uncounted};
 
 /// A schema describes each member of a payload, and may do so in the key and a header as well.
 /// Any one input may be the one that grows the cache of routes, whose table ends at 100 kB.
@@ -74,13 +77,13 @@ fn mapping(index: usize) -> RecordSpec {
 }
 
 /// `None` if the mapping takes no such type.
-fn shape((index, kind): (usize, usize)) -> Option<Shape> {
+fn mapper((index, kind): (usize, usize)) -> Option<RelationMapper> {
     let columns = ["id", "aggregatetype", "aggregateid", "payload"].map(|name| {
         let (type_name, modifier, _) =
             if name == "payload" { TYPES[kind] } else { ("text", -1, "") };
-        Column { name: name.into(), type_name: type_name.into(), modifier }
+        StreamColumn { name: name.into(), type_name: type_name.into(), modifier }
     });
-    Shape::new(&mapping(index), (&columns, Encoding::DataRow), None).ok()
+    RelationMapper::new(&mapping(index), &columns, Encoding::DataRow, None).ok()
 }
 
 fn examples() -> Vec<Vec<u8>> {
@@ -92,7 +95,7 @@ fn examples() -> Vec<Vec<u8>> {
 
 thread_local! {
     /// To make one takes a thousand times as long as to use it.
-    static SHAPES: RefCell<BTreeMap<(usize, usize), Option<Shape>>> = RefCell::default();
+    static SHAPES: RefCell<BTreeMap<(usize, usize), Option<RelationMapper>>> = RefCell::default();
 }
 
 fn read(input: &[u8]) -> bool {
@@ -102,16 +105,16 @@ fn read(input: &[u8]) -> bool {
     let bytes = [&b"\0\x04"[..], &b"\0\0\0\x01a".repeat(3), &length, value].concat();
     let (origin, position) = (Origin::Table { resend: None }, Position::default());
     let event = Event { bytes: &bytes, oversize: None, origin, position };
-    SHAPES.with_borrow_mut(|shapes| {
-        uncounted(|| _ = shapes.entry(choice).or_insert_with(|| shape(choice)));
-        let Some(Some(shape)) = shapes.get_mut(&choice) else { return false };
+    SHAPES.with_borrow_mut(|mappers| {
+        uncounted(|| _ = mappers.entry(choice).or_insert_with(|| mapper(choice)));
+        let Some(Some(mapper)) = mappers.get_mut(&choice) else { return false };
         let (mut dispatcher, mut producer) = (Dispatcher::default(), Producer(Vec::new()));
         let now = Instant::now();
         loop {
             // No value stops the pipeline in a way that a dead letter could not mend.
-            match shape.offer(event, (&mut dispatcher, &mut producer), now).unwrap() {
-                Offer::Later | Offer::OnTrial => producer.answer(&mut dispatcher, now),
-                verdict => return verdict == Offer::Taken,
+            match mapper.offer(event, (&mut dispatcher, &mut producer), now).unwrap() {
+                SendOutcome::Later | SendOutcome::Isolated => producer.answer(&mut dispatcher, now),
+                verdict => return verdict == SendOutcome::Taken,
             }
         }
     })

@@ -2,8 +2,9 @@
 
 use std::fmt::{Debug, Display};
 
-use outbox_crds::{Duration, TableName, Template};
-use outbox_postgres::{Lsn, Snapshot};
+use outbox_crds::{Duration, TableName};
+use outbox_model::{Lsn, Snapshot};
+use outbox_records::Template;
 
 use crate::{Parser, texts};
 

@@ -3,10 +3,10 @@
 use std::{cell::RefCell, collections::BTreeMap};
 
 use outbox_crds::{Pipeline, Secrets, manifest};
-use outbox_postgres::{Access, Target};
+use outbox_wire::{Access, ConnectOptions, uri};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
-use crate::{Parser, texts, uncounted, uri};
+use crate::{Parser, texts, uncounted};
 
 pub const PARSER: Parser =
     Parser { name: "uris", examples, read, memory: |input| (16 << 10) + 128 * input.len() };
@@ -34,7 +34,12 @@ fn read(input: &[u8]) -> bool {
     // This settles what to connect to, and connects to nothing.
     PIPELINE.with_borrow_mut(|pipeline| {
         pipeline.spec.postgres.uri.value = Some(text.to_string());
-        let _ = Target::new(pipeline, &Secrets::default(), Access::Restricted, "p");
+        let _ = ConnectOptions::new(
+            &pipeline.spec.postgres,
+            &Secrets::default(),
+            Access::Restricted,
+            "p",
+        );
     });
     let with_password = text.replacen("://", "://u:hunter2", 1);
     if let Err(problem) = uri::parse(&with_password) {

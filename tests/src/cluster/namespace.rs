@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use outbox_crds::Reason;
-use outbox_crds::status::{Kind, Truth, Verdict};
+use outbox_crds::status::{Condition, ConditionStatus, ConditionType};
 use serde_json::{Value, json};
 
 use super::clients::{kubectl, kubectl_blocking, kubectl_with_input};
@@ -113,21 +113,28 @@ impl Namespace {
 
     /// Waits until a pipeline's present generation is `Ready`.
     pub async fn ready(&self, pipeline: &str) -> Result<()> {
-        self.until_condition(pipeline, Kind::Ready, "status", json!(Truth::True)).await.map(drop)
+        self.until_condition(pipeline, ConditionType::Ready, "status", json!(ConditionStatus::True))
+            .await
+            .map(drop)
     }
 
     /// Waits until a condition of a pipeline's present generation has this reason, and returns it.
-    pub async fn reports(&self, pipeline: &str, kind: Kind, reason: Reason) -> Result<Verdict> {
+    pub async fn reports(
+        &self,
+        pipeline: &str,
+        kind: ConditionType,
+        reason: Reason,
+    ) -> Result<Condition> {
         self.until_condition(pipeline, kind, "reason", json!(reason)).await
     }
 
     async fn until_condition(
         &self,
         pipeline: &str,
-        kind: Kind,
+        kind: ConditionType,
         field: &str,
         value: Value,
-    ) -> Result<Verdict> {
+    ) -> Result<Condition> {
         let find = |object: &Value| {
             let mut conditions = object["status"]["conditions"].as_array()?.iter();
             let condition = conditions.find(|condition| condition["type"] == json!(kind))?;

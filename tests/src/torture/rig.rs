@@ -98,8 +98,8 @@ impl Rig {
         let [first, second] = &self.relays;
         let both = [first.lock().await.status().await?, second.lock().await.status().await?];
         match both.each_ref().map(|status| (status.role, status.activity.flowing)) {
-            [(Role::Leader, true), (Role::Standby, _)] => Ok(0),
-            [(Role::Standby, _), (Role::Leader, true)] => Ok(1),
+            [(Role::Leader, true), (Role::Follower, _)] => Ok(0),
+            [(Role::Follower, _), (Role::Leader, true)] => Ok(1),
             _ => bail!("the relays say {:?}", both.map(|status| (status.role, status.activity))),
         }
     }

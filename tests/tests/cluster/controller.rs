@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, process::Command};
 
 use anyhow::{Result, ensure};
-use outbox_crds::{Reason, status::Kind};
+use outbox_crds::{Reason, status::ConditionType};
 use outbox_tests::{Cluster, DEADLINE, Postgres, Process, Proxy, Scratch, eventually, tools};
 use serde_json::{Value, json};
 
@@ -85,7 +85,8 @@ async fn delivery_survives_an_upgrade_an_uninstall_and_a_cluster_rebuilt_from_gi
     let odd = shop.manifest.clone().patch(odd);
     eventually("the CRD has changed", DEADLINE, || shop.namespace.apply(&odd)).await?;
     shop.stream(json!({"delivery": {"onGap": "Halt"}})).await?;
-    let unreadable = shop.namespace.reports("odd", Kind::Stalled, Reason::InvalidSpec).await?;
+    let unreadable =
+        shop.namespace.reports("odd", ConditionType::Stalled, Reason::InvalidSpec).await?;
     assert_names(&unreadable.message, "Other");
     shop.kubectl("delete outboxpipeline/odd --timeout=1m").await?;
     let (pods, writers) = (shop.pods(1).await?, shop.load());

@@ -1,7 +1,7 @@
 //! A deletion finishes or says what blocks it, and never leaves a slot in silence.
 
 use anyhow::Result;
-use outbox_crds::{Reason, status::Kind};
+use outbox_crds::{Reason, status::ConditionType};
 use serde_json::{Value, json};
 
 use crate::shop::{PIPELINE, Shop, assert_names};
@@ -13,7 +13,7 @@ async fn a_rival_for_the_slot_changes_nothing_and_retain_names_the_slot_left() -
     let rival = json!({"metadata": {"name": "rival"}, "spec": {"deletionPolicy": "Delete"}});
     shop.namespace.apply(&shop.manifest.clone().patch(rival)).await?;
     let conflict =
-        shop.namespace.reports("rival", Kind::Stalled, Reason::OwnershipConflict).await?;
+        shop.namespace.reports("rival", ConditionType::Stalled, Reason::OwnershipConflict).await?;
     assert_names(&conflict.message, "/orders");
 
     let task = json!({

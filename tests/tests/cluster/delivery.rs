@@ -1,7 +1,7 @@
 //! Events get from the table to Kafka through Pods, whatever happens to those or to the slot.
 
 use anyhow::Result;
-use outbox_crds::{Reason, status::Kind};
+use outbox_crds::{Reason, status::ConditionType};
 use outbox_tests::{Collector, Postgres, SlotSync, unique};
 use serde_json::{Value, json};
 
@@ -14,8 +14,8 @@ async fn the_smallest_pipeline_delivers_and_its_deletion_leaves_only_the_table()
     shop.kubectl(&format!("wait {PIPELINE} --for=condition=Ready --timeout=2m")).await?;
     shop.flows().await?.exactly_once()?;
     assert!(shop.pods(2).await?.contains(&shop.status("leader").await?));
-    shop.namespace.reports("orders", Kind::WalHealthy, Reason::WalUncapped).await?;
-    shop.namespace.reports("orders", Kind::FailoverSafe, Reason::NoStandby).await?;
+    shop.namespace.reports("orders", ConditionType::WalHealthy, Reason::WalUncapped).await?;
+    shop.namespace.reports("orders", ConditionType::FailoverSafe, Reason::NoStandby).await?;
     assert_names(&shop.namespace.events(Reason::Provisioned).await?.concat(), "outbox_events");
     for line in shop.cluster.operator_log().await?.lines() {
         let (_pod, json) = line.split_once("] ").unwrap();

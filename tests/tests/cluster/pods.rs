@@ -1,7 +1,7 @@
 //! The objects that the operator makes for a pipeline, and how it treats the pipeline itself.
 
 use anyhow::{Result, ensure};
-use outbox_crds::{Reason, status::Kind};
+use outbox_crds::{Reason, status::ConditionType};
 use outbox_tests::{DEADLINE, eventually};
 use serde_json::{Value, json};
 
@@ -86,8 +86,8 @@ async fn suspending_stops_the_relay_and_says_that_wal_piles_up() -> Result<()> {
     shop.stream(json!({"delivery": {"onGap": "Halt"}})).await?;
     assert_names(&shop.plugin("suspend orders", 0).await?, "WAL piles up");
     shop.pods(0).await?;
-    shop.namespace.reports("orders", Kind::Streaming, Reason::Suspended).await?;
-    let ready = shop.namespace.reports("orders", Kind::Ready, Reason::Suspended).await?;
+    shop.namespace.reports("orders", ConditionType::Streaming, Reason::Suspended).await?;
+    let ready = shop.namespace.reports("orders", ConditionType::Ready, Reason::Suspended).await?;
     assert_names(&ready.message, "WAL is piling up");
     shop.write(8).await?;
     assert_names(&shop.plugin("retry orders --timeout=1s", 4).await?, "It goes on");

@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use outbox_crds::{Reason, status::Kind};
+use outbox_crds::{Reason, status::ConditionType};
 use outbox_tests::*;
 use serde_json::{Value, json};
 
@@ -77,7 +77,8 @@ impl Shop {
 
     /// Waits until `Ready` is false for this reason, and returns its message.
     pub async fn reports(&self, reason: Reason) -> Result<String> {
-        let kind = if reason.stalls() { Kind::Stalled } else { Kind::Reconciling };
+        let kind =
+            if reason.stalls() { ConditionType::Stalled } else { ConditionType::Reconciling };
         Ok(self.namespace.reports("orders", kind, reason).await?.message)
     }
 

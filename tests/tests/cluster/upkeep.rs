@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use jiff::{SignedDuration, Timestamp};
-use outbox_crds::{Reason, status::Kind};
+use outbox_crds::{Reason, status::ConditionType};
 use serde_json::json;
 
 use crate::shop::{PIPELINE, Shop, assert_names};
@@ -31,7 +31,9 @@ async fn partitions_pass_a_stray_give_way_to_a_select_and_outlast_a_frozen_relay
         json!({"partitions": {"ahead": "11d"}, "retention": "1d", "existingRows": "Publish"});
     shop.stream(json!({"outbox": outbox})).await?;
     let says = async |shop: &Shop, reason| {
-        anyhow::Ok(shop.namespace.reports("orders", Kind::PartitionsReady, reason).await?.message)
+        anyhow::Ok(
+            shop.namespace.reports("orders", ConditionType::PartitionsReady, reason).await?.message,
+        )
     };
     assert_names(&says(&shop, Reason::PartitionsBehind).await?, "gave way");
     shop.flows().await?.exactly_once()?;

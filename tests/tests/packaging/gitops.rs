@@ -36,7 +36,7 @@ async fn health(status: Value) -> Result<String> {
 async fn the_health_check_follows_the_conditions() -> Result<()> {
     let status = |generation: i64, reason: Reason| {
         let activity = Activity { flowing: reason.is_good(), detail: Problem::new(reason, "why") };
-        json!({"observedGeneration": generation, "conditions": activity.verdicts(None)})
+        json!({"observedGeneration": generation, "conditions": activity.conditions(None)})
     };
     for (status, expected) in [
         (json!(null), "Progressing Waiting"),

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use jiff::{SignedDuration, Timestamp};
-use outbox_crds::{Reason, status::Kind};
+use outbox_crds::{Reason, status::ConditionType};
 use outbox_tests::*;
 use serde_json::{Value, json};
 use tokio::{sync::oneshot, task::JoinHandle};
@@ -49,9 +49,10 @@ pub fn insert(outbox: &Outbox, days: impl IntoIterator<Item = i64>, count: u32) 
 pub async fn says(relay: &Relay, reason: Reason, part: &str) -> Result<String> {
     let what = format!("PartitionsReady has the reason {reason} and says {part:?}");
     let found = relay.until(&what, |status| {
-        let verdict = status.conditions.iter().find(|it| it.kind == Kind::PartitionsReady)?;
-        (verdict.reason == reason && verdict.message.contains(part))
-            .then(|| verdict.message.clone())
+        let condition =
+            status.conditions.iter().find(|it| it.kind == ConditionType::PartitionsReady)?;
+        (condition.reason == reason && condition.message.contains(part))
+            .then(|| condition.message.clone())
     });
     found.await
 }

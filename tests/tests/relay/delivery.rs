@@ -84,7 +84,7 @@ async fn ten_rolling_updates_under_load_repeat_nothing() -> Result<()> {
 
     for _ in 0..10 {
         let next = stage.start()?;
-        next.role(Role::Standby).await?;
+        next.role(Role::Follower).await?;
         writers.commit_more(10).await?;
         leader.terminate().await?;
         next.ready().await?;

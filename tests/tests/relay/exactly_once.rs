@@ -51,7 +51,8 @@ fn has_init_producer_id(mut requests: &[u8]) -> bool {
 
 #[tokio::test]
 async fn kills_under_load_and_within_a_huge_transaction_repeat_nothing() -> Result<()> {
-    let stage = transactional(NEWEST_POSTGRES).await?;
+    let mut stage = transactional(NEWEST_POSTGRES).await?;
+    let lane = stage.kafka_lane().await?;
     let mut relay = stage.stream().await?;
     let writers = stage.load();
     for _ in 0..scale(3, 20) {
@@ -63,9 +64,14 @@ async fn kills_under_load_and_within_a_huge_transaction_repeat_nothing() -> Resu
     stage.delivered().await?.exactly_once()?;
 
     let huge = scale(40_000, 400_000);
+    // So that the kill comes long before the end.
+    lane.throttle(400_000);
     stage.write(huge).await?;
     stage.postgres.until(&row_has("(bookmark ->> 'index')::int > 100")).await?;
     relay.kill().await?;
+    let missing = stage.report().await?.missing.len();
+    assert!((1..huge as usize).contains(&missing), "{missing} of {huge} were left at the kill");
+    lane.heal();
     let _relay = stage.start()?;
     let client = stage.postgres.superuser().await?;
     stage.outbox.delivered_within(&client, &stage.kafka, 3 * DEADLINE).await?.exactly_once()
@@ -77,7 +83,7 @@ async fn a_frozen_relay_that_thaws_repeats_nothing() -> Result<()> {
     let direct = stage.manifest.clone();
     let lane = stage.kafka_lane().await?;
     let (first, second) = (stage.stream().await?, Relay::start(&direct)?);
-    second.role(Role::Standby).await?;
+    second.role(Role::Follower).await?;
     let writers = stage.load();
     stage.sends().await?;
 
@@ -89,7 +95,7 @@ async fn a_frozen_relay_that_thaws_repeats_nothing() -> Result<()> {
     stage.sends().await?;
     lane.heal();
     first.thaw()?;
-    first.role(Role::Standby).await?;
+    first.role(Role::Follower).await?;
     stage.sends().await?;
     writers.stop().await?;
     stage.flows(&second).await?.exactly_once()
@@ -158,10 +164,10 @@ async fn broker_restarts_repeat_nothing() -> Result<()> {
 }
 
 #[tokio::test]
-async fn a_failover_with_a_synchronized_slot_and_a_quorum_repeats_nothing() -> Result<()> {
+async fn a_failover_under_synchronized_standby_slots_alone_repeats_nothing() -> Result<()> {
     on_each_postgres_with_slot_sync(async |version| {
         let mut stage = transactional(version).await?;
-        stage.spec(json!({"postgres": {"standbys": {"quorum": 1, "timeout": "1s"}}}));
+        stage.spec(json!({"postgres": {"standbys": {"wait": "Never"}}}));
         let mut standby = stage.standby("b", SlotSync::On).await?;
         stage.postgres.set("synchronized_standby_slots", "b").await?;
         let relay = stage.stream().await?;
@@ -177,9 +183,9 @@ async fn a_failover_with_a_synchronized_slot_and_a_quorum_repeats_nothing() -> R
     .await
 }
 
-/// The new primary writes other events at the positions that Kafka's bookmark covers.
+/// The new primary writes other events at the positions that Kafka's source offset covers.
 #[tokio::test]
-async fn a_bookmark_from_a_lost_history_skips_nothing() -> Result<()> {
+async fn a_source_offset_from_a_lost_history_skips_nothing() -> Result<()> {
     on_each_postgres_with_slot_sync(async |version| {
         let mut stage = transactional(version).await?;
         stage.spec(json!({"postgres": {"standbys": {"wait": "Never"}}}));
@@ -222,7 +228,7 @@ async fn the_bookmark_is_committed_again_while_idle_and_outlives_its_group() -> 
     let mut stage = transactional(NEWEST_POSTGRES).await?;
     let lane = stage.kafka_lane().await?;
     let relay = stage.stream().await?;
-    // The bookmark is filed under this topic, and goes with it as it would by expiring.
+    // The source offset is filed under this topic, and goes with it as it would by expiring.
     let first = Outbox::unique("first");
     first.insert(&stage.postgres.client().await?, "key").await?;
     stage.kafka.wait_for(&first.topic(), 1).await?;

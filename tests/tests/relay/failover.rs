@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use outbox_crds::Reason;
-use outbox_crds::status::Kind;
+use outbox_crds::status::ConditionType;
 use outbox_tests::*;
 use serde_json::json;
 
@@ -93,14 +93,14 @@ async fn the_slot_that_a_former_primary_kept_is_named_and_never_read() -> Result
         stage.switch_over(&mut other, "a", SlotSync::On).await?;
         let leftover = slot_is("confirmed_flush_lsn || ' ' || inactive_since");
         let before: String = other.value(&leftover).await?;
-        let verdict = relay.reports(Kind::FailoverSafe, Reason::LeftoverSlot).await?;
-        assert_names(&verdict.message, SLOT);
-        assert_names(&verdict.message, other.address().port());
+        let condition = relay.reports(ConditionType::FailoverSafe, Reason::LeftoverSlot).await?;
+        assert_names(&condition.message, SLOT);
+        assert_names(&condition.message, other.address().port());
         let report = stage.flows(&relay).await?;
         assert_eq!(other.value::<String>(&leftover).await?, before);
 
         other.drop_slot(SLOT).await?;
-        relay.reports(Kind::FailoverSafe, Reason::PhantomsPossible).await?;
+        relay.reports(ConditionType::FailoverSafe, Reason::PhantomsPossible).await?;
         report.at_least_once()
     })
     .await

@@ -2,39 +2,45 @@
 
 use anyhow::Result;
 use outbox_crds::Reason;
-use outbox_crds::status::{Kind, Truth};
+use outbox_crds::status::{ConditionStatus, ConditionType};
 use outbox_tests::*;
 use serde_json::json;
 
 use crate::stage::*;
 
-/// Runs a relay until it gives this verdict, and returns the message.
-async fn verdict(stage: &Stage, status: Truth, reason: Reason) -> Result<String> {
+/// Runs a relay until it gives this condition, and returns the message.
+async fn condition(stage: &Stage, status: ConditionStatus, reason: Reason) -> Result<String> {
     let relay = stage.stream().await?;
-    let verdict = relay.reports(Kind::FailoverSafe, reason).await?;
-    assert_eq!(verdict.status, status, "{verdict:?}");
+    let condition = relay.reports(ConditionType::FailoverSafe, reason).await?;
+    assert_eq!(condition.status, status, "{condition:?}");
     stage.flows(&relay).await?.exactly_once()?;
     stage.stop(relay).await?;
-    Ok(verdict.message)
+    Ok(condition.message)
 }
 
 #[tokio::test]
 async fn each_setting_lowers_the_cost_where_the_slot_has_no_copy() -> Result<()> {
     on_each_postgres(async |version| {
         let mut stage = Stage::new(version, Table::Created).await?;
-        verdict(&stage, Truth::False, Reason::NoStandby).await?;
+        condition(&stage, ConditionStatus::False, Reason::NoStandby).await?;
 
         let _standby = stage.standby("b", SlotSync::Off).await?;
-        assert_names(&verdict(&stage, Truth::False, Reason::EventsCouldBeLost).await?, "onGap");
+        assert_names(
+            &condition(&stage, ConditionStatus::False, Reason::EventsCouldBeLost).await?,
+            "onGap",
+        );
 
         stage.recover_gaps();
-        verdict(&stage, Truth::True, Reason::TableWouldBeReread).await?;
+        condition(&stage, ConditionStatus::True, Reason::TableWouldBeReread).await?;
 
         stage.spec(json!({"postgres": {"standbys": {"wait": "Never"}}}));
-        assert_names(&verdict(&stage, Truth::False, Reason::PhantomsPossible).await?, "Auto");
+        assert_names(
+            &condition(&stage, ConditionStatus::False, Reason::PhantomsPossible).await?,
+            "Auto",
+        );
 
         stage.spec(json!({"postgres": {"standbys": {"quorum": 1}}}));
-        verdict(&stage, Truth::True, Reason::TableWouldBeReread).await.map(drop)
+        condition(&stage, ConditionStatus::True, Reason::TableWouldBeReread).await.map(drop)
     })
     .await
 }
@@ -44,7 +50,8 @@ async fn copies_of_the_slot_count_only_once_they_have_been_seen() -> Result<()> 
     on_each_postgres_with_slot_sync(async |version| {
         let mut stage = Stage::new(version, Table::Created).await?;
         let standby = stage.postgres.standby("b", SlotSync::On).await?;
-        let message = verdict(&stage, Truth::Unknown, Reason::StandbysUnverified).await?;
+        let message =
+            condition(&stage, ConditionStatus::Unknown, Reason::StandbysUnverified).await?;
         assert_names(&message, "standbys.hosts");
 
         stage.spec(json!({"postgres": {"standbys": {"hosts": [standby.address()]}}}));
@@ -52,8 +59,8 @@ async fn copies_of_the_slot_count_only_once_they_have_been_seen() -> Result<()> 
         let writers = stage.load();
         let relay = stage.stream().await?;
         stage.slot_is_copied_to(&standby).await?;
-        let ready = relay.reports(Kind::FailoverSafe, Reason::SlotCopiesReady).await?;
-        assert_eq!(ready.status, Truth::True);
+        let ready = relay.reports(ConditionType::FailoverSafe, Reason::SlotCopiesReady).await?;
+        assert_eq!(ready.status, ConditionStatus::True);
         assert_names(&ready.message, "synchronized_standby_slots");
 
         writers.stop().await?;

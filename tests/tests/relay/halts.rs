@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use outbox_crds::Reason;
-use outbox_crds::status::Kind;
+use outbox_crds::status::ConditionType;
 use outbox_tests::*;
 use serde_json::json;
 
@@ -21,7 +21,7 @@ async fn a_table_of_the_application_halts_by_default_and_a_recover_task_runs_onc
         let gap = relay.halted().await?;
         let message = relay.stopped_by(Reason::GapHalted).await?;
         assert_names(&message, format!("recover --gap {gap}"));
-        relay.reports(Kind::WalHealthy, Reason::NoSlot).await?;
+        relay.reports(ConditionType::WalHealthy, Reason::NoSlot).await?;
         let mistaken = Relay::task(&stage.manifest, &["recover", "--gap", "0badc0de"]).await?;
         assert_eq!(mistaken.status.code(), Some(1), "{mistaken:?}");
         assert_eq!(stage.report().await?.missing.len(), 100);

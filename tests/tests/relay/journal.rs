@@ -4,7 +4,7 @@ use anyhow::Result;
 use outbox_crds::Reason;
 use outbox_postgres::{
     catalog,
-    teardown::{self, Backlog},
+    teardown::{self, Undelivered},
 };
 use outbox_tests::*;
 use serde_json::json;
@@ -81,8 +81,12 @@ async fn a_row_that_was_deleted_before_a_failover_halts_the_recovery_after_it() 
     stage.migrate("DELETE FROM outbox_events WHERE seq = 12").await?;
     // Only the slot has that event now, so deleting the pipeline would wait.
     let (session, pipeline) = as_operator(&stage.manifest).await?;
-    let backlog = teardown::backlog(&session, &pipeline, catalog::flushed(&session).await?).await?;
-    assert!(matches!(backlog, Backlog::OnlyInSlot(why) if why.contains("deleted")), "{backlog:?}");
+    let undelivered =
+        teardown::undelivered(&session, &pipeline, catalog::flushed(&session).await?).await?;
+    assert!(
+        matches!(undelivered, Undelivered::OnlyInSlot(why) if why.contains("deleted")),
+        "{undelivered:?}"
+    );
     standby.caught_up_with(&stage.postgres).await?;
     stage.fail_over(&mut standby).await?;
 

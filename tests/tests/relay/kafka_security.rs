@@ -162,7 +162,7 @@ async fn a_user_with_no_acl_at_all_is_denied_until_it_has_one() -> Result<()> {
 }
 
 #[tokio::test]
-async fn tuning_reaches_the_producer() -> Result<()> {
+async fn records_are_compressed_as_asked_beside_every_other_setting() -> Result<()> {
     let (postgres, kafka) =
         tokio::try_join!(Postgres::start(NEWEST_POSTGRES, &[]), Kafka::shared())?;
     let mut stage = Stage::on(postgres, kafka, Table::Own).await?;

@@ -2,14 +2,14 @@
 
 use anyhow::Result;
 use outbox_crds::Reason;
-use outbox_crds::status::{Kind, Role};
+use outbox_crds::status::{ConditionType, Role};
 use outbox_tests::*;
 
 use crate::stage::*;
 
 async fn leader_and_standby(stage: &Stage) -> Result<(Relay, Relay)> {
     let (leader, standby) = (stage.stream().await?, stage.start()?);
-    standby.role(Role::Standby).await?;
+    standby.role(Role::Follower).await?;
     Ok((leader, standby))
 }
 
@@ -20,7 +20,7 @@ async fn replicas_that_start_together_provision_once_and_choose_one_leader() -> 
 
     let mut leaders = 0;
     for relay in &relays {
-        relay.reports(Kind::Ready, Reason::Streaming).await?;
+        relay.reports(ConditionType::Ready, Reason::Streaming).await?;
         assert_eq!(relay.get("/readyz").await?.0, 200);
         leaders += usize::from(relay.status().await?.role == Role::Leader);
     }
@@ -37,11 +37,11 @@ async fn a_standby_repeats_the_trouble_of_its_leader() -> Result<()> {
 
     lane.block();
     stage.write(10).await?;
-    standby.reports(Kind::Ready, Reason::KafkaUnreachable).await?;
+    standby.reports(ConditionType::Ready, Reason::KafkaUnreachable).await?;
     lane.heal();
-    standby.reports(Kind::Ready, Reason::Streaming).await?;
+    standby.reports(ConditionType::Ready, Reason::Streaming).await?;
 
-    assert_eq!(standby.status().await?.role, Role::Standby);
+    assert_eq!(standby.status().await?.role, Role::Follower);
     stage.flows(&leader).await?.at_least_once()
 }
 
@@ -77,7 +77,7 @@ async fn a_frozen_leader_is_replaced_and_stands_by_when_it_thaws() -> Result<()>
         let taken = lease().await?;
         writers.commit_more(10).await?;
         first.thaw()?;
-        first.role(Role::Standby).await?;
+        first.role(Role::Follower).await?;
         writers.commit_more(10).await?;
         assert_eq!(lease().await?, taken);
 
@@ -104,7 +104,7 @@ async fn only_the_leader_recovers_a_lost_slot() -> Result<()> {
     let leader = stage.start()?;
     leader.stopped_by(Reason::Recovering).await?;
     let standby = stage.start()?;
-    standby.role(Role::Standby).await?;
+    standby.role(Role::Follower).await?;
     // A standby that streamed would send these ahead of the earlier events of their keys.
     stage.write(8).await?;
 

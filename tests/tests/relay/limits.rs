@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, process::Command};
 
 use anyhow::{Result, ensure};
-use outbox_crds::{Reason, status::Kind};
+use outbox_crds::{Reason, status::ConditionType};
 use outbox_tests::*;
 use serde_json::{Value, json};
 
@@ -202,7 +202,7 @@ async fn a_thousand_partitions_are_made_ahead_and_no_more() -> Result<()> {
     let mut stage = Stage::new(NEWEST_POSTGRES, Table::Created).await?;
     stage.spec(json!({"outbox": {"partitions": {"interval": "Hour", "ahead": "1001h"}}}));
     let relay = stage.stream().await?;
-    relay.reports(Kind::PartitionsReady, Reason::InvalidSpec).await?;
+    relay.reports(ConditionType::PartitionsReady, Reason::InvalidSpec).await?;
     assert_names(&Relay::check(&stage.manifest).await?.stdout, "more than 1000 partitions");
     stage.stop(relay).await?;
 
@@ -215,7 +215,7 @@ async fn a_thousand_partitions_are_made_ahead_and_no_more() -> Result<()> {
         Ok(())
     })
     .await?;
-    relay.reports(Kind::PartitionsReady, Reason::PartitionsAhead).await?;
+    relay.reports(ConditionType::PartitionsReady, Reason::PartitionsAhead).await?;
     stage.flows(&relay).await?.exactly_once()?;
     within_the_pod(&relay)
 }

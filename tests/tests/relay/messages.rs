@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use outbox_crds::{RESEND_HEADER, Reason};
 use outbox_postgres::{
     catalog,
-    teardown::{self, Backlog},
+    teardown::{self, Undelivered},
 };
 use outbox_tests::*;
 use serde_json::{Value, json};
@@ -58,9 +58,9 @@ async fn arrive(stage: &Stage, expected: &str) -> Result<()> {
     Ok(())
 }
 
-async fn backlog(stage: &Stage) -> Result<Backlog> {
+async fn undelivered(stage: &Stage) -> Result<Undelivered> {
     let (session, pipeline) = as_operator(&stage.manifest).await?;
-    Ok(teardown::backlog(&session, &pipeline, catalog::flushed(&session).await?).await?)
+    Ok(teardown::undelivered(&session, &pipeline, catalog::flushed(&session).await?).await?)
 }
 
 #[tokio::test]
@@ -100,9 +100,9 @@ async fn with_no_table_only_committed_messages_of_the_prefix_count_and_a_gap_hal
 
         stage.stop(relay).await?;
         stage.migrate(&others).await?;
-        assert_eq!(backlog(&stage).await?, Backlog::None);
+        assert_eq!(undelivered(&stage).await?, Undelivered::None);
         stage.migrate(&emit("lost")).await?;
-        assert!(matches!(backlog(&stage).await?, Backlog::OnlyInSlot(why) if why.contains("messagePrefix")));
+        assert!(matches!(undelivered(&stage).await?, Undelivered::OnlyInSlot(why) if why.contains("messagePrefix")));
 
         stage.postgres.drop_slot(SLOT).await?;
         let relay = stage.start()?;
@@ -128,7 +128,7 @@ async fn beside_a_table_they_keep_their_order_and_outlive_a_failed_first_read() 
     stage.migrate(&row("NULL")).await?;
     let relay = stage.start()?;
     relay.stopped_by(Reason::BadEvent).await?;
-    assert!(matches!(backlog(&stage).await?, Backlog::OnlyInSlot(_)));
+    assert!(matches!(undelivered(&stage).await?, Undelivered::OnlyInSlot(_)));
     stage.migrate(&format!("{} UPDATE events SET id = 1", emit("2"))).await?;
     relay.ready().await?;
     stage.migrate(&[row("3"), emit("4"), row("5"), emit("6")].concat()).await?;

@@ -76,7 +76,7 @@ async fn the_age_grows_while_kafka_is_down_and_through_a_handover() -> Result<()
     let mut stage = Stage::new(NEWEST_POSTGRES, Table::Created).await?;
     let lane = stage.kafka_lane().await?;
     let (leader, standby) = (stage.stream().await?, stage.start()?);
-    standby.role(Role::Standby).await?;
+    standby.role(Role::Follower).await?;
     leader.measures(AGE, |age| age == 0.0).await?;
 
     lane.block();

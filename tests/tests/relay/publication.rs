@@ -43,19 +43,30 @@ async fn damage_under_a_streaming_relay_is_repaired_and_its_rows_arrive() -> Res
 }
 
 #[tokio::test]
-async fn rows_of_an_unlogged_partition_arrive_once_it_is_logged() -> Result<()> {
+async fn rows_of_an_unlogged_partition_arrive_once_it_is_logged_whether_or_not_the_relay_saw_it()
+-> Result<()> {
     let mut stage = Stage::new(NEWEST_POSTGRES, Table::Created).await?;
     stage.recover_gaps();
     let relay = stage.stream().await?;
-
-    stage.migrate("ALTER TABLE outbox_events_default SET UNLOGGED").await?;
     stage.migrate("ALTER TABLE outbox_events ALTER created_at SET DEFAULT '2000-01-01'").await?;
+    let (unlogged, logged) = (
+        "ALTER TABLE outbox_events_default SET UNLOGGED",
+        "ALTER TABLE outbox_events_default SET LOGGED",
+    );
+
+    stage.migrate(unlogged).await?;
     stage.write(10).await?;
     relay.stopped_by(Reason::TableUnsupported).await?;
     stage.heartbeats(2).await?;
-    stage.migrate("ALTER TABLE outbox_events_default SET LOGGED").await?;
+    stage.migrate(logged).await?;
+    stage.flows(&relay).await?.at_least_once()?;
 
-    stage.flows(&relay).await?.at_least_once()
+    // In one transaction, so that no other session ever sees it unlogged.
+    let client = stage.postgres.client().await?;
+    client.batch_execute(&format!("BEGIN; {unlogged}")).await?;
+    stage.outbox.insert(&client, "key").await?;
+    client.batch_execute(&format!("{logged}; COMMIT")).await?;
+    stage.delivered().await?.at_least_once()
 }
 
 #[tokio::test]

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use outbox_crds::Reason;
-use outbox_crds::status::{Kind, Truth};
+use outbox_crds::status::{ConditionStatus, ConditionType};
 use outbox_tests::*;
 use serde_json::json;
 
@@ -82,12 +82,15 @@ async fn after_the_timeout_events_flow_without_the_quorum_and_status_says_so() -
 
     standby.stop().await?;
     stage.write(20).await?;
-    assert_eq!(relay.reports(Kind::Ready, Reason::QuorumTimedOut).await?.status, Truth::True);
+    assert_eq!(
+        relay.reports(ConditionType::Ready, Reason::QuorumTimedOut).await?.status,
+        ConditionStatus::True
+    );
     stage.delivered().await?;
 
     standby.start_again().await?;
     stage.write(1).await?;
-    relay.reports(Kind::Ready, Reason::Streaming).await?;
+    relay.reports(ConditionType::Ready, Reason::Streaming).await?;
     stage.flows(&relay).await?.exactly_once()
 }
 

@@ -1,9 +1,10 @@
 //! `postgres.owner` beside the relay's role, with exactly the grants of docs/security.md.
 
 use anyhow::Result;
-use outbox_crds::{Pipeline, Reason, Reference, Secrets, manifest, status::Kind};
-use outbox_postgres::{Access, Session, Target, survey, teardown};
+use outbox_crds::{Pipeline, Reason, Reference, Secrets, manifest, status::ConditionType};
+use outbox_postgres::{observation, teardown};
 use outbox_tests::*;
+use outbox_wire::{Access, ConnectOptions, Session};
 use serde_json::json;
 
 use crate::{secured::secret, stage::*};
@@ -45,11 +46,11 @@ pub async fn as_operator(manifest: &Manifest) -> Result<(Session, Pipeline)> {
 /// Makes one pass of the operator over the database.
 pub async fn maintain(manifest: &Manifest) -> Result<()> {
     let (target, pipeline) = operator_target(manifest)?;
-    survey::maintain(&target.connect().await?, &target, &pipeline).await?;
+    observation::maintain(&target.connect().await?, &target, &pipeline).await?;
     Ok(())
 }
 
-fn operator_target(manifest: &Manifest) -> Result<(Target, Pipeline)> {
+fn operator_target(manifest: &Manifest) -> Result<(ConnectOptions, Pipeline)> {
     let pipeline = Pipeline::new(&manifest::parse(&manifest.yaml()?)?)?;
     let mut secrets = Secrets::default();
     for reference in Reference::postgres(&pipeline.spec)? {
@@ -57,7 +58,10 @@ fn operator_target(manifest: &Manifest) -> Result<(Target, Pipeline)> {
             secrets.insert(&reference, key, value.clone().into());
         }
     }
-    Ok((Target::new(&pipeline, &secrets, Access::Restricted, "test")?, pipeline))
+    Ok((
+        ConnectOptions::new(&pipeline.spec.postgres, &secrets, Access::Restricted, "test")?,
+        pipeline,
+    ))
 }
 
 /// Deletes the pipeline as the operator does.
@@ -150,6 +154,6 @@ async fn two_teams_share_a_database_and_no_privilege() -> Result<()> {
             AND has_schema_privilege(rolname, nspname, 'USAGE, CREATE')";
     assert_eq!(stage.postgres.value::<i64>(crossing).await?, 0);
     stage.outbox = shop_outbox;
-    shop.reports(Kind::Streaming, Reason::Streaming).await?;
+    shop.reports(ConditionType::Streaming, Reason::Streaming).await?;
     stage.flows(&shop).await?.exactly_once()
 }

@@ -27,7 +27,7 @@ async fn log_in_as_first(stage: &mut Stage) -> Result<()> {
 
 async fn pair(stage: &Stage) -> Result<[Relay; 2]> {
     let (leader, standby) = (stage.stream().await?, stage.start()?);
-    standby.role(Role::Standby).await?;
+    standby.role(Role::Follower).await?;
     Ok([leader, standby])
 }
 

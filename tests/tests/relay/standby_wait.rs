@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use outbox_crds::Reason;
-use outbox_crds::status::{Kind, Truth};
+use outbox_crds::status::{ConditionStatus, ConditionType};
 use outbox_tests::*;
 use serde_json::json;
 
@@ -153,7 +153,10 @@ async fn only_the_timeout_ends_the_wait_for_a_synchronous_standby() -> Result<()
 
     stage.spec(json!({"postgres": {"standbys": {"timeout": "1s"}}}));
     let relay = stage.start()?;
-    assert_eq!(relay.reports(Kind::Ready, Reason::QuorumTimedOut).await?.status, Truth::True);
+    assert_eq!(
+        relay.reports(ConditionType::Ready, Reason::QuorumTimedOut).await?.status,
+        ConditionStatus::True
+    );
     stage.delivered().await?.exactly_once()
 }
 
@@ -168,19 +171,22 @@ async fn a_standby_that_stays_away_is_given_up_until_it_has_caught_up() -> Resul
     stage.write(8).await?;
     stage.delivered().await?;
     assert!(written.elapsed() >= Duration::from_secs(10));
-    assert_eq!(relay.reports(Kind::Ready, Reason::QuorumTimedOut).await?.status, Truth::True);
-    let verdict = relay.reports(Kind::FailoverSafe, Reason::PhantomsPossible).await?;
-    assert_names(&verdict.message, "no standby has kept up");
+    assert_eq!(
+        relay.reports(ConditionType::Ready, Reason::QuorumTimedOut).await?.status,
+        ConditionStatus::True
+    );
+    let condition = relay.reports(ConditionType::FailoverSafe, Reason::PhantomsPossible).await?;
+    assert_names(&condition.message, "no standby has kept up");
 
     // The next leader does not wait again either.
     stage.stop(relay).await?;
     let relay = stage.start()?;
     stage.flows(&relay).await?;
-    relay.reports(Kind::Ready, Reason::QuorumTimedOut).await?;
+    relay.reports(ConditionType::Ready, Reason::QuorumTimedOut).await?;
     assert!(!relay.log().contains("WaitingForStandby"));
 
     link.heal();
-    relay.reports(Kind::Ready, Reason::Streaming).await?;
+    relay.reports(ConditionType::Ready, Reason::Streaming).await?;
     link.freeze();
     stage.write(8).await?;
     holds(&stage, &relay).await?;
@@ -203,10 +209,10 @@ async fn a_standby_that_stays_behind_for_a_minute_is_given_up() -> Result<()> {
     let client = stage.postgres.superuser().await?;
     stage.outbox.delivered_within(&client, &stage.kafka, 2 * DEADLINE).await?;
     assert!(began.elapsed() >= Duration::from_secs(60));
-    relay.reports(Kind::Ready, Reason::QuorumTimedOut).await?;
+    relay.reports(ConditionType::Ready, Reason::QuorumTimedOut).await?;
 
     link.heal();
-    relay.reports(Kind::Ready, Reason::Streaming).await?;
+    relay.reports(ConditionType::Ready, Reason::Streaming).await?;
     stage.flows(&relay).await?.exactly_once()
 }
 
@@ -251,13 +257,17 @@ async fn a_standby_whose_position_is_hidden_is_not_waited_for_until_the_grant() 
         link.freeze();
         stage.flows(&relay).await?;
         stage.postgres.set("synchronous_standby_names", "b").await?;
-        let ready = relay.reports(Kind::Ready, Reason::PhantomsPossible).await?;
-        let verdict = relay.reports(Kind::FailoverSafe, Reason::PhantomsPossible).await?;
-        assert_eq!((ready.status, &ready.message[..40]), (Truth::True, &verdict.message[..40]));
+        let ready = relay.reports(ConditionType::Ready, Reason::PhantomsPossible).await?;
+        let condition =
+            relay.reports(ConditionType::FailoverSafe, Reason::PhantomsPossible).await?;
+        assert_eq!(
+            (ready.status, &ready.message[..40]),
+            (ConditionStatus::True, &condition.message[..40])
+        );
         stage.flows(&relay).await?;
         assert!(!relay.log().contains("WaitingForStandby"));
 
-        let (_, grant) = verdict.message.split_once("Run: ").expect("a statement to run");
+        let (_, grant) = condition.message.split_once("Run: ").expect("a statement to run");
         stage.postgres.execute(grant).await?;
         relay.logged(WAITS).await?;
         stage.write(8).await?;

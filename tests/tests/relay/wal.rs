@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use outbox_crds::Reason;
-use outbox_crds::status::{Kind, RelayStatus, Truth};
+use outbox_crds::status::{ConditionStatus, ConditionType, RelayStatus};
 use outbox_tests::*;
 
 use crate::stage::*;
@@ -28,12 +28,12 @@ async fn the_slot_follows_the_wal_while_the_outbox_is_quiet() -> Result<()> {
 async fn wal_health_asks_for_a_cap_and_names_the_transaction_that_holds_wal_back() -> Result<()> {
     let stage = Stage::new(NEWEST_POSTGRES, Table::Created).await?;
     let (postgres, relay) = (&stage.postgres, stage.stream().await?);
-    let uncapped = relay.reports(Kind::WalHealthy, Reason::WalUncapped).await?;
+    let uncapped = relay.reports(ConditionType::WalHealthy, Reason::WalUncapped).await?;
     assert_names(&uncapped.message, "max_slot_wal_keep_size");
 
     postgres.set("max_slot_wal_keep_size", "32MB").await?;
-    let capped = relay.reports(Kind::WalHealthy, Reason::WalWithinLimits).await?;
-    assert_eq!(capped.status, Truth::True);
+    let capped = relay.reports(ConditionType::WalHealthy, Reason::WalWithinLimits).await?;
+    assert_eq!(capped.status, ConditionStatus::True);
 
     // The relay has confirmed everything, yet the slot cannot let go.
     let blocker = postgres.client().await?;
@@ -47,12 +47,12 @@ async fn wal_health_asks_for_a_cap_and_names_the_transaction_that_holds_wal_back
     let warning = relay.until("it names the transaction", names_blocker).await?;
     assert_eq!(
         (warning.kind, warning.status, warning.reason),
-        (Kind::WalHealthy, Truth::False, Reason::WalNearLimit)
+        (ConditionType::WalHealthy, ConditionStatus::False, Reason::WalNearLimit)
     );
 
     blocker.batch_execute("COMMIT").await?;
     postgres.checkpoint_until(&slot_is("pg_current_wal_lsn() - restart_lsn < 8e6")).await?;
-    relay.reports(Kind::WalHealthy, Reason::WalWithinLimits).await?;
+    relay.reports(ConditionType::WalHealthy, Reason::WalWithinLimits).await?;
     stage.flows(&relay).await?.exactly_once()
 }
 
@@ -68,7 +68,7 @@ async fn a_warning_comes_before_the_cap_takes_the_slot_and_no_event_is_lost_afte
         lane.block();
         stage.write(50).await?;
         postgres.write_wal("app", 9).await?;
-        relay.reports(Kind::WalHealthy, Reason::WalNearLimit).await?;
+        relay.reports(ConditionType::WalHealthy, Reason::WalNearLimit).await?;
         assert!(postgres.value::<bool>(&slot_is("wal_status <> 'lost'")).await?);
 
         relay.kill().await?;
@@ -79,7 +79,7 @@ async fn a_warning_comes_before_the_cap_takes_the_slot_and_no_event_is_lost_afte
         // A new slot would only pile up WAL again until Kafka answers.
         let relay = stage.start()?;
         relay.stopped_by(Reason::KafkaUnreachable).await?;
-        relay.reports(Kind::WalHealthy, Reason::SlotLost).await?;
+        relay.reports(ConditionType::WalHealthy, Reason::SlotLost).await?;
         lane.heal();
 
         let report = stage.flows(&relay).await?;
@@ -99,7 +99,7 @@ async fn a_warning_comes_before_the_idle_timeout_takes_the_slot() -> Result<()> 
 
     lane.block();
     stage.write(50).await?;
-    let warning = relay.reports(Kind::WalHealthy, Reason::SlotIdle).await?;
+    let warning = relay.reports(ConditionType::WalHealthy, Reason::SlotIdle).await?;
     assert_names(&warning.message, "idle_replication_slot_timeout");
 
     stage.postgres.checkpoint_until(&slot_is("invalidation_reason = 'idle_timeout'")).await?;

@@ -2,11 +2,12 @@
 
 use jiff::Timestamp;
 use outbox_crds::status::{PipelineStatus, WalStatus};
-use outbox_postgres::{figures::SlotFigures, state::Row};
+use outbox_model::PipelineState;
+use outbox_postgres::stats::SlotStats;
 
 const LEAST: i64 = 16 << 20;
 
-pub(super) fn wal(slot: SlotFigures, before: Option<WalStatus>) -> WalStatus {
+pub(super) fn wal(slot: SlotStats, before: Option<WalStatus>) -> WalStatus {
     WalStatus {
         lag_bytes_at_most: bound(slot.lag_bytes, before.map(|wal| wal.lag_bytes_at_most)),
         retained_bytes_at_most: bound(
@@ -23,7 +24,10 @@ fn bound(bytes: i64, before: Option<i64>) -> i64 {
 }
 
 /// The report of a relay that is gone counts too, since nothing was delivered after it.
-pub(super) fn undelivered_since(row: &Row, before: Option<Timestamp>) -> Option<Timestamp> {
+pub(super) fn undelivered_since(
+    row: &PipelineState,
+    before: Option<Timestamp>,
+) -> Option<Timestamp> {
     // Until the first slot, rows of any age may be waiting.
     let report = row.report.as_ref().filter(|_| row.progress.delivered.is_some())?;
     let since = Timestamp::from_second(report.undelivered_since?.div_euclid(1000)).ok()?;

@@ -2,10 +2,8 @@ use outbox_crds::{
     Problem,
     status::{Activity, Fork, RelayStatus, Role},
 };
-use outbox_postgres::{
-    state::{Report, Row},
-    survey::Survey,
-};
+use outbox_model::{PipelineState, Report};
+use outbox_postgres::observation::Observation;
 use serde_json::{Value, json};
 
 use super::*;
@@ -18,10 +16,10 @@ fn problem(reason: Reason) -> Problem {
 }
 
 /// A provisioned pipeline that has streamed, and whose row now holds `report`.
-fn findings(spec: Value, report: Option<(&str, Activity)>) -> Findings {
-    let mut row = Row::default();
+fn observed(spec: Value, report: Option<(&str, Activity)>) -> Observed {
+    let mut row = PipelineState::default();
     row.progress.started = true;
-    let survey = Survey {
+    let observation = Observation {
         on_gap: outbox_crds::spec::OnGap::Recover,
         problems: vec![],
         pending: vec![],
@@ -30,29 +28,32 @@ fn findings(spec: Value, report: Option<(&str, Activity)>) -> Findings {
         letters: vec![],
         record: None,
         recovery_order: None,
-        verdicts: vec![Verdict::of(Kind::WalHealthy, &problem(Reason::WalWithinLimits))],
-        figures: Default::default(),
+        conditions: vec![Condition::of(
+            ConditionType::WalHealthy,
+            &problem(Reason::WalWithinLimits),
+        )],
+        stats: Default::default(),
     };
     let report = report.map(|(revision, activity)| Report {
         revision: revision.into(),
         activity,
-        frontier: None,
+        sent_lsn: None,
         undelivered_since: None,
         standby_wait: None,
     });
-    Findings {
+    Observed {
         report,
         revision: PRESENT.into(),
-        ..Findings::new(Some(&pipeline(spec)), Ok(survey))
+        ..Observed::new(Some(&pipeline(spec)), Ok(observation))
     }
 }
 
-fn streaming() -> Findings {
-    findings(json!({}), Some((PRESENT, Activity::streaming())))
+fn streaming() -> Observed {
+    observed(json!({}), Some((PRESENT, Activity::streaming())))
 }
 
-fn row(findings: &mut Findings) -> &mut Row {
-    findings.survey.as_mut().unwrap().row.as_mut().unwrap()
+fn row(observed: &mut Observed) -> &mut PipelineState {
+    observed.observation.as_mut().unwrap().row.as_mut().unwrap()
 }
 
 fn pod(role: Role, activity: Activity) -> RelayStatus {
@@ -60,9 +61,9 @@ fn pod(role: Role, activity: Activity) -> RelayStatus {
     serde_json::from_value(status).unwrap()
 }
 
-fn after(before: Option<&PipelineStatus>, findings: &Findings) -> (PipelineStatus, Vec<Reason>) {
+fn after(before: Option<&PipelineStatus>, observed: &Observed) -> (PipelineStatus, Vec<Reason>) {
     let resource = OutboxPipeline { status: before.cloned(), ..resource(json!({})) };
-    let (status, notices) = conclude(&resource, findings, Timestamp::now());
+    let (status, notices) = conclude(&resource, observed, Timestamp::now());
     (status, notices.into_iter().map(|notice| notice.reason).collect())
 }
 
@@ -72,8 +73,8 @@ fn summary(status: &PipelineStatus) -> String {
 }
 
 #[track_caller]
-fn assert_begins(findings: &Findings, expected: &str) -> String {
-    let status = after(None, findings).0;
+fn assert_begins(observed: &Observed, expected: &str) -> String {
+    let status = after(None, observed).0;
     assert!(summary(&status).starts_with(expected), "{}", summary(&status));
     status.conditions[0].message.clone()
 }
@@ -88,13 +89,13 @@ fn a_second_pass_changes_nothing_and_tells_nothing() {
 
 #[test]
 fn a_relay_with_an_earlier_spec_is_not_ready_and_does_not_stall_the_new_one() {
-    let mut found = findings(json!({}), Some(("earlier", Activity::streaming())));
+    let mut found = observed(json!({}), Some(("earlier", Activity::streaming())));
     found.relays.troubles.push("the Pod p is in ErrImagePull".into());
     let rolling = "Ready=False/RollingOut Reconciling=True/RollingOut";
     assert!(assert_begins(&found, &format!("{rolling} Streaming=True")).contains("ErrImagePull"));
 
     let halted = Activity::stopped(problem(Reason::BadEvent));
-    let mut found = findings(json!({}), Some(("earlier", halted)));
+    let mut found = observed(json!({}), Some(("earlier", halted)));
     assert_begins(&found, &format!("{rolling} Streaming=False/BadEvent"));
     let refused = Activity::stopped(problem(Reason::AuthenticationFailed));
     found.relays.statuses.push(pod(Role::Starting, refused));
@@ -103,7 +104,7 @@ fn a_relay_with_an_earlier_spec_is_not_ready_and_does_not_stall_the_new_one() {
 
 #[test]
 fn with_a_stale_row_the_pods_may_explain_but_never_make_it_ready() {
-    let mut found = findings(json!({}), None);
+    let mut found = observed(json!({}), None);
     found.relays.statuses.push(pod(Role::Leader, Activity::streaming()));
     assert_begins(&found, "Ready=False/RelayUnavailable Reconciling=True");
     let denied = Activity::stopped(problem(Reason::ReplicationDenied));
@@ -113,7 +114,7 @@ fn with_a_stale_row_the_pods_may_explain_but_never_make_it_ready() {
 
 #[test]
 fn without_the_database_its_health_is_unknown() {
-    let mut found = Findings::blind(None, problem(Reason::DatabaseUnreachable));
+    let mut found = Observed::from_error(None, problem(Reason::DatabaseUnreachable));
     found.relays.statuses.push(pod(Role::Leader, Activity::streaming()));
     let (status, told) = after(Some(&after(None, &streaming()).0), &found);
     assert_eq!(
@@ -126,8 +127,8 @@ fn without_the_database_its_health_is_unknown() {
 
 #[test]
 fn while_the_operator_waits_its_turn_the_relay_says_whether_it_is_ready() {
-    let busy = Findings::blind(None, problem(Reason::DatabaseBusy));
-    let mut found = Findings { revision: PRESENT.into(), ..busy };
+    let busy = Observed::from_error(None, problem(Reason::DatabaseBusy));
+    let mut found = Observed { revision: PRESENT.into(), ..busy };
     assert_begins(&found, "Ready=False/DatabaseBusy");
     found.relays.statuses.push(pod(Role::Leader, Activity::streaming()));
     assert_begins(&found, "Ready=True/Streaming");
@@ -135,7 +136,7 @@ fn while_the_operator_waits_its_turn_the_relay_says_whether_it_is_ready() {
 
 #[test]
 fn a_suspended_pipeline_says_that_wal_is_piling_up() {
-    let found = findings(json!({"suspend": true}), None);
+    let found = observed(json!({"suspend": true}), None);
     let message = assert_begins(&found, "Ready=False/Suspended Streaming=False/Suspended Wal");
     assert!(message.contains("piling up behind the slot outbox_shop_orders_"), "{message}");
 }
@@ -145,7 +146,7 @@ fn a_halt_gives_the_commands_that_can_end_it() {
     let message = |spec: Value| {
         let halted = Activity::stopped(problem(Reason::GapHalted));
         assert_begins(
-            &findings(spec, Some((PRESENT, halted))),
+            &observed(spec, Some((PRESENT, halted))),
             "Ready=False/GapHalted Stalled=True",
         )
     };

@@ -46,7 +46,7 @@ async fn wal_bytes(postgres: &Postgres) -> Result<f64> {
 async fn tables(bench: &Bench) -> Result<()> {
     for (subject, is_plain, has_journal) in [
         ("The table of `outbox.create`", false, true),
-        ("The same without its journal", false, false),
+        ("The table of `outbox.create`, without its journal", false, false),
         ("A plain table with a uuid key", true, false),
     ] {
         let rig = Rig::new(bench).await?;

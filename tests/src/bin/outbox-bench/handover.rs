@@ -69,7 +69,7 @@ async fn takeovers(bench: &Bench) -> Result<()> {
     for fate in ["stopped", "killed", "frozen"].repeat(bench.runs) {
         leader.ready().await?;
         let standby = Relay::start(&rig.manifest)?;
-        standby.role(Role::Standby).await?;
+        standby.role(Role::Follower).await?;
         tap.arrival(&write(&rig).await?).await?;
         let began = Instant::now();
         match fate {

@@ -31,7 +31,7 @@ const SPOILS_ROWS: Outcomes = &[(Made, NEEDS_SLOT)];
 const HIDES_ROWS: Outcomes = &[(Made, FLOWS), (Partitioned, HALTS)];
 
 const fn road(name: &'static str, steps: &'static [&'static str], outcomes: Outcomes) -> Road {
-    Road { name, steps, outcomes, since_version: 14 }
+    Road { name, steps, outcomes, versions: 14..=u32::MAX }
 }
 
 pub const ROADS: &[Road] = &[
@@ -49,7 +49,7 @@ pub const ROADS: &[Road] = &[
         HARMLESS,
     ),
     road("insert and copy into a leaf", &["EVENT(leaf)", "COPY(leaf)"], HARMLESS_TO_PARTITIONS),
-    Road { since_version: 15, ..road("merge", &["MERGE(outbox_events)"], HARMLESS) },
+    Road { versions: 15..=u32::MAX, ..road("merge", &["MERGE(outbox_events)"], HARMLESS) },
     road("insert as a replica", &["SET session_replication_role = replica", INSERT], SPOILS_ROWS),
     road(
         "insert with the tx of an old transaction",
@@ -105,6 +105,10 @@ pub const ROADS: &[Road] = &[
         &[(Made, HALTS)],
     ),
     road("detach, insert and attach again", &[DETACH, "EVENT(leaf)", ATTACH_AGAIN], BRINGS_ROWS),
+    Road {
+        versions: 14..=14,
+        ..road("detach, empty and attach again", &[DETACH, "TRUNCATE leaf", ATTACH_AGAIN, INSERT], BRINGS_ROWS)
+    },
     road("unlogged for a time", &[UNLOGGED, INSERT, LOGGED, INSERT], HIDES_ROWS),
     road("unlogged for a time, then vacuum full", &[UNLOGGED, INSERT, LOGGED, "VACUUM FULL leaf"], HIDES_ROWS),
     road(
@@ -188,7 +192,7 @@ pub const ROADS: &[Road] = &[
         HARMLESS_TO_PARTITIONS,
     ),
     Road {
-        since_version: 15,
+        versions: 15..=u32::MAX,
         ..road(
             "set access method",
             &["CREATE ACCESS METHOD other TYPE TABLE HANDLER heap_tableam_handler", INSERT, "ALTER TABLE leaf SET ACCESS METHOD other"],

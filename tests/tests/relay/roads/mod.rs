@@ -3,6 +3,8 @@
 
 mod matrix;
 
+use std::ops::RangeInclusive;
+
 use anyhow::{Context, Result, ensure};
 use futures::StreamExt;
 use outbox_crds::Reason;
@@ -47,7 +49,7 @@ struct Road {
     name: &'static str,
     steps: &'static [&'static str],
     outcomes: Outcomes,
-    since_version: u32,
+    versions: RangeInclusive<u32>,
 }
 
 /// Writes out the events in a road's steps, and remembers them.
@@ -210,7 +212,8 @@ async fn every_road_into_and_out_of_the_table_ends_in_the_event_or_a_remedy() ->
     let only = std::env::var("ROAD").unwrap_or_default();
     on_each_postgres(async |version| {
         let mut cases = Vec::new();
-        let is_wanted = |road: &&Road| road.since_version <= version && road.name.contains(&only);
+        let is_wanted =
+            |road: &&Road| road.versions.contains(&version) && road.name.contains(&only);
         for road in matrix::ROADS.iter().filter(is_wanted) {
             for (outbox, outcomes) in road.outcomes {
                 let states = [RelayState::Streaming, RelayState::Stopped, RelayState::SlotLost];

@@ -10,9 +10,9 @@ use std::{fs, path::Path};
 use anyhow::{Context, Result};
 use outbox_crds::{
     RESEND_HEADER, Reason,
-    status::{Kind, Role},
+    status::{ConditionType, Role},
 };
-use outbox_postgres::Lsn;
+use outbox_model::Lsn;
 use outbox_tests::*;
 use rdkafka::{
     ClientConfig, Offset, TopicPartitionList,
@@ -92,7 +92,7 @@ async fn with_the_slot_lost(fixture: &Path) -> Result<()> {
     Ok(())
 }
 
-/// The undelivered events are in the slot, and by the bookmark Kafka has the first 3 of them.
+/// The undelivered events are in the slot, and by the source offset Kafka has the first 3 of them.
 async fn with_the_slot_and_the_bookmark(fixture: &Path) -> Result<()> {
     let (stage, undelivered) = load(fixture).await?;
     let postgres = &stage.postgres;
@@ -127,7 +127,7 @@ async fn with_the_slot_and_the_bookmark(fixture: &Path) -> Result<()> {
     element.set_offset(Offset::Offset(stored["offset"].as_i64().context("no offset")?))?;
     element.set_metadata(metadata.to_string());
     // A broker makes its topic of offsets at the first use.
-    eventually("the bookmark is in Kafka", DEADLINE, || async {
+    eventually("the source offset is in Kafka", DEADLINE, || async {
         Ok(member.commit(&offsets, CommitMode::Sync)?)
     })
     .await?;
@@ -156,8 +156,8 @@ async fn the_format_is_raised_only_by_the_next_leader_and_nothing_is_repeated() 
     stage.migrate("UPDATE outbox_operator.pipelines SET format_version = 1, writer = pg_current_xact_id()::xid").await?;
     let writers = stage.load();
     let newcomer = stage.start()?;
-    newcomer.role(Role::Standby).await?;
-    newcomer.reports(Kind::PartitionsReady, Reason::PartitionsAhead).await?;
+    newcomer.role(Role::Follower).await?;
+    newcomer.reports(ConditionType::PartitionsReady, Reason::PartitionsAhead).await?;
     writers.commit_more(20).await?;
     assert_eq!(stage.postgres.value::<i32>(&format).await?, 1);
 
@@ -173,7 +173,7 @@ async fn state_of_a_newer_format_is_left_alone_by_leader_standby_newcomer_and_co
 -> Result<()> {
     let stage = Stage::new(NEWEST_POSTGRES, Table::Created).await?;
     let (leader, standby) = (stage.stream().await?, stage.start()?);
-    standby.role(Role::Standby).await?;
+    standby.role(Role::Follower).await?;
     stage.flows(&leader).await?;
     let state = "(pipelines.*, (SELECT count(*) FROM outbox_operator.tasks))::text";
     let before: String = stage

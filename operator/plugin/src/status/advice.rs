@@ -1,0 +1,242 @@
+//! What to do about each problem, with the command where there is one. A command is made of the
+//! resource's own names, and never of text from a message.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use outbox_crds::relay;
+use outbox_crds::{Reason, Reference, Store, spec::OnBadEvent};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::{checks::Part, diagnosis::Doubt, observed::Observed};
+use crate::{operator::Operator, pipeline, shell::Shell};
+
+const STALE: &str = "docs/runbook.md#when-the-status-is-in-doubt";
+
+#[derive(Debug, Serialize)]
+pub struct Finding {
+    pub reason: String,
+    pub cause: String,
+    /// Empty where `cause` or `steps` say it.
+    pub remedy: String,
+    pub steps: Vec<Step>,
+    pub runbook: String,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Step {
+    pub purpose: &'static str,
+    pub command: String,
+}
+
+impl Finding {
+    fn new(reason: Reason, cause: &str, remedy: &str, steps: Vec<Step>) -> Self {
+        let runbook = format!("docs/runbook.md#{}", reason.to_string().to_lowercase());
+        Self {
+            reason: reason.to_string(),
+            cause: cause.into(),
+            remedy: remedy.into(),
+            steps,
+            runbook,
+        }
+    }
+
+    /// From a status that is out of date, so nothing should be done about it yet.
+    pub fn outdated(self) -> Self {
+        let cause = format!("as last reported, {}", self.cause);
+        Self { cause, remedy: String::new(), steps: Vec::new(), ..self }
+    }
+}
+
+pub struct Advisor<'a> {
+    pub observed: &'a Observed,
+    pub shell: &'a Shell,
+}
+
+/// And the rest, which in a condition's message is the remedy.
+fn first_sentence(message: &str) -> (&str, &str) {
+    let mut ends = message.match_indices(". ").map(|(at, _)| message.split_at(at + 1));
+    let end = ends.find(|(_, rest)| rest.trim_start().starts_with(char::is_uppercase));
+    end.map_or((message, ""), |(first, rest)| (first, rest.trim_start()))
+}
+
+impl Advisor<'_> {
+    pub fn on_condition(&self, condition: &Condition) -> Finding {
+        let (reason, message) = (pipeline::reason(condition), condition.message.as_str());
+        let (cause, remedy) = match (reason, message.strip_suffix(reason.remedy())) {
+            // Its commands lack the user's context, so the steps take their place.
+            (Reason::GapHalted, _) => (message.split(" To go on").next().unwrap_or(message), ""),
+            (_, Some(cause)) => (cause.trim_end(), reason.remedy()),
+            (_, None) => first_sentence(message),
+        };
+        let finding = Finding::new(reason, cause, remedy, self.steps(reason, message));
+        Finding { reason: condition.reason.clone(), ..finding }
+    }
+
+    pub fn on_pods(&self, trouble: &str) -> Finding {
+        let remedy = "Correct spec.relay, or give the cluster what the Pod lacks.";
+        Finding::new(Reason::RelayUnavailable, trouble, remedy, vec![self.describe_pods()])
+    }
+
+    pub fn on_dead_letters(&self) -> Option<Finding> {
+        self.observed.pipeline.status.dead_letters?;
+        let steps = vec![
+            self.plugin("To see which, and why", "dead-letters"),
+            self.plugin("To send them again once the cause is mended", "retry"),
+        ];
+        Some(Finding::new(
+            Reason::DeadLettered,
+            "bad events are parked, and Kafka lacks them.",
+            "",
+            steps,
+        ))
+    }
+
+    pub fn on_doubt(&self, doubt: Doubt) -> Finding {
+        let Observed { pipeline, operator, relays, .. } = self.observed;
+        let home = pipeline.status.operator_lease.as_ref().map(|lease| lease.namespace.as_str());
+        let there = |purpose, words: &[&str]| {
+            Vec::from_iter(
+                home.map(|home| Step { purpose, command: self.shell.kubectl(home, words) }),
+            )
+        };
+        let ours = "app.kubernetes.io/name=outbox-operator";
+        let log = there("To read its log", &["logs", "-l", ours]);
+        let catch_up =
+            "If this lasts over a minute, see that the operator runs and watches this namespace.";
+        let (cause, remedy, steps) = match (doubt, operator, relays) {
+            (Doubt::OperatorDown, ..) => (
+                "no operator is running, so the lines above are only what it last saw.".into(),
+                "Start the operator. Relays stream without it, but partitions and tasks wait.",
+                there("To see its Pods", &["get", "deployments,pods", "-l", ours]),
+            ),
+            (Doubt::NotObserved, ..) => {
+                ("the operator has not reported on the present spec yet.".into(), catch_up, log)
+            }
+            (Doubt::LeaderGone, ..) => {
+                ("the status names a leader whose Pod is gone.".into(), catch_up, log)
+            }
+            (.., Err(why)) => (format!("the relay's Pods cannot be read: {why}"), "", vec![]),
+            (_, Operator::Unverified(why), _) => {
+                (format!("it is not known whether the operator runs: {why}"), "", vec![])
+            }
+            _ => (
+                "you may not read the operator's Lease, so the status could be out of date.".into(),
+                "Ask for the right to get that Lease. docs/kubectl.md has the command.",
+                vec![],
+            ),
+        };
+        Finding {
+            reason: format!("{doubt:?}"),
+            cause,
+            remedy: remedy.into(),
+            steps,
+            runbook: STALE.into(),
+        }
+    }
+
+    fn steps(&self, reason: Reason, message: &str) -> Vec<Step> {
+        let (name, spec) =
+            (self.observed.pipeline.name.as_str(), self.observed.pipeline.spec.as_ref());
+        let edit = || vec![self.step("To edit the pipeline", &["edit", "outbox", name])];
+        match reason {
+            Reason::SecretMissing => self.supply_missing(message).unwrap_or_default(),
+            Reason::AuthenticationFailed | Reason::InvalidUri | Reason::DatabaseMissing => {
+                let secret = spec.and_then(|spec| {
+                    let password = match message.contains("postgres.owner") {
+                        true => spec.postgres.owner.as_ref().map(|owner| &owner.password),
+                        false => spec.postgres.password.as_ref(),
+                    };
+                    let password = password.map(|from| &from.secret_key_ref);
+                    let password = password.filter(|_| reason == Reason::AuthenticationFailed);
+                    password.or(spec.postgres.uri.secret_key_ref.as_ref())
+                });
+                secret.map_or_else(edit, |secret| {
+                    let purpose = "To edit the Secret, which takes plain text under stringData";
+                    vec![self.step(purpose, &["edit", "secret", &secret.name])]
+                })
+            }
+            Reason::InvalidSpec
+            | Reason::RelayRejected
+            | Reason::ColumnMissing
+            | Reason::ColumnUnsupported => edit(),
+            Reason::TableMissing => {
+                vec![self.patch("To have the table made", json!({"outbox": {"create": true}}))]
+            }
+            Reason::ExistingRows => vec![
+                self.patch("To send those rows", json!({"outbox": {"existingRows": "Publish"}})),
+                self.patch("To leave them unsent", json!({"outbox": {"existingRows": "Skip"}})),
+            ],
+            Reason::TopicMissing if spec.is_some_and(|spec| spec.kafka.create_topics.is_none()) => {
+                let patch = json!({"kafka": {"createTopics": {}}});
+                vec![self.patch("To have topics made with the brokers' defaults", patch)]
+            }
+            Reason::BadEvent
+                if spec.is_some_and(|spec| spec.delivery.on_bad_event == OnBadEvent::Halt) =>
+            {
+                let patch = json!({"delivery": {"onBadEvent": "DeadLetter"}});
+                vec![self.patch("To park bad events and go on", patch)]
+            }
+            Reason::GapHalted => {
+                let has_table = spec.is_none_or(|spec| spec.outbox.table.is_some());
+                let recover =
+                    has_table.then(|| self.plugin("To send what the table holds", "recover"));
+                let accept = self.plugin("To go on without the missing events", "accept-gap");
+                recover.into_iter().chain([accept]).collect()
+            }
+            Reason::Suspended => vec![self.plugin("To resume", "resume")],
+            Reason::UndeliveredEvents => {
+                let force = ["annotate", "outbox", name, "outbox-operator.io/force-delete=true"];
+                vec![self.step("To give the events up", &force)]
+            }
+            Reason::RelayUnavailable | Reason::RollingOut | Reason::Starting => {
+                vec![self.describe_pods()]
+            }
+            _ if Part::of(reason) == Part::Kafka => {
+                let leader = self.observed.pipeline.status.leader.as_deref();
+                let pods = self.observed.relays.iter().flat_map(|relays| &relays.names);
+                let leader = pods.filter(|pod| Some(pod.as_str()) == leader);
+                leader
+                    .map(|pod| self.step("To read the relay's log", &["logs", pod, "--tail=20"]))
+                    .collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    /// Pasted unchanged, the first command fails for want of FILE, and harms nothing.
+    fn supply_missing(&self, message: &str) -> Option<Vec<Step>> {
+        let spec = self.observed.pipeline.spec.as_ref()?;
+        let mut references =
+            [Reference::all(spec), Reference::postgres(spec)].into_iter().flatten().flatten();
+        let missing = references.find(|reference| message.contains(&reference.to_string()))?;
+        let file = format!("--from-file={}=FILE", missing.key().unwrap_or("ca.crt"));
+        let kind: &[&str] = match missing.store {
+            Store::Secret => &["create", "secret", "generic"],
+            Store::ConfigMap => &["create", "configmap"],
+        };
+        let words = [kind, &[missing.name.as_str(), file.as_str()]].concat();
+        Some(vec![
+            self.step("To create it, with the value in FILE", &words),
+            self.step("If it exists, to add the key", &["edit", kind[1], &missing.name]),
+        ])
+    }
+
+    fn describe_pods(&self) -> Step {
+        let selector = relay::selector(&self.observed.pipeline.name);
+        let own_label = selector.rsplit(',').next().unwrap_or(&selector);
+        self.step("To see the Pods and their Events", &["describe", "pods", "-l", own_label])
+    }
+
+    fn patch(&self, purpose: &'static str, spec: Value) -> Step {
+        let (name, patch) = (&self.observed.pipeline.name, json!({"spec": spec}).to_string());
+        self.step(purpose, &["patch", "outbox", name, "--type=merge", "-p", &patch])
+    }
+
+    fn plugin(&self, purpose: &'static str, verb: &str) -> Step {
+        self.step(purpose, &["outbox", verb, &self.observed.pipeline.name])
+    }
+
+    fn step(&self, purpose: &'static str, words: &[&str]) -> Step {
+        Step { purpose, command: self.shell.kubectl(&self.observed.pipeline.namespace, words) }
+    }
+}

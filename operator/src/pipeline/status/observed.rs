@@ -1,0 +1,156 @@
+//! Whether events are flowing, and if not, the one cause to name.
+
+use outbox_crds::{
+    Owner, Pipeline, Problem, Reason,
+    status::{Activity, Condition, ConditionType, Role},
+};
+use outbox_model::{PipelineState, Report};
+use outbox_postgres::observation::Observation;
+
+use crate::pipeline::relays::Relays;
+
+pub struct Observed {
+    /// Absent if the spec is invalid.
+    pub pipeline: Option<Pipeline>,
+    pub observation: Result<Observation, Problem>,
+    /// From the row, if its holder is alive.
+    pub report: Option<Report>,
+    /// Of the manifest that the relay should run.
+    pub revision: String,
+    /// What keeps the children from being as the spec says.
+    pub apply_error: Option<Problem>,
+    pub relays: Relays,
+}
+
+impl Observed {
+    pub fn new(pipeline: Option<&Pipeline>, observation: Result<Observation, Problem>) -> Self {
+        let row = observation.as_ref().ok().and_then(|observation| observation.row.as_ref());
+        Self {
+            pipeline: pipeline.cloned(),
+            report: row.and_then(PipelineState::fresh_report).cloned(),
+            observation,
+            revision: String::new(),
+            apply_error: None,
+            relays: Relays::default(),
+        }
+    }
+
+    /// Nothing is known but `problem`.
+    pub fn from_error(pipeline: Option<&Pipeline>, problem: Problem) -> Self {
+        Self::new(pipeline, Err(problem))
+    }
+
+    /// Whether a live relay with the present spec holds the row. Nothing less can be `Ready`.
+    pub fn is_current(&self) -> bool {
+        self.report.as_ref().is_some_and(|report| report.revision == self.revision)
+    }
+
+    pub(super) fn row(&self) -> Option<&PipelineState> {
+        self.observation.as_ref().ok()?.row.as_ref()
+    }
+
+    /// `Ready`, `Reconciling` or `Stalled`, and `Streaming`.
+    pub(super) fn conditions(&self) -> Vec<Condition> {
+        let blocker = self.blocker();
+        let mut activity = self.activity(blocker.as_ref());
+        activity.detail = self.with_command(activity.detail);
+        let mut conditions = activity.conditions(blocker.as_ref());
+        // Nothing is under way in a suspended pipeline.
+        conditions
+            .retain(|v| (v.kind, v.reason) != (ConditionType::Reconciling, Reason::Suspended));
+        conditions
+    }
+
+    fn blocker(&self) -> Option<Problem> {
+        let in_database = match &self.observation {
+            Ok(observation) => observation.problems.first(),
+            // The operator's own lock timeout does not make a streaming relay unready.
+            Err(problem) if problem.reason == Reason::DatabaseBusy && self.pod_streams() => None,
+            Err(problem) => Some(problem),
+        };
+        let known = in_database.or(self.apply_error.as_ref()).cloned();
+        known.or_else(|| self.suspension()).or_else(|| self.rollout())
+    }
+
+    fn pod_streams(&self) -> bool {
+        self.relays.statuses.iter().any(|status| {
+            status.role == Role::Leader
+                && status.revision == self.revision
+                && status.activity.flowing
+        })
+    }
+
+    fn suspension(&self) -> Option<Problem> {
+        let pipeline = self.pipeline.as_ref().filter(|pipeline| pipeline.spec.suspend)?;
+        let slot = pipeline.slot.as_str();
+        if self.row().is_some_and(|row| !row.progress.started) {
+            let cause = "spec.suspend is set, and there is no slot yet";
+            return Some(Problem::new(Reason::Suspended, cause).with_remedy("Set suspend: false."));
+        }
+        let cause = format!("spec.suspend is set, so WAL is piling up behind the slot {slot}");
+        Some(Problem::new(Reason::Suspended, cause))
+    }
+
+    fn rollout(&self) -> Option<Problem> {
+        if self.report.is_none() || self.is_current() {
+            return None;
+        }
+        let newcomers = self.relays.statuses.iter().filter(|s| s.revision == self.revision);
+        let mut stuck = newcomers.filter(|status| status.role == Role::Starting);
+        let own = stuck.find(|status| status.activity.detail.reason != Reason::Starting);
+        Some(match (own, self.relays.troubles.as_slice()) {
+            (Some(status), _) if !status.activity.flowing => status.activity.detail.clone(),
+            (_, []) => Problem::new(Reason::RollingOut, Reason::RollingOut.meaning()),
+            (_, troubles) => Problem::new(
+                Reason::RollingOut,
+                format!("the new relays do not run: {}", troubles.join("; ")),
+            ),
+        })
+    }
+
+    fn activity(&self, blocker: Option<&Problem>) -> Activity {
+        if let Some(report) = &self.report {
+            return report.activity.clone();
+        }
+        // A standby only repeats what it last read, and a leader is believed to stream only
+        // where the row could not be read.
+        let credible = self.relays.statuses.iter().filter(|status| {
+            !status.activity.flowing || (status.role == Role::Leader && self.observation.is_err())
+        });
+        let best = credible
+            .min_by_key(|status| (status.role != Role::Leader, status.revision != self.revision));
+        match (best, blocker) {
+            (Some(status), _) => status.activity.clone(),
+            (None, Some(blocker)) => Activity::stopped(blocker.clone()),
+            (None, None) => Activity::stopped(self.absence()),
+        }
+    }
+
+    fn absence(&self) -> Problem {
+        let ever_held = self.row().is_some_and(|row| row.progress.started);
+        match self.relays.troubles.as_slice() {
+            [] if ever_held => {
+                Problem::new(Reason::RelayUnavailable, Reason::RelayUnavailable.meaning())
+            }
+            [] => Problem::new(Reason::Starting, "the relay's Pods are starting")
+                .with_remedy("If this takes long, see their Events."),
+            troubles => Problem::new(Reason::RelayUnavailable, troubles.join("; ")),
+        }
+    }
+
+    /// Gives a halt the commands that end it.
+    fn with_command(&self, problem: Problem) -> Problem {
+        let (Reason::GapHalted, Some(pipeline)) = (problem.reason, &self.pipeline) else {
+            return problem;
+        };
+        let Owner { namespace, name, .. } = &pipeline.owner;
+        let command = |verb| format!("kubectl outbox {verb} {name} -n {namespace}");
+        let accept = format!("To go on without those events, run: {}", command("accept-gap"));
+        problem.with_remedy(match pipeline.table {
+            Some(_) => {
+                format!("{accept}. To send what the table holds, run: {}", command("recover"))
+            }
+            None => accept,
+        })
+    }
+}

@@ -1,0 +1,33 @@
+//! A bad event, which is parked until a task sends it.
+
+use std::collections::BTreeMap;
+
+/// Values in PostgreSQL's text form, by column.
+pub type Values = BTreeMap<String, Option<String>>;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DeadLetter {
+    /// The event's id, if it has one.
+    pub id: Option<String>,
+    /// What is wrong with it, as a sentence that names it.
+    pub reason: String,
+    pub body: DeadLetterBody,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum DeadLetterBody {
+    Row(Values),
+    /// The content of a logical message.
+    Message(Vec<u8>),
+    /// The short values of a row past the size limit, and the columns of its id. A message has neither.
+    Oversize(Values, Vec<String>),
+}
+
+/// What came of parking an event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Parking {
+    Parked,
+    AlreadyParked,
+    /// It is past the size limit, and has no row to refer to.
+    NoRow,
+}

@@ -1,0 +1,50 @@
+//! What we know of a database, as values, and the rules that follow from them. No I/O.
+//!
+//! [`ObservedState::gap`] says whether the slot can be trusted. [`Progress::why_unsafe_to_recover`] says whether the
+//! table can stand in for it.
+
+mod candidate;
+mod dead_letter;
+mod fingerprint;
+mod gap;
+mod history;
+mod lease;
+mod lsn;
+mod pipeline_state;
+mod progress;
+mod proof;
+mod publication;
+mod removals;
+mod row;
+mod scan;
+mod slot;
+mod snapshot;
+mod standbys;
+mod synchronous;
+mod table;
+mod task;
+mod writer;
+
+pub use candidate::{CheckpointCandidate, Unstreamed};
+pub use dead_letter::{DeadLetter, DeadLetterBody, Parking, Values};
+pub use fingerprint::{Fingerprint, Leaf, Storage};
+pub use gap::{Gap, GapCause, HaltCause, ObservedState};
+pub use history::History;
+pub use lease::{Lease, WalSender};
+pub use lsn::Lsn;
+pub use pipeline_state::PipelineState;
+pub use progress::{
+    NewSlot, Progress, Recovery, Report, Rows, SentLsn, SourceOffset, StandbyWait, Timeline,
+};
+pub use proof::Proof;
+pub use publication::{Child, Publication};
+pub use removals::Removals;
+pub use row::{MAX_EVENT_BYTES, Row, StreamColumn, is_in_seconds};
+pub use scan::{ScanColumns, ScanScope};
+pub use slot::Slot;
+pub use snapshot::Snapshot;
+pub use standbys::{Replication, Standby};
+pub use synchronous::Synchronous;
+pub use table::{Column, Declared, Domain, Kinship, Table};
+pub use task::{ReplayMark, ReplayProgress, Task};
+pub use writer::Writer;

@@ -1,0 +1,77 @@
+//! Which rows a scan of the table reads, and in which order.
+
+use crate::{CheckpointCandidate, Column, Fingerprint, HaltCause, Progress, Rows, Snapshot, Table};
+use outbox_crds::{Pipeline, Problem, Reason};
+
+/// The built-in types that `ORDER BY` refuses.
+const UNORDERED: [&str; 12] = [
+    "json", "jsonpath", "xml", "xid", "cid", "point", "line", "lseg", "box", "path", "polygon",
+    "circle",
+];
+
+/// `outbox.timeColumn` and `outbox.orderColumn`, with their defaults.
+pub struct ScanColumns {
+    pub time: Option<Column>,
+    pub order: Option<Column>,
+}
+
+impl ScanColumns {
+    pub fn new(pipeline: &Pipeline, table: &Table) -> Result<Self, Problem> {
+        let outbox = &pipeline.spec.outbox;
+        let named = |field: &str, name: &str| {
+            let cause = format!("outbox.{field} names the column {name:?}, which the table lacks");
+            match name {
+                "" => Ok(None),
+                _ => table.column(name).map(Some).ok_or(Problem::new(Reason::ColumnMissing, cause)),
+            }
+        };
+        let time = match &outbox.time_column {
+            Some(name) => named("timeColumn", name)?,
+            None => table.column("created_at"),
+        };
+        let order = match &outbox.order_column {
+            Some(name) => named("orderColumn", name)?,
+            None => table.column("seq").or(time),
+        };
+        if let Some(Column { name, type_name, .. }) = order
+            && UNORDERED.contains(&type_name.trim_start_matches('_'))
+        {
+            let cause =
+                format!("outbox.orderColumn is {name:?}, and its type {type_name} has no order");
+            return Err(Problem::new(Reason::ColumnUnsupported, cause));
+        }
+        Ok(Self { time: time.cloned(), order: order.cloned() })
+    }
+}
+
+/// Which rows to read, and what may be relied on.
+pub struct ScanScope<'a> {
+    /// `None` for all rows.
+    pub since: Option<&'a Snapshot>,
+    pub candidate: &'a CheckpointCandidate,
+    /// The journal has the commit of each row, unless that is older than all that it has.
+    pub is_journaled: bool,
+    /// The journal has proved that `tx` finds each row that the checkpoint does not cover.
+    pub is_proven: bool,
+}
+
+impl<'a> ScanScope<'a> {
+    /// `candidate` is examined against `progress`. `proof` is what a [`Proof`](crate::Proof) found, if one was run.
+    pub fn new(
+        progress: &'a Progress,
+        rows: Rows,
+        candidate: &'a CheckpointCandidate,
+        proof: Option<Option<HaltCause>>,
+    ) -> Self {
+        let (now, since) = (
+            &candidate.fingerprint,
+            progress.snapshot.as_ref().filter(|_| rows == Rows::SinceCheckpoint),
+        );
+        let was_interrupted =
+            |then: &Fingerprint| since.is_some() && then.has_journal() && !now.has_journal_of(then);
+        let is_journaled = now.has_journal()
+            && !progress.fingerprint.as_ref().is_some_and(was_interrupted)
+            && proof != Some(Some(HaltCause::RowsUnrecorded));
+        Self { since, candidate, is_journaled, is_proven: proof == Some(None) }
+    }
+}

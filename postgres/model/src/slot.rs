@@ -1,0 +1,42 @@
+//! A replication slot, on the primary or a standby.
+
+use crate::Lsn;
+use outbox_crds::{Problem, Reason, SlotName};
+use serde::Deserialize;
+
+#[derive(Clone, Debug, Default, Deserialize)]
+pub struct Slot {
+    /// It is a pgoutput slot of this database.
+    pub fits: bool,
+    pub active_pid: Option<i32>,
+    /// `None` while it is being made.
+    pub confirmed: Option<Lsn>,
+    /// Why PostgreSQL has given it up.
+    pub invalidated: Option<String>,
+    pub failover: bool,
+    /// It is, or was before a promotion, a copy that PostgreSQL synchronizes.
+    pub synced: bool,
+    pub temporary: bool,
+    /// WAL since `restart_lsn`, which an open transaction holds back however much is confirmed.
+    pub retained_bytes: i64,
+    pub unconfirmed_bytes: i64,
+    /// `None` with no `max_slot_wal_keep_size`, and once the slot is lost. Negative past the limit.
+    pub safe_bytes: Option<i64>,
+    pub idle_seconds: Option<i64>,
+}
+
+impl Slot {
+    pub fn require_fit(&self, name: &SlotName) -> Result<(), Problem> {
+        if self.fits {
+            return Ok(());
+        }
+        let cause = format!("the slot {name} is not a pgoutput slot of this database");
+        Err(Problem::new(Reason::SlotUnusable, cause))
+    }
+
+    /// Whether this is a stale slot that was left on a former primary, given where the pipeline's timeline began.
+    /// A copy that anyone maintains soon passes that point.
+    pub fn is_leftover(&self, timeline_start: Option<Lsn>) -> bool {
+        !self.synced && self.confirmed.zip(timeline_start).is_some_and(|(at, start)| at <= start)
+    }
+}

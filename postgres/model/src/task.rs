@@ -1,0 +1,45 @@
+//! A request to the relay, and how far it has come.
+
+use jiff::Timestamp;
+use outbox_crds::task::{Action, Phase};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+pub struct Task {
+    pub id: i64,
+    pub name: String,
+    pub action: Action,
+    pub created_at: Timestamp,
+    pub phase: Phase,
+    pub events: i64,
+    /// What it is doing or waits for, and then what came of it.
+    pub message: String,
+    #[serde(rename = "tally")]
+    pub progress: Option<ReplayProgress>,
+}
+
+/// How far a replay has come.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ReplayProgress {
+    /// How many events it has found, sent or not.
+    pub found: u64,
+    pub oldest: Option<Timestamp>,
+    pub bad: u64,
+    /// What was wrong with the last bad event.
+    pub last_bad: String,
+    /// Kafka has acknowledged all that is not bad, up to this row.
+    pub mark: Option<ReplayMark>,
+}
+
+/// A row in the order of a replay: by rank, and among equals as stored.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ReplayMark {
+    /// The column that `rank` is of.
+    pub order: String,
+    pub rank: String,
+    pub relation: u32,
+    pub place: String,
+    /// The row's `xmin` and its relation's file, which tell whether `place` still means that row.
+    pub writer: String,
+    pub file: Option<u32>,
+}

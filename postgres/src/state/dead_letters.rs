@@ -1,0 +1,209 @@
+//! Bad events, parked whole or as a reference to their row until a task sends them.
+
+use std::collections::BTreeMap;
+
+use outbox_crds::{Identifier, Pipeline, TableName, status};
+use outbox_model::{DeadLetter, DeadLetterBody, Parking, Table, Values};
+use outbox_wire::{Frame, Result, Session};
+use postgres_protocol::escape::escape_literal;
+use serde::Deserialize;
+use tokio_postgres::types::Json;
+
+use crate::catalog::OID;
+
+/// Values that tell one row of the outbox from all others.
+#[derive(Clone, Debug, Deserialize)]
+pub(crate) struct RowKey(BTreeMap<String, String>);
+
+impl RowKey {
+    /// Holds for the row, if it is called `outbox`. A literal takes the type of its column.
+    pub fn condition(&self) -> String {
+        let equal = |(name, value): (&String, &String)| match Identifier::new(name) {
+            Ok(name) => format!("outbox.{name} = {}", escape_literal(value)),
+            Err(_) => "false".into(),
+        };
+        let all = self.0.iter().map(equal).reduce(|all, one| format!("{all} AND {one}"));
+        all.unwrap_or("false".into())
+    }
+
+    /// By the primary key or else the id, if that finds exactly one row.
+    async fn find(
+        session: &Session,
+        table: &TableName,
+        values: &Values,
+        id_columns: &[String],
+    ) -> Result<Option<Self>> {
+        let primary = format!(
+            "ARRAY(SELECT attname FROM pg_index JOIN pg_attribute ON attrelid = indrelid AND attnum = ANY (indkey)
+                WHERE indrelid = {OID} AND indisprimary)"
+        );
+        let primary: Vec<String> =
+            session.value(&primary, &[&table.schema.as_str(), &table.name.as_str()]).await?;
+        for columns in [&primary[..], id_columns] {
+            let pair = |name: &String| Some((name.clone(), values.get(name)?.clone()?));
+            let Some(key) = columns.iter().map(pair).collect::<Option<_>>().map(Self) else {
+                continue;
+            };
+            let count = format!("SELECT count(*) FROM {table} outbox WHERE {}", key.condition());
+            let count = session.value::<u64>(&count, &[]).await;
+            if count.map_err(|error| {
+                error.during(format!("finding it by {columns:?}, which need an index"))
+            })? == 1
+            {
+                return Ok(Some(key));
+            }
+        }
+        Ok(None)
+    }
+}
+
+/// A row of the table `dead_letters`.
+#[derive(Debug, Deserialize)]
+pub struct DeadLetterRow {
+    pub seq: i64,
+    columns: Option<Values>,
+    /// In hexadecimal.
+    message: Option<String>,
+    reference: Option<RowKey>,
+}
+
+impl DeadLetterRow {
+    /// The first after `seq` that has one of `ids`, or any id if none is given, and is older than the task.
+    pub async fn next(
+        session: &Session,
+        pipeline: &Pipeline,
+        (task, ids): (i64, &[String]),
+        seq: i64,
+    ) -> Result<Option<Self>> {
+        let statement = format!(
+            "SELECT seq, columns, encode(message, 'hex') AS message, reference FROM {0}.dead_letters
+             WHERE slot = $1 AND seq > $2 AND (id = ANY ($3) OR cardinality($3) = 0)
+                AND parked_at <= (SELECT created_at FROM {0}.tasks WHERE id = $4)
+             ORDER BY seq LIMIT 1",
+            pipeline.state_schema
+        );
+        session.optional(&statement, &[&pipeline.slot.as_str(), &seq, &ids, &task]).await
+    }
+
+    /// The event, from the outbox if it was parked by reference, or else why it cannot be had.
+    pub async fn open(
+        self,
+        session: &Session,
+        outbox: Option<(&TableName, &Table)>,
+    ) -> Result<std::result::Result<DeadLetterBody, String>> {
+        const GONE: &str = "its row is no longer in the table";
+        let (key, (name, table)) = match (self.columns, self.message, self.reference.zip(outbox)) {
+            (Some(values), ..) => return Ok(Ok(DeadLetterBody::Row(values))),
+            (_, Some(digits), _) => {
+                return Ok(hex::decode(digits)
+                    .map(DeadLetterBody::Message)
+                    .map_err(|why| why.to_string()));
+            }
+            (.., Some(found)) => found,
+            _ => return Ok(Err(GONE.into())),
+        };
+        // Unlike a cast, format gives the text that the stream does.
+        let text = |name: Identifier| {
+            format!("CASE WHEN num_nulls(outbox.{name}) = 0 THEN format('%s', outbox.{name}) END")
+        };
+        let names: Vec<&str> = table.streamed().map(|column| column.name.as_str()).collect();
+        let texts = Vec::from_iter(names.iter().flat_map(|name| Identifier::new(name)).map(text));
+        #[derive(Deserialize)]
+        struct Found {
+            values: Option<Values>,
+        }
+        let statement = format!(
+            "SELECT CASE WHEN (SELECT sum(octet_length(one)) FROM unnest(texts) one) <= {}
+                THEN json_object($1, texts) END AS values
+             FROM (SELECT ARRAY[{}] AS texts FROM {name} outbox WHERE {} LIMIT 1) found",
+            Frame::MAX_BYTES,
+            texts.join(", "),
+            key.condition()
+        );
+        Ok(match session.optional(&statement, &[&names]).await? {
+            Some(Found { values: Some(values) }) => Ok(DeadLetterBody::Row(values)),
+            Some(_) => Err(format!("its row is still larger than {} MiB", Frame::MAX_BYTES >> 20)),
+            None => Err(GONE.into()),
+        })
+    }
+}
+
+/// Whether the rows of a committed transaction cannot be seen yet. The stream does not wait for that.
+pub async fn is_commit_hidden(session: &Session, xid: u32) -> Result<bool> {
+    let locked = "EXISTS (SELECT FROM pg_locks WHERE transactionid::text = $1 AND granted)";
+    session.value(locked, &[&xid.to_string()]).await
+}
+
+/// An event that comes again after a restart is parked once. Two equal events with no id are told apart by
+/// their reasons, which give their places in the stream.
+pub async fn park(letter: DeadLetter, session: &Session, pipeline: &Pipeline) -> Result<Parking> {
+    let table = pipeline.table.as_ref();
+    let (table, columns, message, reference) = match (letter.body, table) {
+        (DeadLetterBody::Message(content), _) => (None, None, Some(content), None),
+        (DeadLetterBody::Row(values), table) => (table, Some(Json(values)), None, None),
+        (DeadLetterBody::Oversize(..), None) => return Ok(Parking::NoRow),
+        (DeadLetterBody::Oversize(values, id), Some(table)) => {
+            let Some(key) = RowKey::find(session, table, &values, &id).await? else {
+                return Ok(Parking::NoRow);
+            };
+            (Some(table), None, None, Some(Json(key.0)))
+        }
+    };
+    let statement = format!(
+        "INSERT INTO {}.dead_letters (slot, table_schema, table_name, id, reason, columns, message, reference, digest)
+         VALUES ($1, $2, $3, $4, $5, $6, $7, $8,
+            sha256(coalesce($7, convert_to(coalesce($6::jsonb, $8::jsonb)::text, 'UTF8'))
+                || convert_to(CASE WHEN $4::text IS NULL THEN $5::text ELSE '' END, 'UTF8')))
+         ON CONFLICT (slot, digest) DO NOTHING",
+        pipeline.state_schema
+    );
+    let (schema, name) = table.map(|table| (table.schema.as_str(), table.name.as_str())).unzip();
+    let (slot, id, reason) = (pipeline.slot.as_str(), letter.id, letter.reason);
+    let inserted = session
+        .execute(&statement, &[&slot, &schema, &name, &id, &reason, &columns, &message, &reference])
+        .await?;
+    Ok(if inserted == 0 { Parking::AlreadyParked } else { Parking::Parked })
+}
+
+/// The newest few. No payload is read, and each text is bounded.
+pub(crate) async fn recent(
+    session: &Session,
+    pipeline: &Pipeline,
+) -> Result<Vec<status::DeadLetter>> {
+    let statement = format!(
+        r#"SELECT left(id, 1024) AS id, left(reason, 1024) AS reason,
+            to_char(parked_at AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS"Z"') AS "parkedAt"
+         FROM {}.dead_letters WHERE slot = $1 ORDER BY seq DESC LIMIT 20"#,
+        pipeline.state_schema
+    );
+    session.rows(&statement, &[&pipeline.slot.as_str()]).await
+}
+
+/// One of `ids` that no letter has.
+pub async fn unknown(
+    session: &Session,
+    pipeline: &Pipeline,
+    ids: &[String],
+) -> Result<Option<String>> {
+    let expression = format!(
+        "SELECT unnest($2::text[]) EXCEPT SELECT id FROM {}.dead_letters WHERE slot = $1 LIMIT 1",
+        pipeline.state_schema
+    );
+    session.value(&expression, &[&pipeline.slot.as_str(), &ids]).await
+}
+
+/// Removes a letter that Kafka has acknowledged, and counts it for the task.
+pub async fn sent(session: &Session, pipeline: &Pipeline, seq: i64, task: i64) -> Result<()> {
+    let statement = format!(
+        "WITH sent AS (DELETE FROM {0}.dead_letters WHERE seq = $1)
+         UPDATE {0}.tasks SET events = events + 1 WHERE id = $2",
+        pipeline.state_schema
+    );
+    session.execute(&statement, &[&seq, &task]).await.map(drop)
+}
+
+pub async fn refused(session: &Session, pipeline: &Pipeline, seq: i64, why: &str) -> Result<()> {
+    let statement =
+        format!("UPDATE {}.dead_letters SET reason = $2 WHERE seq = $1", pipeline.state_schema);
+    session.execute(&statement, &[&seq, &why]).await.map(drop)
+}

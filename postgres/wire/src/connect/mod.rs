@@ -1,0 +1,21 @@
+//! One way in for both kinds of connection: a URI becomes [`ConnectOptions`], whose primary is found and logged in
+//! to on a [`RawConnection`]. The relay replicates on that, and a [`Session`] hands it to tokio-postgres.
+
+mod dial;
+mod local;
+mod login;
+mod options;
+mod oversized_row;
+mod owner;
+mod raw_connection;
+pub mod replication;
+mod session;
+mod socket;
+mod timeout;
+mod tls;
+pub mod uri;
+
+pub use options::{Access, ConnectOptions};
+pub use raw_connection::RawConnection;
+pub use session::{Session, may_log};
+pub use timeout::{CALL_TIMEOUT, within};

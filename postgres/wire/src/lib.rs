@@ -1,0 +1,18 @@
+//! PostgreSQL's protocol: frames, errors and pgoutput. It knows no pipeline.
+//!
+//! The feature `connect` adds all that needs a socket: URIs, TLS, login, sessions and the replication commands.
+
+#[cfg(feature = "connect")]
+mod connect;
+mod error;
+mod frame;
+pub mod pgoutput;
+mod sql_state;
+
+#[cfg(feature = "connect")]
+pub use connect::{
+    Access, CALL_TIMEOUT, ConnectOptions, RawConnection, Session, may_log, replication, uri, within,
+};
+pub use error::{Error, Result};
+pub use frame::Frame;
+pub use sql_state::SqlState;

@@ -1,0 +1,85 @@
+//! From a row to a Kafka record. Streamed, re-read and retried rows all come through here, so they give the
+//! same bytes.
+
+use outbox_crds::{Problem, RESEND_HEADER, spec::RecordSpec};
+use outbox_debezium::{Encoded, Encoder, Mapping};
+use outbox_model::{Row, StreamColumn, Table};
+
+use crate::{Headers, Layout, Record, native::Native};
+
+/// Where a row comes from.
+#[derive(Clone, Copy)]
+pub enum Origin {
+    Stream {
+        unix_millis: i64,
+    },
+    /// With the value of the header `outbox-resend`, if Kafka may have it already.
+    Table {
+        resend: Option<&'static str>,
+    },
+}
+
+/// Maps rows of one shape. It keeps its buffers, so an ordinary event allocates nothing.
+pub struct Mapper(Style);
+
+enum Style {
+    Native(Box<Native>),
+    Debezium(Box<Encoder>, Headers),
+}
+
+impl Mapper {
+    /// `table` is the catalog's present word on the outbox, which may have changed since the rows were written.
+    pub fn new(
+        spec: &RecordSpec,
+        columns: &[StreamColumn],
+        table: Option<&Table>,
+    ) -> Result<Self, Problem> {
+        if let Some(mapping) = Mapping::of(spec)? {
+            return Ok(Self(Style::Debezium(
+                Box::new(Encoder::new(mapping, columns, table)?),
+                Headers::default(),
+            )));
+        }
+        let layout = Layout::resolve(spec, |name| columns.iter().any(|found| found.name == name))?;
+        // Judged by the present, so that to change a column's type mends the backlog too.
+        layout.require_types(|name| table?.type_of(name))?;
+        layout.refuse_lookalikes(|name| table.is_some_and(|table| table.column(name).is_some()))?;
+        Ok(Self(Style::Native(Box::new(Native::new(&layout, columns)?))))
+    }
+
+    /// An error makes it a bad event, and completes a sentence about it: "has no topic".
+    pub fn map<'a>(&'a mut self, row: Row<'a>, origin: Origin) -> Result<Record<'a>, String> {
+        match &mut self.0 {
+            Style::Native(mapper) => mapper.map(row, origin),
+            Style::Debezium(encoder, headers) => {
+                headers.clear();
+                let Encoded { topic, id, key, value, mut timestamp, partition } =
+                    encoder.encode(row, |name, value| headers.push(name, value))?;
+                match origin {
+                    Origin::Stream { unix_millis } => timestamp = timestamp.or(Some(unix_millis)),
+                    Origin::Table { resend: Some(why) } => {
+                        headers.push(RESEND_HEADER, Some(why.as_bytes()))
+                    }
+                    Origin::Table { resend: None } => {}
+                }
+                Ok(Record { topic, id, key, value, timestamp, partition, headers })
+            }
+        }
+    }
+
+    /// The id of an event that may not map.
+    pub fn id(&self, row: Row<'_>) -> Option<Vec<u8>> {
+        match &self.0 {
+            Style::Native(mapper) => mapper.id(row),
+            Style::Debezium(encoder, _) => encoder.id(row),
+        }
+    }
+
+    /// The places of the columns that the id is made of.
+    pub fn id_columns(&self) -> Vec<usize> {
+        match &self.0 {
+            Style::Native(mapper) => mapper.id_columns(),
+            Style::Debezium(encoder, _) => encoder.id_columns(),
+        }
+    }
+}

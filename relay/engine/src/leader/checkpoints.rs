@@ -1,0 +1,261 @@
+//! What may be stored in the row, and what may then be confirmed to the server.
+
+use std::collections::VecDeque;
+
+use outbox_crds::task::Action;
+use outbox_model::{
+    CheckpointCandidate, Fingerprint, Gap, GapCause, HaltCause, Lsn, NewSlot, ObservedState,
+    Progress, Recovery, Rows, Task, Timeline,
+};
+
+use crate::kafka::Dispatcher;
+
+/// Beyond this many, a backlog's writes are confirmed in larger steps.
+const MAX_UNCONFIRMED: usize = 1024;
+
+pub struct Checkpoints {
+    progress: Progress,
+    /// The oldest candidate whose position has not been delivered yet.
+    candidate: Option<CheckpointCandidate>,
+    /// Pairs of the flush position after a write of the row, and the `delivered` that it stored.
+    unconfirmed: VecDeque<(Lsn, Lsn)>,
+    /// What may have kept events out of the stream. Nothing advances past it.
+    change: Option<GapCause>,
+}
+
+impl Checkpoints {
+    pub fn new(progress: Progress) -> Self {
+        Self { progress, candidate: None, unconfirmed: VecDeque::new(), change: None }
+    }
+
+    pub fn progress(&self) -> &Progress {
+        &self.progress
+    }
+
+    /// Whether something may have kept events out of the stream, which must then end.
+    pub fn has_seen_change(&self) -> bool {
+        self.change.is_some()
+    }
+
+    pub fn enter_timeline(&mut self, timeline: Timeline) {
+        self.progress.timeline = Some(timeline);
+    }
+
+    pub fn open_gap(&mut self, gap: Gap) {
+        self.progress.gap = Some(gap);
+    }
+
+    /// Keeps with the gap what a recovery has found in the table.
+    pub fn set_finding(&mut self, finding: Option<HaltCause>) {
+        self.progress.gap.iter_mut().for_each(|gap| gap.finding = finding);
+    }
+
+    /// For a slot that has proved readable after all.
+    pub fn withdraw_gap(&mut self) {
+        (self.progress.gap, self.progress.recovery) = (None, None);
+    }
+
+    /// Keeps what an earlier try of the same recovery has stored.
+    pub fn begin_recovery(&mut self, rows: Rows) {
+        let first_try = Recovery { rows, failures: 0, task: None, new_slot: None };
+        self.progress.recovery.get_or_insert(first_try).rows = rows;
+    }
+
+    pub fn set_new_slot(&mut self, new_slot: Option<NewSlot>) {
+        if let Some(recovery) = &mut self.progress.recovery {
+            recovery.new_slot = new_slot;
+        }
+    }
+
+    pub fn count_failed_scan(&mut self) {
+        self.progress.recovery.iter_mut().for_each(|recovery| recovery.failures += 1);
+    }
+
+    /// Begins anew on a slot that holds everything from `delivered` on. Its first checkpoint is `candidate`'s
+    /// fingerprint with `snapshot`.
+    pub fn reset(
+        &mut self,
+        delivered: Lsn,
+        snapshot: Option<outbox_model::Snapshot>,
+        candidate: &CheckpointCandidate,
+        timeline: Timeline,
+    ) {
+        let reconnect_at = (delivered < candidate.lsn).then_some(candidate.lsn);
+        *self = Self::new(Progress {
+            started: true,
+            delivered: Some(delivered),
+            snapshot,
+            fingerprint: Some(Fingerprint { reconnect_at, ..candidate.fingerprint.clone() }),
+            gap: None,
+            recovery: None,
+            timeline: Some(timeline),
+            source_offset: None,
+        });
+    }
+
+    /// Takes someone else's slot. The fingerprint stays that from before any repair, and there is no snapshot
+    /// until the backlog is sent.
+    pub fn adopt(&mut self, position: Lsn) {
+        (self.progress.started, self.progress.delivered) = (true, Some(position));
+    }
+
+    /// Closes the gap as `task` asks, or notes the recovery that will.
+    pub fn take_up(&mut self, task: &Task, observed: &ObservedState) {
+        let table = self.progress.fingerprint.as_ref().and_then(Fingerprint::table);
+        let has_checkpoint =
+            self.progress.snapshot.is_some() && table == observed.candidate.fingerprint.table();
+        let rows = match (&task.action, observed.resume_lsn(&self.progress)) {
+            (Action::Recover(_), _) if has_checkpoint => Rows::SinceCheckpoint,
+            (Action::Recover(_), _) => Rows::All,
+            (_, None) => Rows::None,
+            (_, Some(position)) => {
+                return self.reset(position, None, &observed.candidate, observed.timeline);
+            }
+        };
+        let new_slot = self.progress.new_slot().cloned();
+        self.progress.recovery =
+            Some(Recovery { rows, failures: 0, task: Some(task.id), new_slot });
+    }
+
+    /// Gives where a stream is to start. A change that was seen is forgotten, so the caller must look for a
+    /// gap once the stream has the slot.
+    pub fn resume(&mut self, dispatcher: &Dispatcher) -> Lsn {
+        self.change = None;
+        self.advance(dispatcher.delivered());
+        self.progress.delivered.unwrap_or_default()
+    }
+
+    /// Takes what Kafka has acknowledged of the stream.
+    pub fn account(&mut self, dispatcher: &Dispatcher) {
+        self.advance(dispatcher.delivered());
+        self.progress.source_offset = dispatcher.source_offset();
+    }
+
+    fn is_whole(&self) -> bool {
+        self.progress.is_whole() && self.change.is_none()
+    }
+
+    pub fn compare(&mut self, now: &CheckpointCandidate) {
+        if self.is_whole() {
+            let stored = self.progress.fingerprint.as_ref();
+            self.change = stored.and_then(|stored| now.change_since(stored));
+        }
+    }
+
+    pub fn offer(&mut self, candidate: CheckpointCandidate) {
+        self.compare(&candidate);
+        if !self.is_whole() || !candidate.is_settled() {
+            return;
+        }
+        // New partitions are admitted now: while one is empty, it is easy to prove that the stream lacks none of its rows.
+        let waiting = self.candidate.as_mut().map(|waiting| &mut waiting.fingerprint);
+        for earlier in self.progress.fingerprint.iter_mut().chain(waiting) {
+            earlier.admit_leaves_of(&candidate.fingerprint);
+        }
+        self.candidate.get_or_insert(candidate);
+    }
+
+    /// Makes `candidate` the checkpoint if its position is delivered, ahead of any older candidate.
+    pub fn finish_with(&mut self, candidate: CheckpointCandidate) {
+        let is_old = |stored| candidate.snapshot.precedes(stored);
+        if let Some(delivered) = self.progress.delivered.filter(|lsn| candidate.lsn <= *lsn)
+            && !self.progress.snapshot.as_ref().is_some_and(is_old)
+        {
+            self.candidate = None;
+            self.offer(candidate);
+            self.advance(delivered);
+        }
+    }
+
+    /// Notes that Kafka has every event that the stream gave before `delivered`.
+    fn advance(&mut self, delivered: Lsn) {
+        if !self.is_whole() {
+            return;
+        }
+        self.progress.delivered = self.progress.delivered.max(Some(delivered));
+        if let Some(candidate) = self.candidate.take_if(|candidate| candidate.lsn <= delivered) {
+            self.progress.snapshot = Some(candidate.snapshot);
+            self.progress.fingerprint = Some(candidate.fingerprint);
+        }
+    }
+
+    /// Notes that a write, which lies before `written` in the WAL, stored `delivered`.
+    pub fn stored(&mut self, delivered: Lsn, written: Lsn) {
+        if self.is_whole() && self.unconfirmed.back().is_none_or(|(_, last)| *last < delivered) {
+            self.unconfirmed.truncate(MAX_UNCONFIRMED - 1);
+            self.unconfirmed.push_back((written, delivered));
+        }
+    }
+
+    /// A position to confirm, now that the stream has passed `received`. Under `synchronized_standby_slots`
+    /// the standbys then have the row's write, so no copy of the slot is ahead of its row, which is a gap.
+    pub fn confirmable(&mut self, received: Lsn) -> Option<Lsn> {
+        let passed = self.unconfirmed.partition_point(|(written, _)| *written <= received);
+        self.unconfirmed.drain(..passed).next_back().map(|(_, delivered)| delivered)
+    }
+}
+
+#[cfg(test)]
+pub mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    /// Its snapshot's `xmin` is `lsn`, and `version` is the publication's.
+    pub fn candidate(lsn: u64, version: u32) -> CheckpointCandidate {
+        let table = json!({"schema": "s", "name": "t", "oid": 7, "entries": [1], "partitions": [], "unlogged": false, "journal": "1"});
+        serde_json::from_value(json!({
+            "snapshot": format!("{lsn}:{lsn}:"), "lsn": Lsn(lsn), "in_flux": false, "partitioned": false,
+            "fingerprint": {"publication": [1, version], "tables": [table]},
+            "publication": {"owned": true, "operations": ["insert"], "via_root": true, "has_table": true, "filtered": false},
+        }))
+        .unwrap()
+    }
+
+    pub fn started() -> Checkpoints {
+        let (mut checkpoints, first) = (Checkpoints::new(Progress::default()), candidate(10, 1));
+        checkpoints.reset(
+            Lsn(10),
+            Some(first.snapshot.clone()),
+            &first,
+            Timeline { id: 1, start: None },
+        );
+        checkpoints
+    }
+
+    fn after(checkpoints: &mut Checkpoints, delivered: u64) -> String {
+        checkpoints.advance(Lsn(delivered));
+        checkpoints.progress.snapshot.as_ref().unwrap().to_string()
+    }
+
+    #[test]
+    fn the_oldest_snapshot_is_kept_until_its_position_is_delivered() {
+        let mut checkpoints = started();
+        checkpoints.offer(candidate(20, 1));
+        checkpoints.offer(candidate(30, 1));
+        assert_eq!(
+            [after(&mut checkpoints, 19), after(&mut checkpoints, 20)],
+            ["10:10:", "20:20:"]
+        );
+    }
+
+    #[test]
+    fn nothing_advances_over_a_change_or_while_one_is_in_flux() {
+        let (mut checkpoints, mut in_flux) = (started(), candidate(20, 1));
+        in_flux.in_flux = true;
+        checkpoints.offer(in_flux);
+        assert_eq!(after(&mut checkpoints, 25), "10:10:");
+        checkpoints.offer(candidate(30, 2));
+        assert_eq!(after(&mut checkpoints, 99), "10:10:");
+        assert_eq!(checkpoints.progress.delivered, Some(Lsn(25)));
+    }
+
+    #[test]
+    fn a_position_is_confirmed_once_after_the_stream_has_passed_its_write() {
+        let mut checkpoints = started();
+        checkpoints.stored(Lsn(20), Lsn(50));
+        checkpoints.stored(Lsn(30), Lsn(60));
+        let confirmed = [49, 50, 59, 60, 99].map(|received| checkpoints.confirmable(Lsn(received)));
+        assert_eq!(confirmed, [None, Some(Lsn(20)), None, Some(Lsn(30)), None]);
+    }
+}

@@ -1,0 +1,50 @@
+//! Parks a bad event, or says why the pipeline halts at it.
+
+use outbox_crds::{Problem, Reason, spec::OnBadEvent};
+use outbox_model::{DeadLetter, DeadLetterBody, Lsn, Parking, SourceOffset};
+
+use super::Leader;
+use crate::ports::{DeadLetterStore, Environment};
+
+/// Fails unless the event is in the table of dead letters, so that its source may go past it.
+/// `source` is the transaction of a streamed event.
+pub(super) async fn park<E: Environment>(
+    leader: &Leader<'_, E>,
+    letter: DeadLetter,
+    source: Option<SourceOffset>,
+) -> Result<(), Problem> {
+    let Leader { relay, pipeline, store, .. } = *leader;
+    let problem = Problem::new(Reason::BadEvent, &letter.reason);
+    let is_oversize = matches!(letter.body, DeadLetterBody::Oversize(..));
+    // A message past the size limit, which no setting would park.
+    let is_rowless =
+        matches!(&letter.body, DeadLetterBody::Oversize(values, _) if values.is_empty());
+    if pipeline.spec.delivery.on_bad_event == OnBadEvent::Halt && !is_rowless {
+        let remedy = "Set delivery.onBadEvent: DeadLetter to park it and go on.";
+        return Err(if is_oversize { problem.with_remedy(remedy) } else { problem });
+    }
+    if let Some(source) = source.filter(|_| is_oversize)
+        && store.is_commit_hidden(source.xid).await?
+    {
+        let cause = format!("{}; its row shows once a synchronous standby has it", problem.cause);
+        return Err(Problem::new(Reason::WaitingForStandby, cause));
+    }
+    let parked = store.park(letter).await;
+    let parked =
+        parked.map_err(|error| error.during(format!("{}, and cannot be parked", problem.cause)))?;
+    if parked == Parking::NoRow {
+        let remedy = source.map_or("Shrink or delete the row.".into(), |source| {
+            format!(
+                "To give up the rest of its transaction, which opens a gap, run SELECT pg_replication_slot_advance('{}', '{}').",
+                pipeline.slot.as_str(),
+                Lsn(source.commit.0 + 1)
+            )
+        });
+        return Err(problem.with_remedy(format!("It has no single row to be parked by. {remedy}")));
+    }
+    relay.stats.lock().dead_letters += u64::from(parked == Parking::Parked);
+    let news = Problem::new(Reason::DeadLettered, problem.cause);
+    tracing::warn!(reason = %news.reason, "{}", news.message());
+    relay.environment.request_maintenance();
+    Ok(())
+}

@@ -1,0 +1,201 @@
+//! What the leader does next, given its progress and what the database shows.
+
+use outbox_crds::{Pipeline, Problem, Reason};
+use outbox_model::{
+    Gap, GapCause, HaltCause, Lsn, ObservedState, PipelineState, Progress, Rows, Table,
+};
+
+/// A re-read that fails this often is not tried again unasked, since each try burdens the database.
+pub const MAX_FAILURES: u32 = 5;
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum NextAction {
+    Stream,
+    /// Take someone else's slot from this position.
+    Adopt(Lsn),
+    /// Record a gap with this cause.
+    OpenGap(GapCause),
+    /// Make a new slot, and send these rows before streaming from it.
+    Recover(Rows),
+    /// Wait for a task, for this reason.
+    Halt(HaltCause),
+}
+
+impl NextAction {
+    /// Whether it may begin only once Kafka answers, and nothing of an earlier action is outstanding.
+    pub fn sends(&self) -> bool {
+        matches!(self, Self::Stream | Self::Recover(Rows::All | Rows::SinceCheckpoint))
+    }
+}
+
+/// `state` is as it was when the lease was taken, and `progress` as it is now.
+pub fn decide(
+    pipeline: &Pipeline,
+    state: &PipelineState,
+    progress: &Progress,
+    observed: &ObservedState,
+) -> Result<NextAction, Problem> {
+    let slot = observed.slot.as_ref();
+    slot.map_or(Ok(()), |slot| slot.require_fit(&pipeline.slot))?;
+    // Nothing is lost while the table has another name, so there is no gap once it is back.
+    if let (Some(name), Some(moved_to), None) =
+        (&pipeline.table, &observed.candidate.moved_to, observed.candidate.fingerprint.table())
+    {
+        return Err(Table::moved(name, moved_to));
+    }
+    let action = match (&progress.gap, &progress.recovery) {
+        (None, Some(recovery)) if recovery.failures >= MAX_FAILURES => {
+            NextAction::OpenGap(GapCause::ExistingRowsUnsent)
+        }
+        (_, Some(recovery)) if recovery.failures >= MAX_FAILURES => {
+            NextAction::Halt(HaltCause::RereadFails)
+        }
+        (_, Some(recovery)) if recovery.task.is_some() => NextAction::Recover(recovery.rows),
+        (Some(_), _) => (progress.why_unsafe_to_recover(pipeline, &observed.candidate.fingerprint))
+            .map_or(NextAction::Recover(Rows::SinceCheckpoint), NextAction::Halt),
+        (None, None) if progress.started => {
+            observed.gap(progress).map_or(NextAction::Stream, NextAction::OpenGap)
+        }
+        (None, None) if slot.is_some() && !pipeline.spec.postgres.adopt => {
+            let cause =
+                format!("the slot {} exists, and this pipeline did not make it", pipeline.slot);
+            return Err(Problem::new(Reason::OwnershipConflict, cause));
+        }
+        (None, None) if slot.is_some() => {
+            NextAction::Adopt(slot.and_then(|slot| slot.confirmed).unwrap_or_default())
+        }
+        (None, Some(_))
+            if pipeline.message_prefix().is_some() && observed.lacks_new_slot(progress) =>
+        {
+            NextAction::OpenGap(GapCause::FirstSlotLost)
+        }
+        (None, _) => NextAction::Recover(state.existing_rows(pipeline)?),
+    };
+    if matches!(action, NextAction::Stream | NextAction::Adopt(_) | NextAction::Recover(_)) {
+        require_ready(pipeline, observed)?;
+    }
+    Ok(action)
+}
+
+/// A slot made before its publication could never be read.
+pub fn require_ready(pipeline: &Pipeline, observed: &ObservedState) -> Result<(), Problem> {
+    let Pipeline { slot, publication, table, .. } = pipeline;
+    if let Some(pid) = observed.slot.as_ref().and_then(|slot| slot.active_pid) {
+        return Err(Problem::new(Reason::SlotInUse, format!("pid {pid} is using the slot {slot}")));
+    }
+    if !observed.candidate.is_published() {
+        let cause = match table {
+            Some(table) => {
+                format!("no publication {publication} carries the inserts into {table}")
+            }
+            None => format!("there is no publication {publication}"),
+        };
+        return Err(Problem::new(Reason::NotProvisioned, cause));
+    }
+    Ok(())
+}
+
+/// Where to stream the old slot from after a recovery, or `None` to replace it. It is kept in two cases, because it
+/// may hold events that the table lacks: a task has overruled a halt, or it is the first slot of a pipeline with
+/// logical messages.
+pub fn kept_slot(
+    pipeline: &Pipeline,
+    progress: &Progress,
+    observed: &ObservedState,
+) -> Option<Lsn> {
+    if !progress.started && pipeline.message_prefix().is_some() {
+        return observed.resume_lsn(progress);
+    }
+    let recovery = progress.recovery.as_ref().filter(|recovery| recovery.rows != Rows::None)?;
+    let readable = recovery.new_slot.is_some()
+        || observed.candidate.fingerprint.has_publication_of(progress.fingerprint.as_ref()?);
+    observed.resume_lsn(progress).filter(|_| recovery.task.is_some() && readable)
+}
+
+/// `command` is how to run a task for this pipeline, up to its action.
+pub fn halted(pipeline: &Pipeline, gap: &Gap, why: HaltCause, command: &str) -> Problem {
+    let (Gap { id, cause, .. }, outbox) = (gap, pipeline.outbox());
+    let recover = match pipeline.table {
+        Some(_) => format!("To send what the table holds, run: {command} recover --gap {id}. "),
+        None => String::new(),
+    };
+    Problem::new(
+        Reason::GapHalted,
+        format!("events of {outbox} may be missing because {cause}, and {why}"),
+    )
+    .with_remedy(format!(
+        "{recover}To go on with only what the slot holds, run: {command} accept-gap --gap {id}."
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use outbox_crds::manifest;
+
+    use outbox_model::{Slot, Timeline};
+
+    use super::*;
+    use crate::leader::checkpoints::tests::{candidate, started};
+
+    fn action(
+        create: bool,
+        progress: &Progress,
+        confirmed: Option<u64>,
+        version: u32,
+    ) -> NextAction {
+        let text = format!(
+            "{{apiVersion: outbox-operator.io/v1, kind: OutboxPipeline, metadata: {{name: p}}, spec: {{
+               postgres: {{uri: {{value: x}}}}, kafka: {{bootstrapServers: {{value: k}}}},
+               outbox: {{table: t, create: {create}, existingRows: Publish}}}}}}"
+        );
+        let pipeline = Pipeline::new(&manifest::parse(&text).unwrap()).unwrap();
+        let slot = confirmed.map(|lsn| {
+            let mut slot = Slot::default();
+            (slot.fits, slot.confirmed) = (true, Some(Lsn(lsn)));
+            slot
+        });
+        let observed = ObservedState {
+            candidate: candidate(50, version),
+            slot,
+            timeline: Timeline { id: 1, start: None },
+        };
+        decide(&pipeline, &PipelineState::default(), progress, &observed).unwrap()
+    }
+
+    #[test]
+    fn a_missing_slot_is_a_first_start_only_once() {
+        assert_eq!(action(true, &Progress::default(), None, 1), NextAction::Recover(Rows::All));
+        assert_eq!(
+            action(true, &started().progress().clone(), None, 1),
+            NextAction::OpenGap(GapCause::SlotMissing)
+        );
+    }
+
+    #[test]
+    fn a_slot_ahead_of_the_row_or_a_changed_publication_is_a_gap() {
+        let progress = started().progress().clone();
+        assert_eq!(
+            [9, 10].map(|at| action(true, &progress, Some(at), 1)),
+            [NextAction::Stream, NextAction::Stream]
+        );
+        assert!(matches!(action(true, &progress, Some(11), 1), NextAction::OpenGap(_)));
+        assert!(matches!(action(true, &progress, Some(10), 2), NextAction::OpenGap(_)));
+    }
+
+    #[test]
+    fn a_gap_halts_unless_the_table_can_be_trusted() {
+        let gap = Some(Gap { id: "g".into(), cause: GapCause::SlotMissing, finding: None });
+        let progress = Progress { gap, ..started().progress().clone() };
+        assert_eq!(action(true, &progress, None, 1), NextAction::Recover(Rows::SinceCheckpoint));
+        let mut fingerprint = serde_json::json!(progress.fingerprint);
+        fingerprint["tables"][0]["journal"].take();
+        let fingerprint = serde_json::from_value(fingerprint).unwrap();
+        let unjournaled = Progress { fingerprint, ..progress.clone() };
+        assert_eq!(action(true, &unjournaled, None, 1), NextAction::Halt(HaltCause::NoJournal));
+        assert_eq!(action(false, &unjournaled, None, 1), NextAction::Halt(HaltCause::OnGapHalt));
+        assert!(matches!(
+            action(true, &Progress { snapshot: None, ..progress }, None, 1),
+            NextAction::Halt(_)
+        ));
+    }
+}

@@ -1,0 +1,54 @@
+//! A replication connection to the primary.
+
+use std::time::Duration;
+
+use outbox_crds::SlotName;
+use outbox_model::{Fingerprint, HaltCause, History, Lsn, Proof, ScanScope, Snapshot, Table};
+use outbox_wire::{Frame, Result};
+
+/// After an error it is of no further use.
+pub trait ReplicationConnection {
+    /// Marks the connection as the leader's, so that the next leader can end it.
+    async fn mark_as_leaders(&mut self) -> Result<()>;
+
+    async fn history(&mut self) -> Result<History>;
+
+    /// Makes the pipeline's slot, or a `temporary` one, and leaves a transaction open that sees exactly what
+    /// precedes it. PostgreSQL first waits for each transaction that is writing, for at most `lock_timeout`.
+    async fn create_slot(
+        &mut self,
+        temporary: Option<&SlotName>,
+        lock_timeout: Duration,
+    ) -> Result<(Lsn, Snapshot)>;
+
+    /// Ends the transaction that [`create_slot`](Self::create_slot) left open.
+    async fn commit(&mut self) -> Result<()>;
+
+    async fn drop_temporary_slot(&mut self, name: &SlotName) -> Result<()>;
+
+    /// Has the standbys synchronize the pipeline's slot, if the server can.
+    async fn enable_failover(&mut self) -> Result<()>;
+
+    /// Compares the journal with the table, and gives why the proof fails if it does. It may take any time.
+    async fn prove(&mut self, proof: &Proof) -> Result<Option<HaltCause>>;
+
+    /// Whether a part of the table was rewritten after the open transaction's snapshot, and so looks empty in it.
+    async fn was_rewritten(&mut self, fingerprint: &Fingerprint) -> Result<bool>;
+
+    /// Starts a query for the streamed columns of the rows in `scope`. Its answer comes as frames.
+    async fn start_scan(&mut self, table: &Table, scope: &ScanScope<'_>) -> Result<()>;
+
+    /// Starts the stream, which comes as frames. If the slot is past `from`, it starts there with no warning.
+    async fn start_streaming(&mut self, from: Lsn) -> Result<()>;
+
+    /// The next frame, if all of it has arrived.
+    fn buffered(&mut self) -> Result<Option<Frame>>;
+
+    /// Waits for more bytes, and gives their number. Cancelling it loses none.
+    async fn fill(&mut self) -> Result<usize>;
+
+    /// Sends a standby status update. `ping` asks for a keepalive in return.
+    async fn send_status(&mut self, received: Lsn, flushed: Lsn, ping: bool) -> Result<()>;
+
+    async fn close(self);
+}

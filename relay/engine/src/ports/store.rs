@@ -1,0 +1,176 @@
+//! An SQL session with the primary, for one pipeline. Calls may overlap, and each ends within seconds.
+
+use jiff::Timestamp;
+use outbox_crds::{
+    Problem,
+    status::Fork,
+    task::{Phase, Replay},
+};
+use outbox_model::{
+    CheckpointCandidate, DeadLetter, DeadLetterBody, Kinship, Lease, Lsn, Parking, PipelineState,
+    Progress, ReplayMark, ReplayProgress, Replication, Report, Slot, Table, Task, WalSender,
+    Writer,
+};
+use outbox_wire::{Error, Frame, Result};
+
+use super::ReplicationConnection;
+
+/// Dropping it ends the session, and with it the lease.
+pub trait Store: LeaseStore + Catalog + TaskStore + DeadLetterStore {
+    type Connection: ReplicationConnection;
+
+    /// A replication connection to the very server that this session talks to.
+    async fn replicate(&self) -> Result<Self::Connection>;
+
+    /// Waits until the session is gone.
+    async fn closed(&self) -> Error;
+}
+
+/// The pipeline's row.
+pub trait LeaseStore {
+    async fn read_state(&self) -> Result<Option<PipelineState>>;
+
+    /// Takes the lease if it is free, raises the epoch, and ends the connections of the last leader.
+    async fn acquire_lease(&self, holder: &str) -> Result<Option<(Lease, PipelineState)>>;
+
+    /// Ends every other connection that holds the lease or is marked as a leader's.
+    async fn end_leaders_connections(&self) -> Result<()>;
+
+    /// Fails unless the row still has the lease's epoch.
+    async fn write_heartbeat(
+        &self,
+        lease: &Lease,
+        progress: &Progress,
+        report: &Report,
+    ) -> Result<()>;
+
+    async fn record_fork(&self, fork: &Fork) -> Result<()>;
+}
+
+/// What the server says of itself, and the dropping of the slot.
+pub trait Catalog {
+    /// Takes no lock that an application could hold.
+    async fn read_candidate(&self) -> Result<CheckpointCandidate>;
+
+    /// Looks into what differs from the `stored` fingerprint. It may have to wait for a partition's lock.
+    async fn examine(&self, candidate: &mut CheckpointCandidate, stored: &Progress) -> Result<()>;
+
+    /// Differs from one call to the next if the table's columns, triggers or partitions have changed.
+    async fn table_definition(&self, candidate: &CheckpointCandidate) -> Result<String>;
+
+    /// `None` if the pipeline names no table, or that does not exist.
+    async fn read_table(&self) -> Result<Option<Table>>;
+
+    /// What `relation` is to the outbox, given that the committed transaction `xid` wrote to it.
+    async fn kinship(&self, relation: u32, xid: u32) -> Result<Kinship>;
+
+    async fn read_slot(&self) -> Result<Option<Slot>>;
+
+    /// Does nothing if there is no slot, and fails if it is in use.
+    async fn drop_slot(&self) -> Result<()>;
+
+    /// The server's end of the connection that is marked as the leader's.
+    async fn wal_sender(&self) -> Result<WalSender>;
+
+    /// The oldest open transaction that has written, unless it has just begun.
+    async fn oldest_writer(&self) -> Result<Option<Writer>>;
+
+    /// Fails if commits would wait for the relay, and so for Kafka.
+    async fn refuse_synchronous(&self) -> Result<()>;
+
+    async fn read_replication(&self) -> Result<Replication>;
+
+    /// The slots in `synchronized_standby_slots` that no standby is using, or that have not reached `end`.
+    async fn awaited_standbys(&self, end: Lsn) -> Result<Vec<String>>;
+
+    /// How far the WAL is on disk, which includes every commit of this session.
+    async fn flushed_lsn(&self) -> Result<Lsn>;
+
+    /// The time by the clock that stamps commits.
+    async fn unix_micros(&self) -> Result<i64>;
+}
+
+/// None of these changes the phase of a task that has ended.
+pub trait TaskStore {
+    type Cursor: ReplayCursor;
+
+    /// The tasks that have not ended, oldest first within each kind.
+    async fn open_tasks(&self) -> Result<Vec<Task>>;
+
+    /// With no `events`, the count stays as it is.
+    async fn update_task(
+        &self,
+        id: i64,
+        phase: Phase,
+        events: Option<u64>,
+        message: &str,
+    ) -> Result<()>;
+
+    async fn store_replay(
+        &self,
+        id: i64,
+        sent: u64,
+        progress: &ReplayProgress,
+        message: &str,
+    ) -> Result<()>;
+
+    /// A cursor over the rows of `request` before `to` that follow `mark`. The inner error says why the request
+    /// can never be served.
+    async fn open_replay(
+        &self,
+        table: &Table,
+        request: &Replay,
+        to: Timestamp,
+        mark: Option<&ReplayMark>,
+    ) -> Result<std::result::Result<Self::Cursor, Problem>>;
+}
+
+/// A call that fails as `DatabaseBusy` may be repeated. After any other failure it is of no further use.
+pub trait ReplayCursor {
+    /// Takes one step of listing the rows, and gives whether another is due.
+    async fn extend(&mut self) -> Result<bool>;
+
+    /// How many rows are listed, and the earliest time among them.
+    fn found(&self) -> (u64, Option<Timestamp>);
+
+    /// A position that every listed row's commit precedes.
+    async fn horizon(&mut self) -> Result<Lsn>;
+
+    async fn next_page(&mut self) -> Result<Option<ReplayPage>>;
+}
+
+pub struct ReplayPage {
+    /// `DataRow` messages, with the columns that the stream carries. Rows that have gone are left out.
+    pub rows: Vec<Frame>,
+    pub end: ReplayMark,
+}
+
+pub struct StoredDeadLetter {
+    pub seq: i64,
+    /// Or why the event cannot be had, if it was parked as a reference to its row.
+    pub body: std::result::Result<DeadLetterBody, String>,
+}
+
+pub trait DeadLetterStore {
+    /// Whether the rows of a committed transaction cannot be seen yet. The stream does not wait for that.
+    async fn is_commit_hidden(&self, xid: u32) -> Result<bool>;
+
+    async fn park(&self, letter: DeadLetter) -> Result<Parking>;
+
+    /// One of `ids` that no dead letter has.
+    async fn unknown_dead_letter(&self, ids: &[String]) -> Result<Option<String>>;
+
+    /// The first after `seq` that is older than `task`, and has one of `ids` if any are given.
+    async fn next_dead_letter(
+        &self,
+        task: i64,
+        ids: &[String],
+        seq: i64,
+        table: Option<&Table>,
+    ) -> Result<Option<StoredDeadLetter>>;
+
+    /// Removes a dead letter that Kafka has acknowledged, and counts it for `task`.
+    async fn dead_letter_sent(&self, seq: i64, task: i64) -> Result<()>;
+
+    async fn dead_letter_refused(&self, seq: i64, why: &str) -> Result<()>;
+}

@@ -1,0 +1,146 @@
+//! What the relay says of itself. Each change of `Ready` is logged as it is set.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use outbox_crds::{
+    Problem, Reason,
+    status::{Activity, Condition, Fork, RelayStatus, Role},
+};
+use outbox_model::{Gap, PipelineState};
+
+#[derive(Clone)]
+pub struct SharedStatus(Arc<Mutex<Inner>>);
+
+struct Inner {
+    status: RelayStatus,
+    /// What keeps the pipeline from being provisioned.
+    blocker: Option<Problem>,
+    health: Vec<Condition>,
+    logged: Option<Problem>,
+}
+
+impl SharedStatus {
+    pub(crate) fn new(revision: &str) -> Self {
+        let status = RelayStatus {
+            role: Role::Starting,
+            revision: revision.into(),
+            activity: starting(),
+            conditions: Vec::new(),
+            recovery_order: None,
+            gap: None,
+            dead_letters: None,
+            last_fork: None,
+        };
+        Self(Arc::new(Mutex::new(Inner {
+            status,
+            blocker: None,
+            health: Vec::new(),
+            logged: None,
+        })))
+    }
+
+    pub fn get(&self) -> RelayStatus {
+        let inner = self.lock();
+        let mut conditions = inner.status.activity.conditions(inner.blocker.as_ref());
+        conditions.extend(inner.health.iter().cloned());
+        RelayStatus { conditions, ..inner.status.clone() }
+    }
+
+    pub fn role(&self) -> Role {
+        self.lock().status.role
+    }
+
+    pub fn is_flowing(&self) -> bool {
+        self.lock().status.activity.flowing
+    }
+
+    /// Why events are not flowing, or how they are.
+    pub fn reason(&self) -> Reason {
+        self.lock().status.activity.detail.reason
+    }
+
+    pub(crate) fn activity(&self) -> Activity {
+        self.lock().status.activity.clone()
+    }
+
+    /// Gives whether that is a change.
+    pub(crate) fn set_activity(&self, activity: Activity) -> bool {
+        let mut inner = self.lock();
+        let has_changed = inner.status.activity != activity;
+        inner.status.activity = activity;
+        inner.log();
+        has_changed
+    }
+
+    pub(crate) fn set_role(&self, role: Role) {
+        if std::mem::replace(&mut self.lock().status.role, role) != role {
+            tracing::info!(%role, "the role changed");
+        }
+    }
+
+    pub(crate) fn set_gap(&self, gap: Option<&Gap>) {
+        self.lock().status.gap = gap.map(Gap::status);
+    }
+
+    pub(crate) fn set_fork(&self, fork: Option<&Fork>) {
+        self.lock().status.last_fork = fork.cloned();
+    }
+
+    pub fn set_blocker(&self, blocker: Option<Problem>) {
+        let mut inner = self.lock();
+        inner.blocker = blocker;
+        inner.log();
+    }
+
+    /// Takes what a pass of maintenance has observed.
+    pub fn set_health(
+        &self,
+        health: Vec<Condition>,
+        recovery_order: Option<String>,
+        state: Option<&PipelineState>,
+    ) {
+        let mut inner = self.lock();
+        let is_news = |new: &&Condition| !new.reason.is_good() && !inner.health.contains(new);
+        for Condition { kind, reason, message, .. } in health.iter().filter(is_news) {
+            tracing::warn!(condition = ?kind, %reason, "{message}");
+        }
+        (inner.health, inner.status.recovery_order) = (health, recovery_order);
+        inner.status.dead_letters =
+            state.map(|state| state.dead_letters).filter(|count| *count > 0);
+        if let Some(fork) = state.and_then(|state| state.fork.clone()) {
+            inner.status.last_fork = Some(fork);
+        }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Inner> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Inner {
+    fn log(&mut self) {
+        let news = self.blocker.as_ref().unwrap_or(&self.status.activity.detail);
+        if self.logged.as_ref() == Some(news) {
+            return;
+        }
+        match news.reason {
+            reason @ (Reason::Streaming
+            | Reason::Starting
+            | Reason::NotProvisioned
+            | Reason::Recovering) => {
+                tracing::info!(%reason, "{}", news.message());
+            }
+            reason => tracing::warn!(%reason, "{}", news.message()),
+        }
+        self.logged = Some(news.clone());
+    }
+}
+
+pub(crate) fn starting() -> Activity {
+    Activity::stopped(Problem::new(Reason::Starting, Reason::Starting.meaning()))
+}
+
+/// A count as a message gives it.
+pub fn events(count: u64) -> String {
+    if count == 1 { "1 event".into() } else { format!("{count} events") }
+}

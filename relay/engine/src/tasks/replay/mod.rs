@@ -1,0 +1,243 @@
+//! Sends a time range again, beside the stream, with a connection and a producer of its own.
+//! Progress is stored after each page that Kafka has acknowledged, so a crash repeats one page at most.
+
+mod page_sender;
+mod summary;
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use outbox_crds::{
+    Problem, Reason,
+    task::{Action, Phase, Replay},
+};
+use outbox_model::{Lsn, ReplayProgress, StreamColumn, Task};
+use outbox_wire::{Error, pgoutput::Encoding};
+
+use self::page_sender::PageSender;
+use super::Ending;
+use crate::{
+    backoff::Backoff,
+    leader::{Leader, standby_watch},
+    ports::{Clock, Environment, ReplayCursor, TaskStore},
+    status::events,
+    stream::RelationMapper,
+};
+
+const POLL: Duration = Duration::from_millis(250);
+
+struct Replayer<'j, 'a, E: Environment> {
+    leader: &'j Leader<'a, E>,
+    id: i64,
+    request: Replay,
+    to: Timestamp,
+    sent: u64,
+    progress: ReplayProgress,
+}
+
+pub(super) async fn run<E: Environment>(
+    leader: &Leader<'_, E>,
+    task: Task,
+    request: Replay,
+) -> Result<Ending, Problem> {
+    let mut replayer = Replayer {
+        leader,
+        id: task.id,
+        to: request.to.unwrap_or(task.created_at),
+        request,
+        sent: task.events.unsigned_abs(),
+        progress: task.progress.clone().unwrap_or_default(),
+    };
+    tracing::info!(task = task.name, sent = replayer.sent, "replaying");
+    let ending = tokio::select! {
+        biased;
+        // A task that has ended keeps its phase and message.
+        cancelled = await_cancellation(leader, &task) => cancelled.map(|()| Ending(Phase::Running, String::new())),
+        ending = replayer.run() => ending,
+    };
+    tracing::info!(task = task.name, sent = replayer.sent, "the replay has ended");
+    ending
+}
+
+/// Until `running` is cancelled, tells the replays behind it what they wait for.
+async fn await_cancellation<E: Environment>(
+    leader: &Leader<'_, E>,
+    running: &Task,
+) -> Result<(), Problem> {
+    let waits = format!("It waits for the replay {:?}.", running.name);
+    loop {
+        leader.clock.sleep(POLL).await;
+        let open = leader.store.open_tasks().await?;
+        if open.iter().all(|task| task.id != running.id) {
+            return Ok(());
+        }
+        for task in open {
+            if matches!(task.action, Action::Replay(_))
+                && task.id != running.id
+                && task.message != waits
+            {
+                leader.store.update_task(task.id, task.phase, None, &waits).await?;
+            }
+        }
+    }
+}
+
+impl<E: Environment> Replayer<'_, '_, E> {
+    /// Fails only with the leader's session.
+    async fn run(&mut self) -> Result<Ending, Problem> {
+        let mut backoff = Backoff::default();
+        self.set_message("Looking for the events.").await?;
+        loop {
+            match self.attempt().await {
+                Ok(ending) => return Ok(ending),
+                // Each try may read the whole table.
+                Err(problem) => {
+                    self.back_off(&problem, &mut backoff, Duration::from_secs(300)).await?
+                }
+            }
+        }
+    }
+
+    async fn attempt(&mut self) -> Result<Ending, Problem> {
+        let Leader { relay, session, pipeline, clock, store, .. } = *self.leader;
+        let Some(table) = self.leader.require_table().await? else {
+            let why = "The pipeline has no table, and logical messages cannot be replayed.";
+            return Ok(Ending(Phase::Failed, why.into()));
+        };
+        let mut cursor = match store
+            .open_replay(&table, &self.request, self.to, self.progress.mark.as_ref())
+            .await?
+        {
+            Ok(cursor) => cursor,
+            Err(problem) => return Ok(Ending(Phase::Failed, problem.message())),
+        };
+        let columns = StreamColumn::all(&table);
+        let mut mapper =
+            RelationMapper::new(&pipeline.spec.record, &columns, Encoding::DataRow, Some(&table))?;
+        mapper.topic.clone_from(&self.request.topic);
+
+        self.list_rows(&mut cursor).await?;
+        let sender = PageSender::new(mapper, relay.sink(&session.secrets)?);
+        self.await_stream(cursor.horizon().await?).await?;
+        self.send(&mut cursor, sender).await?;
+        let range = self.request.from..self.to;
+        Ok(summary::ending(pipeline, range, self.sent, &self.progress, clock.wall_time()))
+    }
+
+    async fn list_rows(&mut self, cursor: &mut impl ReplayCursor) -> Result<(), Problem> {
+        let clock = self.leader.clock;
+        let mut reported_at = clock.now();
+        loop {
+            let began = clock.now();
+            match cursor.extend().await {
+                Ok(false) => break,
+                // The database is left to the application for half of the time.
+                Ok(true) => clock.sleep(clock.now() - began).await,
+                Err(error) => self.give_way(error).await?,
+            }
+            if clock.now() - reported_at >= Duration::from_secs(1) {
+                self.set_message(&format!(
+                    "Looking for the events, and has found {}.",
+                    cursor.found().0
+                ))
+                .await?;
+                reported_at = clock.now();
+            }
+        }
+        let (found, oldest) = cursor.found();
+        // Rows that an earlier try listed and this one did not stay in the count, so the summary calls them removed.
+        self.progress.found = self.progress.found.max(self.sent + self.progress.bad + found);
+        self.progress.oldest = self.progress.oldest.into_iter().chain(oldest).min();
+        self.store().await
+    }
+
+    /// Waits until the stream has delivered, and the standbys have, all that precedes `horizon`. So a replay
+    /// overtakes no first delivery, and sends nothing that a failover could undo.
+    async fn await_stream(&self, horizon: Lsn) -> Result<(), Problem> {
+        let (leader, clock) = (self.leader, self.leader.clock);
+        let mut quorum = standby_watch::quorum(leader);
+        // A heartbeat gives the stream something to pass.
+        leader.progress.request_heartbeat();
+        let mut polls = 0_u64;
+        // The stream alone would not do: it passes over the rows of a gap that is accepted.
+        while !quorum.admits(horizon.before(), clock.now())
+            || leader.progress.get().delivered < Some(horizon)
+        {
+            clock.sleep(POLL).await;
+            if quorum.next_look(clock.now()).is_some() {
+                standby_watch::look(leader, &mut quorum).await?;
+            }
+            polls += 1;
+            if polls == 4 {
+                self.set_message("It waits until the pipeline has delivered what came before. See the pipeline's status.").await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn send(
+        &mut self,
+        cursor: &mut impl ReplayCursor,
+        mut sender: PageSender<'_, E>,
+    ) -> Result<(), Problem> {
+        loop {
+            let page = match cursor.next_page().await {
+                Ok(Some(page)) => page,
+                Ok(None) => return Ok(()),
+                Err(error) => {
+                    self.give_way(error).await?;
+                    continue;
+                }
+            };
+            let mut backoff = Backoff::default();
+            let mut bad = loop {
+                match sender.deliver(&page.rows).await {
+                    Ok(bad) => break bad,
+                    Err(problem) => {
+                        self.back_off(&problem, &mut backoff, Duration::from_secs(5)).await?
+                    }
+                }
+            };
+            for reason in &bad {
+                tracing::warn!("a replay passes over a bad event: {reason}");
+            }
+            self.sent += (page.rows.len() - bad.len()) as u64;
+            self.progress.bad += bad.len() as u64;
+            if let Some(reason) = bad.pop() {
+                self.progress.last_bad = reason;
+            }
+            self.progress.mark = Some(page.end);
+            self.store().await?;
+        }
+    }
+
+    /// Waits out another session's lock, which leaves the cursor as it was.
+    async fn give_way(&self, error: Error) -> Result<(), Problem> {
+        if error.problem.reason != Reason::DatabaseBusy {
+            return Err(error.problem);
+        }
+        self.set_message(&error.problem.to_string()).await?;
+        self.leader.clock.sleep(Duration::from_secs(2)).await;
+        Ok(())
+    }
+
+    async fn back_off(
+        &self,
+        problem: &Problem,
+        backoff: &mut Backoff,
+        longest: Duration,
+    ) -> Result<(), Problem> {
+        self.set_message(&problem.to_string()).await?;
+        backoff.wait(self.leader.clock, longest).await;
+        Ok(())
+    }
+
+    async fn set_message(&self, message: &str) -> Result<(), Problem> {
+        Ok(self.leader.store.update_task(self.id, Phase::Running, None, message).await?)
+    }
+
+    async fn store(&self) -> Result<(), Problem> {
+        let message = format!("{} of {} sent.", self.sent, events(self.progress.found));
+        Ok(self.leader.store.store_replay(self.id, self.sent, &self.progress, &message).await?)
+    }
+}

@@ -1,0 +1,293 @@
+//! Holds what Kafka and PostgreSQL have against the promises, after every tick.
+
+use std::{
+    rc::Rc,
+    time::{Duration, Instant},
+};
+
+use outbox_crds::{
+    Reason,
+    task::{Action, Phase},
+};
+use outbox_model::{Gap, GapCause, Lsn, Progress, Task};
+
+use super::{
+    application::{Detour, Event, Fate},
+    host::Host,
+    kafka::{Kafka, Sent, Source},
+    postgres::{Postgres, is_visible, leaf_of},
+    run::Run,
+    setup::Setup,
+};
+
+/// How long `Ready` may stay true, and the WAL sender may be kept waiting for Kafka, while nothing moves.
+const GRACE: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Default)]
+struct Account {
+    is_delivered: bool,
+    /// A person has agreed to do without it, or it precedes what the pipeline was ever to send.
+    is_waived: bool,
+    /// It had committed when a relay said that it did not wait for the standbys.
+    is_unguarded: bool,
+    /// The eras in which a stream delivered it.
+    eras: Vec<u32>,
+}
+
+pub struct Audit {
+    run: Rc<Run>,
+    setup: Setup,
+    accounts: Vec<Account>,
+    /// Goes up with whatever allows `ExactlyOnce` to repeat an event.
+    pub era: u32,
+    has_given_up: bool,
+    /// When a consumer last got anything.
+    pub moved_at: Instant,
+    /// The end of the WAL at the last inspection.
+    head: Lsn,
+    /// How far the standbys let the stream go, and since when.
+    released: (Lsn, Instant),
+}
+
+impl Audit {
+    pub fn new(run: Rc<Run>, setup: Setup) -> Self {
+        Self {
+            setup,
+            accounts: Vec::new(),
+            era: 0,
+            has_given_up: false,
+            moved_at: run.now(),
+            head: Lsn(0),
+            released: (Lsn(0), run.now()),
+            run,
+        }
+    }
+
+    /// Waives what the pipeline may do without from this write on, because a person has said so or it precedes the start.
+    pub fn row_is_written(&mut self, postgres: &Postgres, new: &Progress) {
+        let (old, run) = (postgres.row(), self.run.clone());
+        match new.gap {
+            Some(Gap { cause: GapCause::SlotUnreadable(_), .. }) => {
+                run.cover("a slot is found unreadable")
+            }
+            Some(Gap { cause: GapCause::FirstSlotLost, .. }) => {
+                run.cover("the first slot is lost with its messages")
+            }
+            _ => {}
+        }
+        if !new.is_whole() || old.is_whole() {
+            return;
+        }
+        let precedes =
+            |event: &Event, end: Option<Lsn>| event.commit().is_some() && event.commit() < end;
+        let is_passed = |event: &Event| precedes(event, new.delivered);
+        let is_for_gap = |task: &&Task| {
+            task.phase == Phase::Running
+                && old.gap.as_ref().is_some_and(|gap| task.action.gap() == Some(&gap.id))
+        };
+        match postgres.state().tasks.iter().find(is_for_gap).map(|task| &task.action) {
+            Some(Action::AcceptGap(_)) => {
+                run.cover("a task accepts a gap");
+                self.waive(postgres, |event| event.left_out || is_passed(event));
+            }
+            Some(_) => {
+                run.cover("a task recovers");
+                self.waive(postgres, |event| {
+                    (event.is_message() && is_passed(event))
+                        || (event.is_deleted && (event.left_out || is_passed(event)))
+                });
+            }
+            None if old.started => run.cover("a gap is recovered from"),
+            None if old.recovery.is_none() => {
+                run.cover("a slot is adopted");
+                self.waive(postgres, is_passed);
+            }
+            None => self.waive(postgres, |event| {
+                event.is_message() && precedes(event, postgres.first_slot())
+            }),
+        }
+    }
+
+    fn waive(&mut self, postgres: &Postgres, which: impl Fn(&Event) -> bool) {
+        self.accounts.resize(postgres.events.len(), Account::default());
+        for (event, account) in postgres.events.iter().zip(&mut self.accounts) {
+            if !account.is_delivered && !account.is_waived && which(event) {
+                self.run.log(format_args!("audit: {event} is waived"));
+                account.is_waived = true;
+            }
+        }
+    }
+
+    pub fn gave_up(&mut self, postgres: &Postgres) {
+        self.run.cover("the wait for a standby is given up");
+        let may = self.setup.quorum == 0 && self.setup.synchronous.is_empty();
+        assert!(may, "gave up: with no timeout, only the wait for an asynchronous standby ends");
+        self.accounts.resize(postgres.events.len(), Account::default());
+        for (event, account) in postgres.events.iter().zip(&mut self.accounts) {
+            account.is_unguarded |= matches!(event.fate, Fate::Committed(..) | Fate::Lost);
+        }
+        self.has_given_up = true;
+    }
+
+    pub fn failed_over(&mut self) {
+        self.era += u32::from(!self.setup.waits() || self.has_given_up);
+        self.head = Lsn(0);
+    }
+
+    pub fn inspect(&mut self, postgres: &Postgres, kafka: &mut Kafka, hosts: &[Rc<Host>]) {
+        self.accounts.resize(postgres.events.len(), Account::default());
+        for sent in kafka.readable.drain(..) {
+            self.read(postgres, sent);
+        }
+        if std::mem::replace(&mut self.head, postgres.head()) != self.head {
+            self.nothing_is_rolled_back(postgres);
+            self.the_row_claims_no_more_than_is_delivered(postgres);
+        }
+        if self.setup.holds_stream && self.released.0 != postgres.released() {
+            self.released = (postgres.released(), self.run.now());
+        }
+        the_slot_is_not_ahead_of_the_row(postgres);
+        hosts.iter().for_each(|host| self.a_stalled_relay_says_so_and_lets_go(postgres, host));
+    }
+
+    /// The committed events that are neither delivered, parked nor waived.
+    fn owed<'p>(&'p self, postgres: &'p Postgres) -> impl Iterator<Item = &'p Event> {
+        postgres.events.iter().filter(|event| {
+            let account = &self.accounts[event.id];
+            !(account.is_delivered || account.is_waived || event.is_parked)
+                && event.commit().is_some()
+        })
+    }
+
+    fn read(&mut self, postgres: &Postgres, sent: Sent) {
+        let (event, account) = (&postgres.events[sent.event], &self.accounts[sent.event]);
+        self.run.log(format_args!("consumer: reads {event}, from {:?}", sent.source));
+        let era = if let Source::Stream(era) = sent.source { Some(era) } else { None };
+        // A failover can undo the parking of a bad event while its replay is on the way.
+        if sent.source == Source::Replay && event.flaw.is_none() {
+            let is_owed = self.owed(postgres).any(|owed| owed.id == event.id && !owed.left_out);
+            assert!(!is_owed, "out of order: a replay brings {event} first");
+        }
+        // Promised to come in order only where it comes for the first time, by the stream or in its place.
+        let may_be_late =
+            event.detour.is_some() || matches!(sent.source, Source::Replay | Source::DeadLetter);
+        if account.is_delivered {
+            self.run.cover("an event is repeated");
+            let is_excused = era.is_none_or(|era| !account.eras.contains(&era));
+            assert!(is_excused || !self.setup.exactly_once, "repeated: {event}");
+        } else if !account.is_waived && event.fate != Fate::Lost && !may_be_late {
+            let precedes = |other: &&Event| other.key == event.key && other.id < event.id;
+            if let Some(earlier) = self
+                .owed(postgres)
+                .filter(precedes)
+                .find(|other| other.flaw.is_none() && !other.is_deleted)
+            {
+                panic!("out of order: {event} came before {earlier}");
+            }
+        }
+        let account = &mut self.accounts[sent.event];
+        account.is_delivered = true;
+        account.eras.extend(era);
+        (self.moved_at, self.head) = (self.run.now(), Lsn(0));
+    }
+
+    fn nothing_is_rolled_back(&self, postgres: &Postgres) {
+        for (event, account) in postgres.events.iter().zip(&self.accounts) {
+            let is_due = match event.fate {
+                Fate::Committed(..) => true,
+                Fate::Lost => {
+                    (!self.setup.waits() || account.is_unguarded) && !self.setup.holds_stream
+                }
+                Fate::Open | Fate::RolledBack => false,
+            };
+            assert!(is_due || !account.is_delivered, "rolled back: {event} was delivered");
+        }
+    }
+
+    /// A crash at this moment would go on from the row, so what it passes over is as good as lost.
+    fn the_row_claims_no_more_than_is_delivered(&self, postgres: &Postgres) {
+        let (row, mut sees) = (postgres.row(), None);
+        for event in self.owed(postgres) {
+            let is_passed = event.commit() < row.delivered && !event.left_out;
+            assert!(!is_passed, "lost: delivered is {:?}, and Kafka lacks {event}", row.delivered);
+            if let Some(snapshot) = row.snapshot.as_ref().filter(|_| !event.is_message()) {
+                // A recovery reads all of an attached partition that the checkpoint does not know.
+                let is_covered = match event.detour {
+                    Some(Detour::Attached) => {
+                        row.fingerprint.as_ref().is_some_and(|it| it.leaf(leaf_of(event)).is_some())
+                    }
+                    _ => sees.get_or_insert_with(|| is_visible(snapshot, true))(event.xid),
+                };
+                assert!(
+                    !is_covered,
+                    "lost: the checkpoint {snapshot} sees {event}, which Kafka lacks"
+                );
+            }
+        }
+    }
+
+    fn a_stalled_relay_says_so_and_lets_go(&self, postgres: &Postgres, host: &Host) {
+        let is_long = |since: Instant| self.run.now() - since > GRACE;
+        // A stream that follows a slow standby is behind, and not stalled.
+        let is_still = is_long(self.moved_at.max(self.released.1));
+        if host.flowing_since.get().is_some_and(is_long) && is_still {
+            let waits =
+                |event: &&Event| matches!(event.fate, Fate::Committed(_, at) if is_long(at));
+            if let Some(event) = self.owed(postgres).find(waits) {
+                panic!("untrue status: relay {} is ready, and {event} waits", host.name);
+            }
+        }
+        if host.reason() == Reason::WaitingForStandby {
+            host.unread_since.update(|since| since.and(Some(self.run.now())));
+        }
+        let blocks = host.unread_since.get().is_some_and(is_long);
+        assert!(
+            !blocks,
+            "database held up: relay {} keeps a stream that it does not read",
+            host.name
+        );
+    }
+
+    /// What is still to happen before the pipeline is as if nothing had gone wrong.
+    pub fn unfinished(&self, postgres: &Postgres, hosts: &[Rc<Host>]) -> Option<String> {
+        let (row, last) = (postgres.row(), postgres.events.iter().filter_map(Event::commit).max());
+        let has_checkpoint = || {
+            let Some(sees) = row.snapshot.as_ref().map(|stored| is_visible(stored, true)) else {
+                return false;
+            };
+            postgres.events.iter().all(|event| event.commit().is_none() || sees(event.xid))
+        };
+        let what = if let Some(event) = self.owed(postgres).next() {
+            return Some(format!("Kafka lacks {event}"));
+        } else if !postgres.running.is_empty() || !postgres.is_published() {
+            "the application has not ended"
+        } else if row.gap.is_some() || row.recovery.is_some() {
+            "a gap is open"
+        } else if !postgres.state().tasks.is_empty() {
+            "a task has not ended"
+        } else if postgres.backends.sender.is_none()
+            || hosts.iter().all(|host| host.flowing_since.get().is_none())
+        {
+            "no relay is ready"
+        } else if postgres.slot.map(|slot| slot.confirmed) <= last {
+            "the slot pins WAL"
+        } else if !has_checkpoint() {
+            "the checkpoint lags"
+        } else {
+            return None;
+        };
+        Some(what.into())
+    }
+}
+
+/// That would be taken for a gap. Under `synchronized_standby_slots` not even a failover brings it about.
+fn the_slot_is_not_ahead_of_the_row(postgres: &Postgres) {
+    let row = postgres.row();
+    if let Some(slot) = postgres.slot.filter(|slot| !slot.is_foreign && row.recovery.is_none()) {
+        let (confirmed, delivered) = (slot.confirmed, row.delivered);
+        assert!(
+            Some(confirmed) <= delivered,
+            "confirmed early: the slot is at {confirmed}, and the row at {delivered:?}"
+        );
+    }
+}

@@ -1,0 +1,247 @@
+//! The port of a replication connection.
+
+use std::{collections::VecDeque, time::Duration};
+
+use outbox_crds::SlotName;
+use outbox_engine::ports::ReplicationConnection;
+use outbox_model::{Fingerprint, HaltCause, History, Lsn, Proof, ScanScope, Snapshot, Table};
+use outbox_wire::{Error, Frame, Result, SqlState};
+
+use super::Surroundings;
+use crate::{
+    application::{Detour, Event},
+    kafka::Source,
+    postgres::{Connection, Postgres, Sender, is_visible, leaf_of},
+};
+
+pub struct Replication {
+    around: Surroundings,
+    connection: Connection,
+    /// The committed rows as the open transaction sees them, deleted ones too.
+    snapshot: Option<Vec<Event>>,
+    /// What a query has yet to send.
+    answer: VecDeque<Frame>,
+    sender: Option<Sender>,
+    /// What has been read from the socket.
+    input: VecDeque<Frame>,
+    /// The last flush position, and how many statuses in a row have had it.
+    confirmed: (Lsn, u32),
+}
+
+impl Replication {
+    pub fn new(around: Surroundings, connection: Connection) -> Self {
+        Self {
+            around,
+            connection,
+            snapshot: None,
+            answer: VecDeque::new(),
+            sender: None,
+            input: VecDeque::new(),
+            confirmed: (Lsn(0), 0),
+        }
+    }
+
+    fn note_reading(&self) {
+        if self.sender.is_some() {
+            self.around.host.unread_since.set(Some(self.around.world.run.now()));
+        }
+    }
+
+    /// A new slot waits for the transactions that are writing.
+    async fn await_writers(&self, lock_timeout: Duration) -> Result<()> {
+        let run = &self.around.world.run;
+        let newest =
+            self.connection.call(|postgres| postgres.running.last().map(|open| open.xid)).await?;
+        let is_blocked = |postgres: &mut Postgres| {
+            postgres.running.iter().any(|open| !open.has_committed && Some(open.xid) <= newest)
+        };
+        let deadline = run.now() + lock_timeout;
+        while self.connection.call(is_blocked).await? {
+            if run.now() >= deadline {
+                return Err(Error::server(SqlState::LOCK_NOT_AVAILABLE, "lock timeout"));
+            }
+            run.pause().await;
+        }
+        Ok(())
+    }
+}
+
+fn committed_rows(postgres: &Postgres) -> Vec<Event> {
+    let mut rows = postgres.events.clone();
+    rows.retain(|event| event.commit().is_some() && !event.is_message());
+    rows.sort_by_key(Event::commit);
+    rows
+}
+
+impl Drop for Replication {
+    fn drop(&mut self) {
+        if self.sender.is_some() {
+            self.around.host.unread_since.set(None);
+        }
+    }
+}
+
+impl ReplicationConnection for Replication {
+    async fn mark_as_leaders(&mut self) -> Result<()> {
+        self.connection.call(|postgres| postgres.backends.marked.push(self.connection.pid)).await
+    }
+
+    async fn history(&mut self) -> Result<History> {
+        self.connection.call(|postgres| postgres.history()).await
+    }
+
+    async fn create_slot(
+        &mut self,
+        temporary: Option<&SlotName>,
+        lock_timeout: Duration,
+    ) -> Result<(Lsn, Snapshot)> {
+        let world = &self.around.world;
+        let definition = self.connection.call(|postgres| {
+            postgres.is_making_slot = true;
+            postgres.definition()
+        });
+        let definition = definition.await?;
+        self.await_writers(lock_timeout).await?;
+        let made = self.connection.call(|postgres| {
+            postgres.is_making_slot = false;
+            let made = postgres.make_slot(temporary.is_some())?;
+            self.around.log(format_args!(
+                "makes a slot at {}, temporary: {}",
+                made.0,
+                temporary.is_some()
+            ));
+            world.audit.borrow_mut().era += 1;
+            if temporary.is_none() && postgres.definition() != definition {
+                world.run.cover("a slot misses a new partition");
+                postgres.slot.iter_mut().for_each(|slot| slot.is_blind = true);
+            }
+            self.snapshot = Some(committed_rows(postgres));
+            Ok(made)
+        });
+        made.await?
+    }
+
+    async fn commit(&mut self) -> Result<()> {
+        self.connection.call(|_| self.snapshot = None).await
+    }
+
+    async fn drop_temporary_slot(&mut self, _: &SlotName) -> Result<()> {
+        self.connection.call(|_| ()).await
+    }
+
+    async fn enable_failover(&mut self) -> Result<()> {
+        self.connection.call(|_| ()).await
+    }
+
+    async fn prove(&mut self, proof: &Proof) -> Result<Option<HaltCause>> {
+        let (Proof::SinceCheckpoint(since) | Proof::BeforeFirstSlot(since)) = proof;
+        let rows = self
+            .connection
+            .call(|postgres| self.snapshot.clone().unwrap_or_else(|| committed_rows(postgres)))
+            .await?;
+        let covers = is_visible(since, true);
+        let fails = rows.iter().any(|row| row.is_deleted && !covers(row.xid));
+        if fails {
+            self.around.world.run.cover("a proof fails");
+        }
+        Ok(fails.then_some(HaltCause::RowsRemoved))
+    }
+
+    async fn was_rewritten(&mut self, _: &Fingerprint) -> Result<bool> {
+        self.connection.call(|_| self.around.world.run.one_in(50)).await
+    }
+
+    async fn start_scan(&mut self, _: &Table, scope: &ScanScope<'_>) -> Result<()> {
+        self.connection.call(|_| ()).await?;
+        let covers =
+            scope.since.map(|since| is_visible(since, self.around.world.setup.has_tx_column));
+        let is_wanted = |row: &&Event| match (&covers, row.detour) {
+            (None, _) => true,
+            // It may have been written at any time before it was attached.
+            (Some(_), Some(Detour::Attached)) => {
+                scope.candidate.joined_with_rows().contains(&leaf_of(row))
+            }
+            (Some(covers), _) => !covers(row.xid),
+        };
+        let rows = self.snapshot.as_ref().expect("a scan needs a new slot's snapshot");
+        self.answer = rows
+            .iter()
+            .filter(|row| !row.is_deleted)
+            .filter(is_wanted)
+            .map(Event::data_row)
+            .collect();
+        self.answer.push_back(Frame::new(b'Z', b"T"));
+        self.around.host.source.set(Source::Scan);
+        Ok(())
+    }
+
+    async fn start_streaming(&mut self, from: Lsn) -> Result<()> {
+        let Surroundings { world, host, .. } = &self.around;
+        let started = self.connection.call(|postgres| {
+            self.around.log(format_args!("streams from {from}"));
+            host.source.set(Source::Stream(world.audit.borrow().era));
+            if world
+                .kafka
+                .borrow()
+                .source_offset()
+                .is_some_and(|last| !postgres.has_commit(last.commit, last.xid))
+            {
+                world.run.cover("the source offset is of another history");
+            }
+            Sender::start(postgres, self.connection.pid, from)
+        });
+        self.sender = Some(started.await??);
+        Ok(())
+    }
+
+    fn buffered(&mut self) -> Result<Option<Frame>> {
+        self.note_reading();
+        Ok(self.input.pop_front())
+    }
+
+    async fn fill(&mut self) -> Result<usize> {
+        let run = self.around.world.run.clone();
+        loop {
+            self.note_reading();
+            match &mut self.sender {
+                Some(sender) => {
+                    if sender.arrived.is_empty() {
+                        self.connection.send(|postgres| sender.send(postgres))?;
+                    }
+                    let count = sender.arrived.len().min(run.pick(&[2, 10, 100]));
+                    self.input
+                        .extend(sender.arrived.drain(..count).map(|data| Frame::new(b'd', &data)));
+                }
+                None => self.connection.send(|_| {
+                    let count = self.answer.len().min(run.pick(&[2, 10, 100]));
+                    self.input.extend(self.answer.drain(..count));
+                })?,
+            }
+            if !self.input.is_empty() {
+                return Ok(self.input.iter().map(|frame| frame.body().len()).sum());
+            }
+            run.pause().await;
+        }
+    }
+
+    async fn send_status(&mut self, _: Lsn, flushed: Lsn, ping: bool) -> Result<()> {
+        self.confirmed =
+            (flushed, if self.confirmed.0 == flushed { self.confirmed.1 + 1 } else { 1 });
+        if flushed != Lsn(0) {
+            self.around.log(format_args!("confirms {flushed}"));
+            // The server would wait for that position to catch up before it shuts down.
+            assert!(
+                self.confirmed.1 < 10,
+                "database held up: {flushed} is confirmed again and again"
+            );
+        }
+        self.connection.send(|postgres| {
+            postgres.confirm(flushed);
+            if let Some(sender) = self.sender.as_mut().filter(|_| ping) {
+                sender.answer_ping(postgres);
+            }
+        })
+    }
+
+    async fn close(self) {}
+}

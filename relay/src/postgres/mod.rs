@@ -1,0 +1,7 @@
+//! The engine's ports for PostgreSQL. The SQL is in `outbox-postgres`, and the protocol in `outbox-wire`.
+
+mod replay;
+mod replication;
+mod store;
+
+pub use store::Primary;

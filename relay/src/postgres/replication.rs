@@ -1,0 +1,91 @@
+//! The port of a replication connection.
+
+use std::{rc::Rc, time::Duration};
+
+use outbox_crds::{Pipeline, SlotName};
+use outbox_engine::ports::ReplicationConnection;
+use outbox_model::{Fingerprint, HaltCause, History, Lsn, Proof, ScanScope, Snapshot, Table};
+use outbox_postgres::{journal, scan, state::lease};
+use outbox_wire::{Frame, RawConnection, Result, replication};
+
+pub struct Connection {
+    pub(super) raw: RawConnection,
+    pub(super) pipeline: Rc<Pipeline>,
+    /// The server's major version.
+    pub(super) version: u32,
+}
+
+impl ReplicationConnection for Connection {
+    async fn mark_as_leaders(&mut self) -> Result<()> {
+        lease::mark(&mut self.raw, &self.pipeline).await
+    }
+
+    async fn history(&mut self) -> Result<History> {
+        replication::history(&mut self.raw).await
+    }
+
+    async fn create_slot(
+        &mut self,
+        temporary: Option<&SlotName>,
+        lock_timeout: Duration,
+    ) -> Result<(Lsn, Snapshot)> {
+        let name = temporary.unwrap_or(&self.pipeline.slot);
+        replication::create_slot(
+            &mut self.raw,
+            name,
+            temporary.is_some(),
+            self.version,
+            lock_timeout,
+        )
+        .await
+    }
+
+    async fn commit(&mut self) -> Result<()> {
+        self.raw.run("COMMIT").await.map(drop)
+    }
+
+    async fn drop_temporary_slot(&mut self, name: &SlotName) -> Result<()> {
+        replication::drop_slot(&mut self.raw, name).await
+    }
+
+    async fn enable_failover(&mut self) -> Result<()> {
+        match self.version {
+            17.. => replication::enable_failover(&mut self.raw, &self.pipeline.slot).await,
+            _ => Ok(()),
+        }
+    }
+
+    async fn prove(&mut self, proof: &Proof) -> Result<Option<HaltCause>> {
+        journal::prove(&mut self.raw, &self.pipeline, proof).await
+    }
+
+    async fn was_rewritten(&mut self, fingerprint: &Fingerprint) -> Result<bool> {
+        scan::was_rewritten(&mut self.raw, fingerprint).await
+    }
+
+    async fn start_scan(&mut self, table: &Table, scope: &ScanScope<'_>) -> Result<()> {
+        scan::start(&mut self.raw, &self.pipeline, table, scope).await
+    }
+
+    async fn start_streaming(&mut self, from: Lsn) -> Result<()> {
+        let (Pipeline { slot, publication, .. }, messages) =
+            (&*self.pipeline, self.pipeline.message_prefix().is_some());
+        replication::start_streaming(&mut self.raw, slot, publication, messages, from).await
+    }
+
+    fn buffered(&mut self) -> Result<Option<Frame>> {
+        self.raw.buffered()
+    }
+
+    async fn fill(&mut self) -> Result<usize> {
+        self.raw.fill().await
+    }
+
+    async fn send_status(&mut self, received: Lsn, flushed: Lsn, ping: bool) -> Result<()> {
+        replication::send_status(&mut self.raw, received, flushed, ping).await
+    }
+
+    async fn close(self) {
+        self.raw.close().await;
+    }
+}

@@ -1,0 +1,229 @@
+//! The ports of an SQL session with the primary.
+
+use std::rc::Rc;
+
+use jiff::Timestamp;
+use outbox_crds::{
+    Pipeline, Problem,
+    status::Fork,
+    task::{Phase, Replay},
+};
+use outbox_engine::ports::{
+    Catalog, DeadLetterStore, LeaseStore, Store, StoredDeadLetter, TaskStore,
+};
+use outbox_model::{
+    CheckpointCandidate, DeadLetter, Kinship, Lease, Lsn, Parking, PipelineState, Progress,
+    ReplayMark, ReplayProgress, Replication, Report, Slot, Table, Task, WalSender, Writer,
+};
+use outbox_postgres::{
+    catalog::{self, ReplicationReader, Server},
+    replay::{KeysetCursor, Selection},
+    slot,
+    state::{
+        self,
+        dead_letters::{self, DeadLetterRow},
+        lease, tasks,
+    },
+};
+use outbox_wire::{ConnectOptions, Error, Result, Session};
+use tokio::sync::Mutex;
+
+use super::{replay::Cursor, replication::Connection};
+
+pub struct Primary {
+    pipeline: Rc<Pipeline>,
+    options: ConnectOptions,
+    session: Session,
+    replication: Mutex<ReplicationReader>,
+}
+
+impl Primary {
+    pub async fn connect(pipeline: &Pipeline, options: ConnectOptions) -> Result<Self> {
+        let session = options.connect().await?;
+        Ok(Self {
+            pipeline: pipeline.clone().into(),
+            options,
+            session,
+            replication: Mutex::default(),
+        })
+    }
+}
+
+impl Store for Primary {
+    type Connection = Connection;
+
+    async fn replicate(&self) -> Result<Connection> {
+        let raw = self.options.replicate(&self.session).await?;
+        Ok(Connection { raw, pipeline: self.pipeline.clone(), version: self.session.version() })
+    }
+
+    async fn closed(&self) -> Error {
+        self.session.closed().await.during(self.session.server())
+    }
+}
+
+impl LeaseStore for Primary {
+    async fn read_state(&self) -> Result<Option<PipelineState>> {
+        state::read(&self.session, &self.pipeline).await
+    }
+
+    async fn acquire_lease(&self, holder: &str) -> Result<Option<(Lease, PipelineState)>> {
+        lease::acquire(&self.session, &self.pipeline, holder).await
+    }
+
+    async fn end_leaders_connections(&self) -> Result<()> {
+        lease::evict(&self.session, &self.pipeline).await
+    }
+
+    async fn write_heartbeat(
+        &self,
+        lease: &Lease,
+        progress: &Progress,
+        report: &Report,
+    ) -> Result<()> {
+        lease::write_heartbeat(lease, &self.session, &self.pipeline, progress, report).await
+    }
+
+    async fn record_fork(&self, fork: &Fork) -> Result<()> {
+        state::record_fork(&self.session, &self.pipeline, fork).await
+    }
+}
+
+impl Catalog for Primary {
+    async fn read_candidate(&self) -> Result<CheckpointCandidate> {
+        catalog::read_candidate(&self.session, &self.pipeline).await
+    }
+
+    async fn examine(&self, candidate: &mut CheckpointCandidate, stored: &Progress) -> Result<()> {
+        catalog::examine(candidate, &self.session, &self.pipeline, stored).await
+    }
+
+    async fn table_definition(&self, candidate: &CheckpointCandidate) -> Result<String> {
+        catalog::table_definition(candidate, &self.session).await
+    }
+
+    async fn read_table(&self) -> Result<Option<Table>> {
+        catalog::read_table(&self.session, &self.pipeline).await
+    }
+
+    async fn kinship(&self, relation: u32, xid: u32) -> Result<Kinship> {
+        catalog::kinship(&self.session, &self.pipeline, relation, xid).await
+    }
+
+    async fn read_slot(&self) -> Result<Option<Slot>> {
+        slot::read(&self.session, &self.pipeline.slot).await
+    }
+
+    async fn drop_slot(&self) -> Result<()> {
+        slot::remove(&self.session, &self.pipeline.slot).await
+    }
+
+    async fn wal_sender(&self) -> Result<WalSender> {
+        lease::wal_sender(&self.session, &self.pipeline).await
+    }
+
+    async fn oldest_writer(&self) -> Result<Option<Writer>> {
+        catalog::oldest_writer(&self.session).await
+    }
+
+    async fn refuse_synchronous(&self) -> Result<()> {
+        Ok(Server::read(&self.session, &self.pipeline).await?.refuse_synchronous()?)
+    }
+
+    async fn read_replication(&self) -> Result<Replication> {
+        self.replication.lock().await.read(&self.session).await
+    }
+
+    async fn awaited_standbys(&self, end: Lsn) -> Result<Vec<String>> {
+        catalog::awaited_standbys(&self.session, end).await
+    }
+
+    async fn flushed_lsn(&self) -> Result<Lsn> {
+        catalog::flushed(&self.session).await
+    }
+
+    async fn unix_micros(&self) -> Result<i64> {
+        catalog::unix_micros(&self.session).await
+    }
+}
+
+impl TaskStore for Primary {
+    type Cursor = Cursor;
+
+    async fn open_tasks(&self) -> Result<Vec<Task>> {
+        tasks::open(&self.session, &self.pipeline).await
+    }
+
+    async fn update_task(
+        &self,
+        id: i64,
+        phase: Phase,
+        events: Option<u64>,
+        message: &str,
+    ) -> Result<()> {
+        tasks::update(&self.session, &self.pipeline, id, phase, events, message).await
+    }
+
+    async fn store_replay(
+        &self,
+        id: i64,
+        events: u64,
+        progress: &ReplayProgress,
+        message: &str,
+    ) -> Result<()> {
+        tasks::store_replay(&self.session, &self.pipeline, id, events, progress, message).await
+    }
+
+    async fn open_replay(
+        &self,
+        table: &Table,
+        request: &Replay,
+        to: Timestamp,
+        mark: Option<&ReplayMark>,
+    ) -> Result<std::result::Result<Cursor, Problem>> {
+        Ok(match Selection::new(&self.pipeline, table, request, to) {
+            Ok(selection) => Ok(Cursor(
+                KeysetCursor::open((&self.options, &self.session), selection, mark).await?,
+            )),
+            Err(problem) => Err(problem),
+        })
+    }
+}
+
+impl DeadLetterStore for Primary {
+    async fn is_commit_hidden(&self, xid: u32) -> Result<bool> {
+        dead_letters::is_commit_hidden(&self.session, xid).await
+    }
+
+    async fn park(&self, letter: DeadLetter) -> Result<Parking> {
+        dead_letters::park(letter, &self.session, &self.pipeline).await
+    }
+
+    async fn unknown_dead_letter(&self, ids: &[String]) -> Result<Option<String>> {
+        dead_letters::unknown(&self.session, &self.pipeline, ids).await
+    }
+
+    async fn next_dead_letter(
+        &self,
+        task: i64,
+        ids: &[String],
+        seq: i64,
+        table: Option<&Table>,
+    ) -> Result<Option<StoredDeadLetter>> {
+        let Some(row) =
+            DeadLetterRow::next(&self.session, &self.pipeline, (task, ids), seq).await?
+        else {
+            return Ok(None);
+        };
+        let (seq, outbox) = (row.seq, self.pipeline.table.as_ref().zip(table));
+        Ok(Some(StoredDeadLetter { seq, body: row.open(&self.session, outbox).await? }))
+    }
+
+    async fn dead_letter_sent(&self, seq: i64, task: i64) -> Result<()> {
+        dead_letters::sent(&self.session, &self.pipeline, seq, task).await
+    }
+
+    async fn dead_letter_refused(&self, seq: i64, why: &str) -> Result<()> {
+        dead_letters::refused(&self.session, &self.pipeline, seq, why).await
+    }
+}
