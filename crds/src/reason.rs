@@ -83,6 +83,8 @@ reasons! {
         "Correct the username or password in the Secret, or the server's pg_hba.conf.";
     NoPrimary: Waits, "Every PostgreSQL server that answered is a standby.",
         "Wait for the failover, or name the primary or its Service in the URI.";
+    DatabaseReadOnly: Waits, "PostgreSQL is set to refuse writes, and the relay must write the pipeline's row.",
+        "Reset default_transaction_read_only on the role, the database or the server. Events wait in PostgreSQL.";
     ConnectionPooler: Stalls, "The URI leads to a connection pooler.",
         "Put the direct endpoint of PostgreSQL in the URI.";
     UnsupportedServer: Stalls, "PostgreSQL is older than version 14.", "Upgrade PostgreSQL.";
@@ -137,14 +139,24 @@ reasons! {
     KafkaDenied: Stalls, "Kafka refused the login, or access to a topic.",
         "Correct the credentials, or grant Write and Describe on the topic.";
     TopicMissing: Waits, "An event's topic does not exist.", "Create the topic, or set kafka.createTopics.";
+    TopicUnavailable: Waits, "Kafka answers, and cannot write to one topic at present, as when too few of its replicas are in sync.",
+        "Bring back the topic's brokers, or correct its min.insync.replicas. The events of all topics wait in PostgreSQL.";
+    TopicRefusesEvents: Stalls, "A topic refuses events for a cause that is not their own, so they are not parked.",
+        "Correct the topic's configuration, spec.record or the clock that the message names. The relay tries again by itself.";
+    Throttled: Waits, "Events are flowing as fast as Kafka takes them, and more are waiting.",
+        "If the lag does not fall, raise the produce quota or look at the link to Kafka.";
     DeliveryFailed: Waits, "Kafka refused a batch of records.",
         "The relay sends them again singly, to find the one at fault.";
     BadEvent: Stalls, "An event cannot become a Kafka record, or Kafka refuses it for good.",
         "Change spec.record or the topic's limits so that it can be sent, or set delivery.onBadEvent: DeadLetter. The relay tries again by itself.";
     DeadLettered: Waits, "A bad event was parked in the table dead_letters, and delivery goes on.",
         "Mend the cause, then run kubectl outbox retry, or a retryDeadLetters task.";
+    DeadLettersFull: Stalls, "The pipeline has 10,000 dead letters or 1 GiB of them, and parks no more.",
+        "Mend the cause and retry them, or delete them from the table dead_letters. The relay tries again by itself.";
     TransactionFailed: Waits, "A Kafka transaction could not be begun or committed.",
         "The relay starts again from the last one that was. If this persists, see that no other relay has the same transactional id.";
+    CatchingUp: Waits, "The relay is connected, and PostgreSQL is reading through WAL that has held no event so far.",
+        "Events flow once it has passed that.";
     StreamStalled: Waits, "The replication stream is connected but does not advance.",
         "See what the WAL sender waits for in pg_stat_activity.";
     WaitingForStandby: Waits, "Events are held until a standby has them.",

@@ -15,7 +15,6 @@ mod maintenance;
 pub mod observation;
 mod provision;
 mod removals;
-pub mod replay;
 pub mod scan;
 mod script;
 pub mod slot;

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 /// Each header takes this much memory beside its text, here and in the producer.
 const HEADER_BYTES: usize = 64;
+const BATCH_HEADER_BYTES: usize = 61;
 
 pub struct Record<'a> {
     pub topic: &'a str,
@@ -22,6 +23,22 @@ impl Record<'_> {
     /// The memory that it takes.
     pub fn size(&self) -> usize {
         self.bytes() + self.headers.spans.len() * HEADER_BYTES
+    }
+
+    /// The size of a batch that holds it alone and uncompressed, which is what `max.message.bytes` applies to.
+    pub fn batch_bytes(&self) -> usize {
+        let varint = |length: usize| (2 * length + 1).ilog2() as usize / 7 + 1;
+        let field =
+            |bytes: Option<&[u8]>| bytes.map_or(1, |bytes| varint(bytes.len()) + bytes.len());
+        let headers =
+            self.headers.iter().map(|(name, value)| field(Some(name.as_bytes())) + field(value));
+        // Attributes, the time and the offset within the batch take one byte each.
+        let record = 3
+            + field(self.key)
+            + field(self.value)
+            + varint(headers.len())
+            + headers.sum::<usize>();
+        BATCH_HEADER_BYTES + varint(record) + record
     }
 
     /// The length of its key, value and headers.

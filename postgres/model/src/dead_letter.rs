@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use serde::Deserialize;
+
 /// Values in PostgreSQL's text form, by column.
 pub type Values = BTreeMap<String, Option<String>>;
 
@@ -26,8 +28,25 @@ pub enum DeadLetterBody {
 /// What came of parking an event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Parking {
-    Parked,
+    /// With the bytes that it takes up.
+    Parked(u64),
     AlreadyParked,
     /// It is past the size limit, and has no row to refer to.
     NoRow,
+    /// It is new, and there is no room for it.
+    Full,
+}
+
+/// What one pipeline's dead letters take up.
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+pub struct DeadLetterUsage {
+    pub count: u64,
+    /// As stored, which may be compressed.
+    pub bytes: u64,
+}
+
+impl DeadLetterUsage {
+    pub fn is_below_cap(self) -> bool {
+        self.count < 10_000 && self.bytes < 1 << 30
+    }
 }

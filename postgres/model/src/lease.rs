@@ -24,5 +24,14 @@ pub enum WalSender {
     Gone,
     /// It waits for its client or for WAL.
     Waiting,
+    /// It waits for a lock.
+    Blocked,
     Busy,
+}
+
+impl WalSender {
+    /// Whether its silence says nothing of the connection.
+    pub fn is_at_work(self) -> bool {
+        matches!(self, Self::Blocked | Self::Busy)
+    }
 }

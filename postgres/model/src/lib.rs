@@ -4,6 +4,7 @@
 //! table can stand in for it.
 
 mod candidate;
+mod cursor;
 mod dead_letter;
 mod fingerprint;
 mod gap;
@@ -14,6 +15,7 @@ mod pipeline_state;
 mod progress;
 mod proof;
 mod publication;
+mod recovery;
 mod removals;
 mod row;
 mod scan;
@@ -26,25 +28,25 @@ mod task;
 mod writer;
 
 pub use candidate::{CheckpointCandidate, Unstreamed};
-pub use dead_letter::{DeadLetter, DeadLetterBody, Parking, Values};
+pub use cursor::{Cursor, Layout, ListedRow, Listing, OrderValue, Place, Rank, Stretch};
+pub use dead_letter::{DeadLetter, DeadLetterBody, DeadLetterUsage, Parking, Values};
 pub use fingerprint::{Fingerprint, Leaf, Storage};
 pub use gap::{Gap, GapCause, HaltCause, ObservedState};
 pub use history::History;
 pub use lease::{Lease, WalSender};
 pub use lsn::Lsn;
 pub use pipeline_state::PipelineState;
-pub use progress::{
-    NewSlot, Progress, Recovery, Report, Rows, SentLsn, SourceOffset, StandbyWait, Timeline,
-};
+pub use progress::{Progress, Report, SentLsn, SourceOffset, StandbyWait, Timeline};
 pub use proof::Proof;
 pub use publication::{Child, Publication};
+pub use recovery::{NewSlot, Recovery, RecoveryScan, Restart, Rows};
 pub use removals::Removals;
 pub use row::{MAX_EVENT_BYTES, Row, StreamColumn, is_in_seconds};
-pub use scan::{ScanColumns, ScanScope};
+pub use scan::{RecoveryScope, ScanColumns, Selection};
 pub use slot::Slot;
 pub use snapshot::Snapshot;
 pub use standbys::{Replication, Standby};
 pub use synchronous::Synchronous;
 pub use table::{Column, Declared, Domain, Kinship, Table};
-pub use task::{ReplayMark, ReplayProgress, Task};
+pub use task::{ReplayProgress, Task};
 pub use writer::Writer;

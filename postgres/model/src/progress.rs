@@ -3,7 +3,7 @@
 use outbox_crds::{Pipeline, spec::OnGap, status::Activity};
 use serde::{Deserialize, Serialize};
 
-use crate::{Fingerprint, Gap, HaltCause, Lsn, Snapshot};
+use crate::{Fingerprint, Gap, HaltCause, Lsn, NewSlot, Recovery, RecoveryScan, Snapshot};
 
 /// How far delivery has come. Only the holder of the lease changes it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -78,35 +78,10 @@ impl Progress {
     pub fn new_slot(&self) -> Option<&NewSlot> {
         self.recovery.as_ref()?.new_slot.as_ref()
     }
-}
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Recovery {
-    pub rows: Rows,
-    /// How often reading the table has failed.
-    pub failures: u32,
-    /// The task that asked for it.
-    pub task: Option<i64>,
-    /// Present once a try has dropped the slot that there was before.
-    pub new_slot: Option<NewSlot>,
-}
-
-/// The slot that a recovery makes.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub enum NewSlot {
-    /// It may exist. It is fit for use only if the table still has this definition.
-    Begun(String),
-    /// It holds everything from this position on.
-    Made(Lsn),
-}
-
-/// Which rows to send before streaming from a new slot.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Rows {
-    All,
-    SinceCheckpoint,
-    None,
+    pub fn scan(&self) -> Option<&RecoveryScan> {
+        self.recovery.as_ref()?.scan.as_ref()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

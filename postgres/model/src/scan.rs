@@ -1,7 +1,10 @@
 //! Which rows a scan of the table reads, and in which order.
 
+use jiff::Timestamp;
+use outbox_crds::{Pipeline, Problem, Reason, task::Replay};
+use serde::{Deserialize, Serialize};
+
 use crate::{CheckpointCandidate, Column, Fingerprint, HaltCause, Progress, Rows, Snapshot, Table};
-use outbox_crds::{Pipeline, Problem, Reason};
 
 /// The built-in types that `ORDER BY` refuses.
 const UNORDERED: [&str; 12] = [
@@ -44,34 +47,47 @@ impl ScanColumns {
     }
 }
 
-/// Which rows to read, and what may be relied on.
-pub struct ScanScope<'a> {
-    /// `None` for all rows.
-    pub since: Option<&'a Snapshot>,
-    pub candidate: &'a CheckpointCandidate,
+/// The rows that a scan is for.
+#[derive(Clone, Copy)]
+pub enum Selection<'a> {
+    /// With the catalog as it was when the recovery began.
+    Recovery(&'a RecoveryScope, &'a Fingerprint),
+    /// With the end of its range: the request's, or else the time at which that was recorded.
+    Replay(&'a Replay, Timestamp),
+}
+
+/// Which rows a recovery reads, and what it may rely on.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RecoveryScope {
+    /// The checkpoint, or `None` for all rows.
+    pub since: Option<Snapshot>,
+    /// That of the new slot. Unlike an ordinary snapshot it lists savepoints, so it can judge a row by its `xmin`.
+    pub until: Snapshot,
+    /// The leaves that brought rows with them, and so are read whole.
+    pub joined: Vec<u32>,
     /// The journal has the commit of each row, unless that is older than all that it has.
     pub is_journaled: bool,
     /// The journal has proved that `tx` finds each row that the checkpoint does not cover.
     pub is_proven: bool,
 }
 
-impl<'a> ScanScope<'a> {
+impl RecoveryScope {
     /// `candidate` is examined against `progress`. `proof` is what a [`Proof`](crate::Proof) found, if one was run.
     pub fn new(
-        progress: &'a Progress,
+        progress: &Progress,
         rows: Rows,
-        candidate: &'a CheckpointCandidate,
+        candidate: &CheckpointCandidate,
         proof: Option<Option<HaltCause>>,
+        until: Snapshot,
     ) -> Self {
-        let (now, since) = (
-            &candidate.fingerprint,
-            progress.snapshot.as_ref().filter(|_| rows == Rows::SinceCheckpoint),
-        );
+        let now = &candidate.fingerprint;
+        let since = progress.snapshot.clone().filter(|_| rows == Rows::SinceCheckpoint);
         let was_interrupted =
             |then: &Fingerprint| since.is_some() && then.has_journal() && !now.has_journal_of(then);
         let is_journaled = now.has_journal()
             && !progress.fingerprint.as_ref().is_some_and(was_interrupted)
             && proof != Some(Some(HaltCause::RowsUnrecorded));
-        Self { since, candidate, is_journaled, is_proven: proof == Some(None) }
+        let joined = candidate.joined_with_rows();
+        Self { since, until, joined, is_journaled, is_proven: proof == Some(None) }
     }
 }

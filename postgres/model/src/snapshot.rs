@@ -11,6 +11,7 @@ pub struct Snapshot {
     pub xmin: u64,
     /// None from this on had.
     pub xmax: u64,
+    /// In order.
     running: Vec<u64>,
 }
 
@@ -18,6 +19,16 @@ impl Snapshot {
     /// Sees every transaction below `xid`, and no other.
     pub fn before(xid: u64) -> Self {
         Self { xmin: xid, xmax: xid, running: Vec::new() }
+    }
+
+    /// Whether it sees `xid`, if that has committed.
+    pub fn sees(&self, xid: u64) -> bool {
+        xid < self.xmin || (xid < self.xmax && self.running.binary_search(&xid).is_err())
+    }
+
+    /// Whether it sees all that `other` does.
+    pub fn covers(&self, other: &Self) -> bool {
+        self.running.iter().copied().chain(self.xmax..other.xmax).all(|xid| !other.sees(xid))
     }
 
     /// Whether it was surely taken before `other`.
@@ -70,6 +81,14 @@ impl From<Snapshot> for String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_commit_that_is_not_visible_yet_keeps_a_later_snapshot_from_covering_that_of_a_slot() {
+        let snapshot = |text: &str| text.parse::<Snapshot>().unwrap();
+        let slot = snapshot("10:14:10,12");
+        let later = ["11:20:11", "10:13:10", "10:20:10,12,15", "20:20:"];
+        assert_eq!(later.map(|it| snapshot(it).covers(&slot)), [false, false, true, true]);
+    }
 
     #[test]
     fn is_written_so_that_postgresql_reads_it_back() {

@@ -4,6 +4,8 @@ use jiff::Timestamp;
 use outbox_crds::task::{Action, Phase};
 use serde::{Deserialize, Serialize};
 
+use crate::Cursor;
+
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 pub struct Task {
     pub id: i64,
@@ -28,18 +30,5 @@ pub struct ReplayProgress {
     /// What was wrong with the last bad event.
     pub last_bad: String,
     /// Kafka has acknowledged all that is not bad, up to this row.
-    pub mark: Option<ReplayMark>,
-}
-
-/// A row in the order of a replay: by rank, and among equals as stored.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct ReplayMark {
-    /// The column that `rank` is of.
-    pub order: String,
-    pub rank: String,
-    pub relation: u32,
-    pub place: String,
-    /// The row's `xmin` and its relation's file, which tell whether `place` still means that row.
-    pub writer: String,
-    pub file: Option<u32>,
+    pub cursor: Option<Cursor>,
 }

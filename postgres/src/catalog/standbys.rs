@@ -1,4 +1,4 @@
-//! The standbys that PostgreSQL itself makes a slot wait for.
+//! The standbys, as their physical slots show them.
 
 use outbox_model::Lsn;
 use outbox_wire::{Result, Session};
@@ -12,4 +12,12 @@ pub async fn awaited_standbys(session: &Session, end: Lsn) -> Result<Vec<String>
         WHERE NOT EXISTS (SELECT FROM pg_replication_slots
             WHERE slot_name = name AND active AND restart_lsn >= $1::text::pg_lsn))"#;
     session.value(expression, &[&end.to_string()]).await
+}
+
+/// How far this server's WAL is on disk, and how far every standby has it that could copy a slot. No way of
+/// copying one works without a physical slot, so with none of those the two are the same.
+pub async fn flushed_here_and_on_standbys(session: &Session) -> Result<(Lsn, Lsn)> {
+    let both = "SELECT json_build_array(here, least(here,
+        (SELECT min(restart_lsn) FROM pg_get_replication_slots() WHERE datoid IS NULL))) FROM pg_current_wal_flush_lsn() here";
+    session.value(both, &[]).await
 }

@@ -24,7 +24,7 @@ use crate::catalog::{OID, partitions};
 pub use self::proof::{prove, prove_briefly};
 pub(crate) use self::{
     install::{Installation, ddl, grant_to_owner},
-    proof::{commit_order, has_insert, has_insert_since, unlogged_since},
+    proof::{has_insert, has_insert_since, unlogged_since},
     trim::trim,
 };
 

@@ -1,13 +1,16 @@
 //! What the journal can tell a recovery.
 
+use std::{collections::BTreeMap, time::Duration};
+
 use outbox_crds::Pipeline;
 use outbox_model::{HaltCause, Proof, Snapshot};
-use outbox_wire::{Error, RawConnection, Result, Session};
+use outbox_wire::{Result, Session};
+use serde::Deserialize;
 
 use super::name_in_sql;
 use crate::{
-    scan,
-    xid::{NEXT_XID, hides, widened},
+    scan::{self, Ask, Leaf, NO_TEMPORARY_FILES, Statements},
+    xid::{NEXT_XID, hides},
 };
 
 /// Holds for the entries of transactions that `since` does not cover. One from a dump may lie in the future.
@@ -20,81 +23,123 @@ fn reaches_back(journal: &str, since: &Snapshot) -> String {
     format!("(SELECT bool_and(tx <= '{}') FROM {journal} WHERE kind = 'start') IS TRUE", since.xmin)
 }
 
-/// A query that compares the journal with the table. It reads all rows that a recovery would.
-fn statement(pipeline: &Pipeline, proof: &Proof) -> String {
-    let journal = name_in_sql(pipeline);
-    match proof {
-        // With `session_replication_role = replica` an insert gets no entry at commit.
-        Proof::SinceCheckpoint(since) => format!(
-            "SELECT CASE WHEN NOT {reaches_back} THEN 'journalTrimmed'
-                    WHEN bool_or(updated) THEN 'rowsChanged'
-                    WHEN bool_or(recorded.rows > coalesce(found.rows, 0)) THEN 'rowsRemoved'
-                    WHEN bool_or(uncounted OR coalesce(recorded.rows, 0) < found.rows) THEN 'rowsUnrecorded' ELSE '' END
-             FROM (SELECT tx, sum(rows) AS rows, bool_or(kind = 'update') AS updated,
-                    count(*) FILTER (WHERE kind IN ('insert', 'unlogged')) > count(*) FILTER (WHERE kind = 'commit') AS uncounted
-                FROM {journal} WHERE {entries} GROUP BY tx) recorded
-             FULL JOIN (SELECT outbox.tx, count(*) AS rows FROM {outbox} outbox WHERE {rows} GROUP BY 1) found USING (tx)",
-            reaches_back = reaches_back(&journal, since),
-            entries = uncovered(since),
-            outbox = pipeline.outbox(),
-            rows = scan::uncovered_by_tx(since),
-),
-        Proof::BeforeFirstSlot(since) => format!(
-                "SELECT CASE WHEN bool_or(kind = 'update') THEN 'rowsChanged'
-                    WHEN sum(rows) > (SELECT count(*) FROM {}) THEN 'rowsRemoved' ELSE '' END
-                 FROM {} WHERE {}",
-                pipeline.outbox(),
-                name_in_sql(pipeline),
-                uncovered(since)
-),
-    }
-}
+/// Transactions are counted in this many buckets, so that no count spills to disk.
+const BUCKETS: u64 = 4096;
 
-/// Gives why the proof fails, if it does. It may take any time, and sees what the connection's transaction sees.
-pub async fn prove(
-    connection: &mut RawConnection,
-    pipeline: &Pipeline,
-    proof: &Proof,
-) -> Result<Option<HaltCause>> {
-    connection.start(&statement(pipeline, proof)).await?;
-    let answer = connection.finish().await.map_err(|error| error.during("reading the journal"))?;
-    read(answer.concat())
-}
+/// By bucket: a number of rows, and a sum that tells apart the transactions that they are of.
+type Counts = Vec<(u64, i64, i64)>;
 
-/// Like [`prove`], within the time of an ordinary statement.
-pub async fn prove_briefly(
-    session: &Session,
-    pipeline: &Pipeline,
-    proof: &Proof,
-) -> Result<Option<HaltCause>> {
-    read(session.value(&statement(pipeline, proof), &[]).await?)
-}
-
-fn read(answer: String) -> Result<Option<HaltCause>> {
-    let cause = (!answer.is_empty()).then(|| serde_json::from_value(answer.into()));
-    cause.transpose().map_err(Error::protocol)
-}
-
-/// A join that gives each row `outbox` its place in commit order as `commits.position`, unless that is trimmed.
-pub(crate) fn commit_order(journal: &str, since: Option<&Snapshot>) -> String {
-    let xmin = |row: &str| widened(&format!("{row}.xmin"));
-    let tx = match since {
-        // A row that is read though its `tx` is covered, or lies in the future, was given that value.
-        Some(since) => format!(
-            "CASE WHEN {} AND outbox.tx < {NEXT_XID}::text::xid8 THEN outbox.tx::text::bigint ELSE {} END",
-            hides(since, "outbox.tx"),
-            xmin("outbox")
-        ),
-        None => "outbox.tx::text::bigint".into(),
-    };
-    // After a restore from a dump, transaction ids are used again. What the dump brought has an `xmin` below such an id.
+/// A query for the [`Counts`] of `source`, which gives `tx` and `rows`, and then for `more` aggregates.
+fn count(source: &str, more: &str) -> String {
     format!(
-        "LEFT JOIN (SELECT tx::text::bigint, {} < tx::text::bigint AS restored, max(position) AS position
-            FROM {journal} entry WHERE kind IN ('commit', 'overtaken') GROUP BY 1, 2) commits
-         ON commits.tx = {tx} AND commits.restored = ({} < {tx})",
-        xmin("entry"),
-        xmin("outbox"),
+        "SELECT id % {BUCKETS} AS bucket, coalesce(sum(rows), 0) AS rows,
+            coalesce(sum(rows * (id / {BUCKETS} % 65521)), 0) AS digest {more}
+         FROM (SELECT tx::text::bigint AS id, * FROM ({source}) source OFFSET 0) counted GROUP BY 1"
     )
+}
+
+const AS_COUNTS: &str = "coalesce(json_agg(json_build_array(bucket, rows, digest)), '[]')";
+
+#[derive(Deserialize)]
+struct Recorded {
+    reaches_back: bool,
+    has_updates: bool,
+    /// With `session_replication_role = replica` an insert gets no entry at commit.
+    has_uncounted: bool,
+    counts: Counts,
+}
+
+/// Compares the journal with the table, one leaf at a time, in the snapshot of the transaction that is open.
+async fn compare(
+    connection: &mut impl Ask,
+    pipeline: &Pipeline,
+    proof: &Proof,
+) -> Result<Option<HaltCause>> {
+    let (Proof::SinceCheckpoint(since) | Proof::BeforeFirstSlot(since)) = proof;
+    let (table, journal) = (pipeline.outbox(), name_in_sql(pipeline));
+    let settings =
+        format!("{NO_TEMPORARY_FILES} SET LOCAL enable_sort = off; SET LOCAL enable_hashagg = on;");
+    let entries = count(
+        &format!("SELECT tx, rows, kind FROM {journal} WHERE {}", uncovered(since)),
+        ", bool_or(kind = 'update') AS updated,
+         count(*) FILTER (WHERE kind IN ('insert', 'unlogged')) > count(*) FILTER (WHERE kind = 'commit') AS uncounted",
+    );
+    let summary = format!(
+        "SELECT json_build_object('reaches_back', {}, 'has_updates', bool_or(updated) IS TRUE,
+            'has_uncounted', bool_or(uncounted) IS TRUE, 'counts', {AS_COUNTS}) FROM ({entries}) buckets",
+        reaches_back(&journal, since)
+    );
+    let recorded: Recorded = connection.ask(&settings, &summary).await?;
+    let is_since_checkpoint = matches!(proof, Proof::SinceCheckpoint(_));
+    if is_since_checkpoint && !recorded.reaches_back {
+        return Ok(Some(HaltCause::JournalTrimmed));
+    } else if recorded.has_updates {
+        return Ok(Some(HaltCause::RowsChanged));
+    }
+
+    let mut missing = BTreeMap::from_iter(
+        recorded.counts.into_iter().map(|(bucket, rows, digest)| (bucket, (rows, digest))),
+    );
+    let (tx, wanted) = match is_since_checkpoint {
+        true => ("outbox.tx", scan::uncovered_by_tx(since)),
+        false => ("0", "true".into()),
+    };
+    for mut leaf in
+        Leaf::all(connection, &table, "", None).await?.into_iter().filter(|leaf| leaf.blocks > 0)
+    {
+        let rows = format!(
+            "SELECT {tx} AS tx, 1 AS rows FROM {} AND {wanted}",
+            leaf.source(connection, &table).await?
+        );
+        let found = format!("SELECT {AS_COUNTS} FROM ({}) buckets", count(&rows, ""));
+        for (bucket, rows, digest) in connection.ask::<Counts>(&settings, &found).await? {
+            let (missing_rows, missing_digest) = missing.entry(bucket).or_default();
+            (*missing_rows, *missing_digest) =
+                (missing_rows.wrapping_sub(rows), missing_digest.wrapping_sub(digest));
+        }
+    }
+    if !is_since_checkpoint {
+        let rows = missing.values().fold(0, |sum: i64, (rows, _)| sum.wrapping_add(*rows));
+        return Ok((rows > 0).then_some(HaltCause::RowsRemoved));
+    }
+    Ok(if missing.values().any(|(rows, digest)| *rows > 0 || (*rows == 0 && *digest != 0)) {
+        Some(HaltCause::RowsRemoved)
+    } else {
+        let has_more = missing.values().any(|(rows, _)| *rows < 0);
+        (recorded.has_uncounted || has_more).then_some(HaltCause::RowsUnrecorded)
+    })
+}
+
+/// Gives why the proof fails, if it does. It may take any time, and sees the snapshot that is held, if one is.
+pub async fn prove(
+    Statements { connection, holds_snapshot, .. }: Statements<'_>,
+    pipeline: &Pipeline,
+    proof: &Proof,
+) -> Result<Option<HaltCause>> {
+    if !holds_snapshot {
+        connection.run("BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ").await?;
+    }
+    let mut statements = Statements { connection, holds_snapshot: true, silence: Duration::MAX };
+    let finding = compare(&mut statements, pipeline, proof).await;
+    let finding = finding.map_err(|error| error.during("reading the journal"))?;
+    if !holds_snapshot {
+        connection.run("COMMIT").await?;
+    }
+    Ok(finding)
+}
+
+/// Like [`prove`], with each statement within the usual time.
+pub async fn prove_briefly(
+    mut session: &Session,
+    pipeline: &Pipeline,
+    proof: &Proof,
+) -> Result<Option<HaltCause>> {
+    session
+        .transaction(async move {
+            session.batch("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ").await?;
+            compare(&mut session, pipeline, proof).await
+        })
+        .await
 }
 
 /// The leaves that were written to while unlogged, or `None` if the journal does not reach back to `checkpoint`.

@@ -1,7 +1,7 @@
 //! From what is there to what must be done, and what stands in the way. No I/O.
 
 use outbox_crds::{Identifier, Pipeline, Problem, Reason, TableName, spec::RecordSpec};
-use outbox_model::{Child, PipelineState, Publication, Table};
+use outbox_model::{Child, PipelineState, Publication, ScanColumns, Table};
 
 use super::{
     Inventory,
@@ -12,8 +12,7 @@ use super::{
 };
 use crate::{
     journal::{self, Installation, Journal},
-    scan::ScanQuery,
-    script,
+    scan, script,
     state::{self, Presence},
 };
 
@@ -210,9 +209,13 @@ impl Planner<'_> {
 
     fn columns(&mut self, table: &Table) -> Planned {
         self.plan.layout = Some(outbox_records::resolve(&self.pipeline.spec.record, table)?);
-        let scan = ScanQuery::new(self.pipeline, table, self.seen.server.tracks_commit_time)?;
+        let order = ScanColumns::new(self.pipeline, table)?.order;
         let has_journal = self.seen.journal == Journal::Recording || self.seen.table.is_none();
-        self.plan.recovery_order = Some(scan.describe_order(has_journal));
+        self.plan.recovery_order = Some(scan::describe_order(
+            order.as_ref(),
+            self.seen.server.tracks_commit_time,
+            has_journal,
+        ));
         Ok(())
     }
 

@@ -3,13 +3,15 @@
 use std::collections::BTreeMap;
 
 use outbox_crds::{Identifier, Pipeline, TableName, status};
-use outbox_model::{DeadLetter, DeadLetterBody, Parking, Table, Values};
-use outbox_wire::{Frame, Result, Session};
+use outbox_model::{DeadLetter, DeadLetterBody, DeadLetterUsage, Parking, Table, Values};
+use outbox_wire::{Frame, Parameters, Result, Session};
 use postgres_protocol::escape::escape_literal;
 use serde::Deserialize;
 use tokio_postgres::types::Json;
 
 use crate::catalog::OID;
+
+const STORED_BYTES: &str = "coalesce(pg_column_size(columns), pg_column_size(message), 0)";
 
 /// Values that tell one row of the outbox from all others.
 #[derive(Clone, Debug, Deserialize)]
@@ -136,7 +138,12 @@ pub async fn is_commit_hidden(session: &Session, xid: u32) -> Result<bool> {
 
 /// An event that comes again after a restart is parked once. Two equal events with no id are told apart by
 /// their reasons, which give their places in the stream.
-pub async fn park(letter: DeadLetter, session: &Session, pipeline: &Pipeline) -> Result<Parking> {
+pub async fn park(
+    letter: DeadLetter,
+    has_room: bool,
+    session: &Session,
+    pipeline: &Pipeline,
+) -> Result<Parking> {
     let table = pipeline.table.as_ref();
     let (table, columns, message, reference) = match (letter.body, table) {
         (DeadLetterBody::Message(content), _) => (None, None, Some(content), None),
@@ -150,19 +157,33 @@ pub async fn park(letter: DeadLetter, session: &Session, pipeline: &Pipeline) ->
         }
     };
     let statement = format!(
-        "INSERT INTO {}.dead_letters (slot, table_schema, table_name, id, reason, columns, message, reference, digest)
-         VALUES ($1, $2, $3, $4, $5, $6, $7, $8,
-            sha256(coalesce($7, convert_to(coalesce($6::jsonb, $8::jsonb)::text, 'UTF8'))
-                || convert_to(CASE WHEN $4::text IS NULL THEN $5::text ELSE '' END, 'UTF8')))
-         ON CONFLICT (slot, digest) DO NOTHING",
+        "WITH letter AS (SELECT sha256(coalesce($7, convert_to(coalesce($6::jsonb, $8::jsonb)::text, 'UTF8'))
+                || convert_to(CASE WHEN $4::text IS NULL THEN $5::text ELSE '' END, 'UTF8')) AS digest),
+            parked AS (INSERT INTO {0}.dead_letters (slot, table_schema, table_name, id, reason, columns, message, reference, digest)
+                SELECT $1, $2, $3, $4, $5, $6, $7, $8, digest FROM letter WHERE $9
+                ON CONFLICT (slot, digest) DO NOTHING RETURNING {STORED_BYTES} AS bytes)
+         SELECT (TABLE parked), EXISTS (SELECT FROM {0}.dead_letters JOIN letter USING (digest) WHERE slot = $1)",
         pipeline.state_schema
     );
     let (schema, name) = table.map(|table| (table.schema.as_str(), table.name.as_str())).unzip();
     let (slot, id, reason) = (pipeline.slot.as_str(), letter.id, letter.reason);
-    let inserted = session
-        .execute(&statement, &[&slot, &schema, &name, &id, &reason, &columns, &message, &reference])
-        .await?;
-    Ok(if inserted == 0 { Parking::AlreadyParked } else { Parking::Parked })
+    let values: Parameters<'_> =
+        &[&slot, &schema, &name, &id, &reason, &columns, &message, &reference, &has_room];
+    let answer = session.write_one(&statement, values).await?;
+    Ok(match (answer.try_get::<_, Option<i32>>(0)?, answer.try_get(1)?) {
+        (Some(bytes), _) => Parking::Parked(bytes.unsigned_abs().into()),
+        (None, false) if !has_room => Parking::Full,
+        (None, _) => Parking::AlreadyParked,
+    })
+}
+
+/// No payload is read.
+pub async fn usage(session: &Session, pipeline: &Pipeline) -> Result<DeadLetterUsage> {
+    let statement = format!(
+        "SELECT count(*), coalesce(sum({STORED_BYTES}), 0) AS bytes FROM {}.dead_letters WHERE slot = $1",
+        pipeline.state_schema
+    );
+    session.row(&statement, &[&pipeline.slot.as_str()]).await
 }
 
 /// The newest few. No payload is read, and each text is bounded.

@@ -82,11 +82,11 @@ pub async fn write_heartbeat(
     progress: &Progress,
     report: &Report,
 ) -> Result<()> {
-    // An unchanged fingerprint keeps its stored value, which with many partitions is large.
+    // An unchanged fingerprint or recovery keeps its stored value, which with many partitions is large.
     let statement = format!(
         "UPDATE {0}.pipelines old SET started = new.started, delivered = new.delivered,
-            snapshot = new.snapshot, gap = new.gap, recovery = new.recovery, timeline = new.timeline,
-            bookmark = new.bookmark,
+            snapshot = new.snapshot, gap = new.gap, timeline = new.timeline, bookmark = new.bookmark,
+            recovery = CASE WHEN old.recovery = new.recovery THEN old.recovery ELSE new.recovery END,
             fingerprint = CASE WHEN old.fingerprint = new.fingerprint THEN old.fingerprint ELSE new.fingerprint END,
             report = $4, heartbeat_at = now(), writer = pg_current_xact_id()::xid
          FROM jsonb_populate_record(NULL::{0}.pipelines, $3) new
@@ -131,7 +131,8 @@ pub(super) fn holders(pipeline: &Pipeline) -> String {
 pub async fn wal_sender(session: &Session, pipeline: &Pipeline) -> Result<WalSender> {
     let expression = format!(
         "SELECT CASE WHEN count(*) = 0 THEN 'Gone'
-            WHEN bool_or(wait_event_type IN ('Client', 'Activity')) THEN 'Waiting' ELSE 'Busy' END
+            WHEN bool_or(wait_event_type IN ('Client', 'Activity')) THEN 'Waiting'
+            WHEN bool_or(wait_event_type = 'Lock') THEN 'Blocked' ELSE 'Busy' END
          FROM pg_stat_activity WHERE pid IN ({})",
         lockers(key(pipeline) ^ 1)
     );

@@ -9,13 +9,22 @@ pub(crate) const FORMAT_VERSION: i32 = 2;
 /// Brings the pipeline's row to the present format. No relay of an earlier version can lead after that, so only
 /// the holder of the lease at `epoch` may, once the last holder's connections have ended.
 ///
-/// Format 2 has the same columns as format 1. Its fingerprint has more members, and a gap's cause is a value.
+/// Format 2 has the same columns as format 1. Its fingerprint has more members, a gap's cause is a value, and
+/// a replay has a cursor in place of its mark.
 pub(super) async fn migrate(session: &Session, pipeline: &Pipeline, epoch: i64) -> Result<()> {
     let statement = format!(
-        r"UPDATE {}.pipelines SET format_version = {FORMAT_VERSION}, writer = pg_current_xact_id()::xid,
+        r"WITH migrated AS (UPDATE {0}.pipelines SET format_version = {FORMAT_VERSION}, writer = pg_current_xact_id()::xid,
             gap = CASE WHEN gap ->> 'cause' ^@ 'the slot cannot be read' THEN gap || jsonb_build_object('cause',
                 jsonb_build_object('slotUnreadable', coalesce(substring(gap ->> 'cause' FROM '\((.*)\)$'), ''))) ELSE gap END
-          WHERE slot = $1 AND epoch = $2 AND writer = xmin AND format_version < {FORMAT_VERSION}",
+          WHERE slot = $1 AND epoch = $2 AND writer = xmin AND format_version < {FORMAT_VERSION} RETURNING slot)
+          UPDATE {0}.tasks SET tally = tally - 'mark' || jsonb_build_object('cursor', (
+            SELECT jsonb_build_object('order', mark ->> 'order', 'file', mark -> 'file', 'rows', 0, 'ties', 0,
+                'rank', jsonb_build_object('commit', 0, 'committed_at', 0, 'value',
+                    CASE WHEN mark ->> 'order' ~ ' int[248]$' THEN to_jsonb(value::bigint) ELSE to_jsonb(value) END),
+                'place', jsonb_build_object('leaf', mark -> 'relation', 'block', place[0], 'item', place[1]))
+            FROM (SELECT tally -> 'mark', ((tally #>> '{{mark,rank}}')::text[])[1], (tally #>> '{{mark,place}}')::point)
+                AS stored (mark, value, place)))
+          WHERE slot IN (TABLE migrated) AND tally #>> '{{mark,order}}' ~ ' (int[248]|timestamp|timestamptz|date|uuid)$'",
         pipeline.state_schema
     );
     session.execute(&statement, &[&pipeline.slot.as_str(), &epoch]).await.map(drop)

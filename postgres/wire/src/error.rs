@@ -25,7 +25,7 @@ impl Error {
             "53300" | "53400" => Reason::ServerLimitReached,
             "55006" => Reason::SlotInUse,
             "55P03" | "57014" | "40P01" => Reason::DatabaseBusy,
-            "25006" => Reason::NoPrimary,
+            "25006" => Reason::DatabaseReadOnly,
             code if code.starts_with("57P") || code.starts_with("08") => {
                 Reason::DatabaseUnreachable
             }
@@ -61,6 +61,10 @@ impl Error {
             Some((_, expected)) => Self::protocol(format!("a value is not {expected}")),
             None => Self::protocol(text),
         }
+    }
+
+    pub fn with_code(self, code: SqlState) -> Self {
+        Self { code: Some(code), ..self }
     }
 
     pub fn is(&self, code: SqlState) -> bool {

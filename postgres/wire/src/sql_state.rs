@@ -4,6 +4,7 @@
 pub struct SqlState([u8; 5]);
 
 impl SqlState {
+    pub const CANNOT_CONNECT_NOW: Self = Self(*b"57P03");
     pub const DATA_CORRUPTED: Self = Self(*b"XX001");
     pub const INSUFFICIENT_PRIVILEGE: Self = Self(*b"42501");
     pub const INTERNAL_ERROR: Self = Self(*b"XX000");

@@ -2,7 +2,16 @@
 
 use std::time::Duration;
 
+use outbox_crds::Reason;
+
 use crate::ports::Clock;
+
+/// The longest pause between two tries of delivery that fail for `reason`.
+pub fn longest_pause(reason: Reason) -> Duration {
+    let passes_soon =
+        !reason.stalls() && !matches!(reason, Reason::DatabaseError | Reason::TopicUnavailable);
+    Duration::from_secs(if passes_soon { 1 } else { 5 })
+}
 
 /// Lengthens with each failure in a row.
 #[derive(Default)]

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! follower ──lease──▶ leader ──┬─ delivery ──┬─ stream:   pgoutput ──▶ Decoder ─┐
-//!                              │             └─ recovery: the table ────────────┼─▶ KafkaSink
+//!                              │             └─ recovery: the table ──▶ Scan ───┼─▶ KafkaSink
 //!                              ├─ tasks:     replays and dead letters ──────────┘
 //!                              └─ heartbeat ◀── Checkpoints ◀── what Kafka has acknowledged
 //! ```
@@ -17,6 +17,7 @@ mod leader;
 pub mod ports;
 mod relay;
 mod rotation;
+mod scan;
 pub mod standbys;
 pub mod stats;
 mod status;
@@ -25,4 +26,5 @@ mod tasks;
 
 pub use leader::next_action::{self, NextAction};
 pub use relay::{Identity, Relay};
+pub use scan::ScanSizes;
 pub use status::{SharedStatus, events};

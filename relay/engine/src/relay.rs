@@ -15,7 +15,7 @@ use crate::{
     follower,
     kafka::KafkaSink,
     leader::{self, LeaderSession},
-    ports::{Clock, Environment},
+    ports::{Clock, Environment, Store},
     rotation,
     stats::SharedStats,
 };
@@ -124,7 +124,11 @@ impl<E: Environment> Relay<E> {
             let store = self.environment.connect(&secrets).await?;
             // Made before it is needed, since a producer's first send would otherwise delay a takeover.
             let sink = self.sink(&secrets)?;
-            let (lease, state) = follower::await_lease(self, &store).await?;
+            let (lease, state) = tokio::select! {
+                biased;
+                elected = follower::await_lease(self, &store) => elected?,
+                error = store.closed() => return Err(error.into()),
+            };
             Ok::<_, Problem>((
                 LeaderSession { secrets, store, lease, state, stop: stop.clone() },
                 sink,

@@ -127,6 +127,7 @@ impl Inner {
             reason @ (Reason::Streaming
             | Reason::Starting
             | Reason::NotProvisioned
+            | Reason::CatchingUp
             | Reason::Recovering) => {
                 tracing::info!(%reason, "{}", news.message());
             }

@@ -10,6 +10,8 @@ use super::{postgres::Postgres, run::Run, setup::Setup};
 pub const COLUMNS: [&str; 4] = ["id", "aggregate_type", "aggregate_id", "payload"];
 /// Kafka refuses a value that starts with this.
 pub const POISON: &str = "!";
+/// The topics' `max.message.bytes`.
+pub const MAX_RECORD_BYTES: usize = 600;
 /// A payload of this size is larger than a batch.
 pub const LARGE_BYTES: usize = 300;
 pub const ROW_KEYS: usize = 4;
@@ -23,6 +25,7 @@ const WRITERS: usize = 3;
 pub enum Flaw {
     InvalidTopic,
     RefusedByKafka,
+    TooLarge,
 }
 
 /// A way into the table that the stream does not show. Each such row has a partition of its own.
@@ -46,6 +49,8 @@ pub enum Fate {
 pub struct Event {
     pub id: usize,
     pub key: usize,
+    /// How many events of its key came before it.
+    pub turn: usize,
     pub flaw: Option<Flaw>,
     pub is_large: bool,
     pub xid: u64,
@@ -62,6 +67,7 @@ impl Event {
         Self {
             id,
             key,
+            turn: 0,
             flaw: None,
             is_large: false,
             xid,
@@ -87,7 +93,11 @@ impl Event {
         let topic =
             if self.flaw == Some(Flaw::InvalidTopic) { "?" } else { ["a", "b"][self.key % 2] };
         let payload = if self.flaw == Some(Flaw::RefusedByKafka) { POISON } else { "p" };
-        let payload = payload.repeat(if self.is_large { LARGE_BYTES } else { 1 });
+        let payload = payload.repeat(match self.flaw {
+            Some(Flaw::TooLarge) => MAX_RECORD_BYTES + self.id % 7,
+            _ if self.is_large => LARGE_BYTES,
+            _ => 1,
+        });
         [self.id.to_string(), topic.into(), self.key.to_string(), payload]
     }
 
@@ -150,7 +160,7 @@ fn write(run: &Run, setup: &Setup, postgres: &mut Postgres, writer: usize) {
     let locked =
         postgres.running.iter().filter(|open| open.xid != xid).flat_map(|open| &open.events);
     if locked.map(|id| postgres.events[*id].key).all(|locked| locked != key) {
-        let flaws = [Flaw::InvalidTopic, Flaw::RefusedByKafka];
+        let flaws = [Flaw::InvalidTopic, Flaw::RefusedByKafka, Flaw::TooLarge];
         let event = Event {
             flaw: run.one_in(setup.bad_events).then(|| run.pick(&flaws)),
             is_large: run.one_in(12),

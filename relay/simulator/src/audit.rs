@@ -9,12 +9,13 @@ use outbox_crds::{
     Reason,
     task::{Action, Phase},
 };
-use outbox_model::{Gap, GapCause, Lsn, Progress, Task};
+use outbox_model::{Gap, GapCause, Lsn, Progress, Recovery, Task};
 
 use super::{
     application::{Detour, Event, Fate},
     host::Host,
     kafka::{Kafka, Sent, Source},
+    ports::PAGE_ROWS,
     postgres::{Postgres, is_visible, leaf_of},
     run::Run,
     setup::Setup,
@@ -75,6 +76,7 @@ impl Audit {
             }
             _ => {}
         }
+        self.work_goes_on_from_where_it_was(postgres, new);
         if !new.is_whole() || old.is_whole() {
             return;
         }
@@ -105,6 +107,45 @@ impl Audit {
             None => self.waive(postgres, |event| {
                 event.is_message() && precedes(event, postgres.first_slot())
             }),
+        }
+    }
+
+    fn work_goes_on_from_where_it_was(&self, postgres: &Postgres, new: &Progress) {
+        let (old, run) = (postgres.row(), &self.run);
+        let has_halted = old.recovery.as_ref().and_then(Recovery::halt_cause).is_some();
+        if let Some((before, now)) =
+            old.scan().zip(new.scan()).filter(|(old, new)| old.end == new.end)
+        {
+            if now.lacks_rows {
+                run.cover("a recovery finds a row gone");
+                let is_gone = |row: &Event| row.is_deleted && now.scope.until.sees(row.xid);
+                assert!(
+                    postgres.events.iter().any(is_gone),
+                    "untrue status: no row of the scan is gone"
+                );
+            }
+            let step = now.done().saturating_sub(before.done());
+            assert!(
+                step <= PAGE_ROWS as u64,
+                "work does not end: a crash would repeat {step} rows"
+            );
+            let ties = before.cursor.as_ref().map_or(0, |cursor| cursor.ties);
+            assert!(
+                now.done() + ties >= before.done(),
+                "work does not end: the cursor has gone back"
+            );
+        } else if old.scan().is_some() && !new.is_whole() {
+            let is_mended = postgres.events.iter().any(|row| row.is_deleted && row.flaw.is_some());
+            assert!(has_halted || is_mended, "work does not end: a recovery starts over");
+        }
+        if let Some(scan) = old
+            .scan()
+            .filter(|scan| new.delivered == Some(scan.restart.delivered) && new.is_whole())
+        {
+            assert!(
+                scan.done() >= scan.total || has_halted,
+                "work does not end: the cursor is not stored"
+            );
         }
     }
 

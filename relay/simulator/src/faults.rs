@@ -42,10 +42,14 @@ pub enum Fault {
     AddPartition,
     Replay,
     RetryDeadLetters,
+    UnderReplicate,
+    LockTable,
+    RewriteTable,
+    DeleteUnsentRow,
 }
 
 impl Fault {
-    pub const ALL: [(Self, &str); 27] = [
+    pub const ALL: [(Self, &str); 31] = [
         (Self::KillRelay, "a relay is killed"),
         (Self::FreezeRelay, "a relay freezes"),
         (Self::CutConnection, "a connection is cut"),
@@ -73,6 +77,10 @@ impl Fault {
         (Self::AddPartition, "a partition is added while a slot is made"),
         (Self::Replay, "someone asks for a replay"),
         (Self::RetryDeadLetters, "someone asks for the dead letters"),
+        (Self::UnderReplicate, "a topic has too few replicas in sync"),
+        (Self::LockTable, "the table is locked"),
+        (Self::RewriteTable, "the table is rewritten during a recovery"),
+        (Self::DeleteUnsentRow, "a row is deleted during a recovery"),
     ];
 }
 
@@ -97,7 +105,14 @@ impl Faults {
             Fault::ALL.iter().filter(|(kind, _)| takeovers.contains(kind) && run.one_in(3)),
         );
         // These matter only to a recovery.
-        if kinds.iter().any(|(kind, _)| matches!(kind, Fault::DeleteRow | Fault::AddPartition)) {
+        let needs_recovery = [
+            Fault::DeleteRow,
+            Fault::AddPartition,
+            Fault::LockTable,
+            Fault::RewriteTable,
+            Fault::DeleteUnsentRow,
+        ];
+        if kinds.iter().any(|(kind, _)| needs_recovery.contains(kind)) {
             kinds.extend(Fault::ALL.iter().filter(|(kind, _)| *kind == Fault::DropSlot));
         }
         // The wait for a standby is given up only when both are away for long.
@@ -191,9 +206,23 @@ fn strike(fault: Fault, world: &World) -> bool {
         Fault::ClaimAgain => {
             postgres.update(|state| (state.epoch, state.report) = (state.epoch + 1, None))
         }
-        Fault::DeleteRow => {
+        Fault::RewriteTable | Fault::DeleteUnsentRow
+            if !postgres.is_up() || postgres.row().scan().is_none() =>
+        {
+            return false;
+        }
+        Fault::RewriteTable => postgres.write(Change::Rewrite),
+        Fault::LockTable => postgres.locked_until = end(),
+        Fault::UnderReplicate => kafka.under_replicated_until = end(),
+        Fault::DeleteRow | Fault::DeleteUnsentRow => {
             let is_there = |row: &&Event| {
-                !row.is_message() && !row.is_deleted && row.detour.is_none() && postgres.sees(row)
+                let is_of_scan =
+                    postgres.row().scan().is_some_and(|scan| scan.scope.until.sees(row.xid));
+                (is_of_scan || fault == Fault::DeleteRow)
+                    && !row.is_message()
+                    && !row.is_deleted
+                    && row.detour.is_none()
+                    && postgres.sees(row)
             };
             match postgres.events.iter().rfind(is_there).map(|row| row.id) {
                 Some(id) if world.setup.has_journal => postgres.write(Change::Delete(id)),

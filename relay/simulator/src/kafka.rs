@@ -8,7 +8,7 @@ use std::{
 
 use outbox_crds::Reason;
 use outbox_engine::{
-    kafka::{DeliveryError, TRANSACTION_TIMEOUT},
+    kafka::{DeliveryError, Objection, TRANSACTION_TIMEOUT},
     ports::StoredOffset,
 };
 use outbox_model::SourceOffset;
@@ -31,6 +31,7 @@ pub struct Sent {
     pub sequence: usize,
     pub partition: usize,
     pub is_poison: bool,
+    pub is_too_large: bool,
     pub source: Source,
 }
 
@@ -49,6 +50,7 @@ pub struct Producer {
     /// The partitions where nothing more of it is written.
     closed: Vec<usize>,
     is_transactional: bool,
+    gives_up: bool,
     has_failed: bool,
     pub met_size_limit: bool,
     is_dropped: bool,
@@ -65,6 +67,11 @@ impl Producer {
         if self.has_failed {
             return Err(refusal(Reason::DeliveryFailed));
         }
+        let is_alone = self.queue.is_empty() && self.reports.is_empty();
+        assert!(
+            is_alone || !self.gives_up,
+            "out of order: a producer that gives up may leave a hole"
+        );
         self.queue.push(sent);
         Ok(())
     }
@@ -89,6 +96,8 @@ pub struct Kafka {
     /// What a consumer with `read_committed` would get next.
     pub readable: Vec<Sent>,
     pub down_until: Instant,
+    /// Until then, the topic `a` has too few replicas in sync.
+    pub under_replicated_until: Instant,
     /// Until then, answers leave out all topics.
     pub omits_topics_until: Instant,
     /// Each of these happens once, at the next chance.
@@ -113,6 +122,7 @@ impl Kafka {
             throttled_until: run.now(),
             readable: Vec::new(),
             down_until: run.now(),
+            under_replicated_until: run.now(),
             omits_topics_until: run.now(),
             refuses: None,
             loses_report: false,
@@ -141,9 +151,10 @@ impl Kafka {
         self.offsets.values().max_by_key(|stored| stored.offset)?.source_offset
     }
 
-    pub fn connect(&mut self, is_transactional: bool) -> usize {
+    pub fn connect(&mut self, is_transactional: bool, gives_up: bool) -> usize {
         self.made += 1;
-        self.producers.insert(self.made, Producer { is_transactional, ..Producer::default() });
+        self.producers
+            .insert(self.made, Producer { is_transactional, gives_up, ..Producer::default() });
         self.made
     }
 
@@ -217,6 +228,10 @@ impl Kafka {
     /// The oldest records of any one partition.
     fn take_batch(&mut self, producer: &mut Producer) {
         let partition = self.run.pick(&producer.queue).partition;
+        let is_unavailable = partition % 2 == 1 && self.run.now() < self.under_replicated_until;
+        if is_unavailable && !(producer.gives_up || producer.has_failed) {
+            return;
+        }
         let batch = producer.queue.extract_if(.., |sent| sent.partition == partition);
         let batch = Vec::from_iter(batch.take(self.run.pick(&[1, 2, 8])));
         // After a failure the queue is purged, but what was in flight is not called back.
@@ -226,6 +241,10 @@ impl Kafka {
         let refused = if producer.closed.contains(&partition) || self.is_fenced(producer) {
             producer.closed.push(partition);
             Some(Reason::DeliveryFailed)
+        } else if is_unavailable {
+            self.run.cover("a topic is found unavailable");
+            producer.closed.push(partition);
+            Some(Reason::TopicUnavailable)
         } else if let Some(reason) = self.objection(&batch) {
             // A broker that does not know the producer takes any sequence, and so those behind this batch.
             if producer.known.contains(&partition) {
@@ -250,19 +269,27 @@ impl Kafka {
             producer.has_failed.then_some(Reason::DeliveryFailed).filter(|_| self.run.one_in(2))
         };
         producer.has_failed |= refused.is_some();
+        let is_too_large = batch.iter().any(|sent| sent.is_too_large);
+        let error = refused.map(|reason| match reason {
+            Reason::BadEvent => {
+                let objection = Some(if is_too_large { Objection::Size } else { Objection::Other });
+                DeliveryError { objection, ..refusal(Reason::DeliveryFailed) }
+            }
+            _ => refusal(reason),
+        });
         for Sent { event, sequence, .. } in batch {
             self.run.log(format_args!("kafka: event {event} meets the refusal {refused:?}"));
             if std::mem::take(&mut self.loses_report) {
                 self.run.cover("a report is lost");
             } else {
-                producer.reports.push((sequence, refused.map(refusal).map_or(Ok(()), Err)));
+                producer.reports.push((sequence, error.clone().map_or(Ok(()), Err)));
             }
         }
     }
 
     /// A batch can be too large where none of its records is.
     fn objection(&mut self, batch: &[Sent]) -> Option<Reason> {
-        if batch.iter().any(|sent| sent.is_poison) && !self.accepts_poison {
+        if batch.iter().any(|sent| sent.is_poison || sent.is_too_large) && !self.accepts_poison {
             return Some(Reason::BadEvent);
         }
         self.refuses.take_if(|reason| *reason != Reason::BadEvent || batch.len() > 1)
@@ -294,5 +321,5 @@ impl Kafka {
 }
 
 fn refusal(reason: Reason) -> DeliveryError {
-    DeliveryError { reason, text: "refused".into() }
+    DeliveryError { objection: None, reason, text: "refused".into() }
 }

@@ -78,6 +78,12 @@ const SITUATIONS: &[&str] = &[
     "the first slot is lost with its messages",
     "Kafka lists no topics",
     "a batch is made smaller",
+    "a topic's limits are read",
+    "a topic is found unavailable",
+    "a recovery goes on from its cursor",
+    "a recovery finds a row gone",
+    "a scan finds the table rewritten",
+    "the slot is confirmed before the stream has passed the write",
 ];
 
 fn variable(name: &str) -> Option<u64> {

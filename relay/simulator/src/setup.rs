@@ -41,6 +41,8 @@ pub struct Setup {
     pub holds_stream: bool,
     /// As PostgreSQL 14 does.
     pub sends_empty_transactions: bool,
+    /// The relay may read a topic's configuration.
+    pub describes_topics: bool,
     pub partitions: usize,
     pub longest_tick_millis: usize,
     /// One in so many events is bad.
@@ -71,6 +73,7 @@ impl Setup {
             copies_slot: !run.one_in(4),
             holds_stream: run.one_in(3),
             sends_empty_transactions: run.one_in(4),
+            describes_topics: run.one_in(2),
             partitions: 1 + run.below(3),
             longest_tick_millis: run.pick(&[100, 250, 500]),
             bad_events: run.pick(&[4, 12, usize::MAX]),

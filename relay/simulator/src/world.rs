@@ -23,8 +23,8 @@ use super::{
 const TICKS: usize = 300;
 /// How long the relays may deliver nothing, once nothing is wrong any more.
 const LONGEST_STILLNESS: Duration = Duration::from_secs(120);
-/// How long they have in all. A recovery starts over for each batch that Kafka refuses, and here those are many.
-const DEADLINE: Duration = Duration::from_secs(3600);
+/// How long they have in all.
+const DEADLINE: Duration = Duration::from_secs(1200);
 
 pub struct World {
     pub run: Rc<Run>,
@@ -94,6 +94,7 @@ impl World {
             (self.run.now(), self.postgres.borrow_mut(), self.kafka.borrow_mut());
         (postgres.silent_until, kafka.down_until) = (now, now);
         (postgres.slow_until, postgres.unreadable_until, kafka.throttled_until) = (now, now, now);
+        (postgres.locked_until, kafka.under_replicated_until) = (now, now);
         postgres.heal_standbys();
         (kafka.refuses, kafka.loses_report, kafka.loses_answer) = (None, false, false);
         (kafka.omits_topics_until, kafka.loses_request) = (now, false);

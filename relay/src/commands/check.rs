@@ -8,7 +8,7 @@ use std::{
 
 use outbox_crds::{Problem, Reason, Secrets};
 use outbox_engine::{NextAction, kafka, next_action};
-use outbox_model::{Gap, HaltCause, ObservedState, PipelineState, Proof, Rows};
+use outbox_model::{Gap, HaltCause, ObservedState, PipelineState, Proof, Rows, Slot};
 use outbox_postgres::{
     catalog::{self, Server},
     journal,
@@ -88,6 +88,7 @@ impl Checklist {
         }
         // Read after the slot, which a running relay moves only up to what the row already has.
         let Some(row) = row.and(state::read(session, pipeline).await?) else { return Ok(()) };
+        self.problems.extend(hindrance(config, &row, slot.as_ref()));
         let observed = ObservedState {
             candidate: catalog::read_examined_candidate(session, pipeline, &row.progress).await?,
             slot,
@@ -100,7 +101,7 @@ impl Checklist {
             progress.gap = Some(Gap { id: "ID".into(), cause, finding: None });
             action = next_action::decide(pipeline, &row, &progress, &observed);
         }
-        if action == Ok(NextAction::Recover(Rows::SinceCheckpoint)) {
+        if action == Ok(NextAction::Recover(Rows::SinceCheckpoint)) && progress.scan().is_none() {
             let finding = match Proof::since_checkpoint(&progress, &observed.candidate.fingerprint)
             {
                 _ if !observed.candidate.joined_with_rows().is_empty() => {
@@ -147,4 +148,27 @@ impl Checklist {
         }
         writeln!(out, "run {} stream.", if self.problems.is_empty() { "can" } else { "cannot" })
     }
+}
+
+/// What only a running relay can find, or shows that none is the slot's reader.
+fn hindrance(config: &Config, row: &PipelineState, slot: Option<&Slot>) -> Option<Problem> {
+    let Some(report) = row.fresh_report() else {
+        let pid = slot?.active_pid.filter(|_| !row.held)?;
+        let cause = format!("pid {pid} is using the slot {}", config.pipeline.slot);
+        return Some(Problem::new(Reason::SlotInUse, cause));
+    };
+    let problem = &report.activity.detail;
+    let is_about_events = matches!(
+        problem.reason,
+        Reason::BadEvent
+            | Reason::DeadLettersFull
+            | Reason::TopicRefusesEvents
+            | Reason::TopicUnavailable
+            | Reason::TopicMissing
+            | Reason::KafkaDenied
+            | Reason::TransactionFailed
+            | Reason::SlotInUse
+            | Reason::StreamStalled
+    );
+    (is_about_events && report.revision == config.revision).then(|| problem.clone())
 }

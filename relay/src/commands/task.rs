@@ -11,13 +11,17 @@ use anyhow::{Context, bail};
 use clap::{Args, Subcommand};
 use jiff::Timestamp;
 use outbox_crds::{
-    manifest,
+    Pipeline, Reason, manifest,
     task::{Action, GapRef, LetterRefs, Phase, Replay, TaskRef},
 };
 use outbox_engine::events;
 use outbox_postgres::state::{self, tasks};
+use outbox_wire::{ConnectOptions, Error, Session};
 
 use crate::config::{Config, PROGRAM};
+
+const POLL: Duration = Duration::from_millis(250);
+const LONGEST_OUTAGE: Duration = Duration::from_secs(600);
 
 #[derive(Subcommand)]
 pub enum Request {
@@ -79,13 +83,60 @@ pub async fn run(
     };
     let name = &name.unwrap_or_else(|| default_name(&action));
     let pipeline = &config.pipeline;
-    let session = config.connect_options(&config.secrets()?)?.connect().await?;
-    let mut shown: Option<(String, Instant)> = None;
+    let (mut shown, mut target) = (None, config.connect_options(&config.secrets()?)?);
+    let mut session = target.connect().await?;
     loop {
-        let row = state::read(&session, pipeline).await?.with_context(|| {
+        let error = tokio::select! {
+            followed = follow(&session, pipeline, (name, &action), &mut shown) => match followed {
+                Ok(()) => return Ok(ExitCode::SUCCESS),
+                Err(error) => error.downcast::<Error>()?,
+            },
+            error = target.ended(&session) => error,
+        };
+        drop(session);
+        (target, session) = reconnect(config, error).await?;
+    }
+}
+
+/// The task goes on whatever becomes of this connection, so a restart or a failover is waited out.
+async fn reconnect(config: &Config, mut error: Error) -> anyhow::Result<(ConnectOptions, Session)> {
+    let since = Instant::now();
+    let mut is_noted = false;
+    loop {
+        let may_pass = matches!(
+            error.problem.reason,
+            Reason::DatabaseUnreachable
+                | Reason::NoPrimary
+                | Reason::DatabaseBusy
+                | Reason::ServerLimitReached
+        );
+        if !may_pass || since.elapsed() > LONGEST_OUTAGE {
+            return Err(error.into());
+        }
+        if !std::mem::replace(&mut is_noted, true) {
+            note(format_args!("Connecting again: {}.", error.problem.cause));
+        }
+        tokio::time::sleep(POLL).await;
+        let target = config.connect_options(&config.secrets()?)?;
+        match target.connect().await {
+            Ok(session) => return Ok((target, session)),
+            Err(again) => error = again,
+        }
+    }
+}
+
+/// Records the task unless it is there, and shows its progress until it ends. `shown` is the last line, and its time.
+async fn follow(
+    session: &Session,
+    pipeline: &Pipeline,
+    (name, action): (&str, &Action),
+    shown: &mut Option<(String, Instant)>,
+) -> anyhow::Result<()> {
+    loop {
+        let row = state::read(session, pipeline).await?.with_context(|| {
             format!("this database has no pipeline with the slot {}; give the manifest that the relay runs", pipeline.slot)
         })?;
-        let task = tasks::submit(&session, pipeline, name, &action).await?;
+        let task = tasks::submit(session, pipeline, name, action).await?;
         if shown.is_none() && matches!(action, Action::Replay(_)) {
             match task.phase.is_final() {
                 true => note(format_args!(
@@ -98,11 +149,11 @@ pub async fn run(
             (Phase::Failed, _) => bail!("the task failed. {}", task.message),
             (Phase::Succeeded, _) if matches!(action, Action::Cancel(_)) => {
                 say(format_args!("{}", task.message));
-                return Ok(ExitCode::SUCCESS);
+                return Ok(());
             }
             (Phase::Succeeded, _) => {
                 say(format_args!("{} {} sent.", task.message, events(task.events.unsigned_abs())));
-                return Ok(ExitCode::SUCCESS);
+                return Ok(());
             }
             (_, None) => "The task is recorded, and waits for a relay to run.".into(),
             (Phase::Pending, _) => format!("The task is recorded. {}", task.message),
@@ -114,9 +165,9 @@ pub async fn run(
         };
         if shown.as_ref().is_none_or(|(last, at)| *last != news && at.elapsed().as_secs() >= 1) {
             note(format_args!("{}", news.trim_end()));
-            shown = Some((news, Instant::now()));
+            *shown = Some((news, Instant::now()));
         }
-        tokio::time::sleep(Duration::from_millis(250)).await;
+        tokio::time::sleep(POLL).await;
     }
 }
 

@@ -6,6 +6,7 @@ use std::{
 };
 
 use outbox_crds::{Problem, Reason};
+use outbox_engine::kafka::Objection;
 use rdkafka::{
     ClientContext,
     config::RDKafkaLogLevel,
@@ -100,12 +101,24 @@ pub(super) fn code(error: &KafkaError) -> Code {
     }
 }
 
-/// An authorization error is never a bad event: the next event would meet it too.
+/// What Kafka holds against some record. An authorization error is none of these: the next event would meet it too.
+pub(super) fn objection(code: Code) -> Option<Objection> {
+    use Code::*;
+    match code {
+        MessageSizeTooLarge | MessageBatchTooLarge | InvalidMessageSize => Some(Objection::Size),
+        InvalidTimestamp => Some(Objection::Timestamp),
+        InvalidMessage | InvalidRecord | InvalidTopic => Some(Objection::Other),
+        _ => None,
+    }
+}
+
 pub(super) fn reason(code: Code) -> Reason {
     use Code::*;
     match code {
-        MessageSizeTooLarge | MessageBatchTooLarge | InvalidMessageSize | InvalidMessage
-        | InvalidRecord | InvalidTimestamp | InvalidTopic => Reason::BadEvent,
+        NotEnoughReplicas
+        | NotEnoughReplicasAfterAppend
+        | KafkaStorageError
+        | LeaderNotAvailable => Reason::TopicUnavailable,
         TopicAuthorizationFailed
         | ClusterAuthorizationFailed
         | TransactionalIdAuthorizationFailed

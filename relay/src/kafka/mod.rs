@@ -1,6 +1,7 @@
 //! The engine's port for Kafka, on librdkafka.
 
 mod context;
+mod limits;
 mod offsets;
 mod producer;
 mod security;
@@ -11,7 +12,7 @@ mod transactions;
 use std::sync::Arc;
 
 use outbox_crds::{Pipeline, Problem, Secrets, spec::CreateTopics};
-use outbox_engine::ports::Broker;
+use outbox_engine::ports::{Broker, ProducerSettings};
 use rdkafka::ClientConfig;
 
 use self::producer::Producer;
@@ -42,11 +43,7 @@ impl Broker for Cluster {
         settings::batch_bytes(&self.settings)
     }
 
-    fn producer(
-        &self,
-        batch_bytes: usize,
-        transactional_id: Option<&str>,
-    ) -> Result<Producer, Problem> {
-        Producer::new(self, batch_bytes, transactional_id)
+    fn producer(&self, settings: ProducerSettings<'_>) -> Result<Producer, Problem> {
+        Producer::new(self, settings)
     }
 }

@@ -9,7 +9,7 @@ use std::{
 use outbox_crds::{Problem, Reason};
 use outbox_engine::{
     kafka::{DeliveryError, RecordQueue, TRANSACTION_TIMEOUT},
-    ports::{self, Request, StoredOffset, TopicMetadata},
+    ports::{self, ProducerSettings, Request, StoredOffset, TopicMetadata},
 };
 use outbox_records::Record;
 use rdkafka::{
@@ -22,14 +22,15 @@ use tokio::task::spawn_blocking;
 
 use super::{
     Cluster,
-    context::{Client, ProducerContext, code, reason},
+    context::{Client, ProducerContext, code, objection, reason},
+    limits::LimitsReader,
     topics,
     transactions::Transactional,
 };
 use crate::telemetry::Traces;
 
 fn delivery_error(code: Code) -> DeliveryError {
-    DeliveryError { reason: reason(code), text: code.to_string() }
+    DeliveryError { objection: objection(code), reason: reason(code), text: code.to_string() }
 }
 
 /// When Kafka will not add a partition to a transaction, its records are purged with no word of why. The
@@ -50,6 +51,8 @@ pub struct Producer {
     context: Arc<ProducerContext>,
     spare: Vec<(usize, Option<Code>)>,
     batch_bytes: usize,
+    compresses: bool,
+    limits: Arc<LimitsReader>,
     traces: Traces,
     cluster: Cluster,
     transactional: Arc<Transactional>,
@@ -58,10 +61,13 @@ pub struct Producer {
 impl Producer {
     pub(super) fn new(
         cluster: &Cluster,
-        batch_bytes: usize,
-        transactional_id: Option<&str>,
+        ProducerSettings { batch_bytes, transactional_id, gives_up }: ProducerSettings<'_>,
     ) -> Result<Self, Problem> {
         let mut settings = ClientConfig::clone(&cluster.settings);
+        if gives_up {
+            // The pause between them doubles from 5 ms.
+            settings.set("message.send.max.retries", "8");
+        }
         if let Some(id) = transactional_id {
             settings
                 .set("transactional.id", id)
@@ -93,6 +99,8 @@ impl Producer {
             _in_use,
             spare: Vec::new(),
             batch_bytes,
+            compresses: cluster.settings.get("compression.type") != Some("none"),
+            limits: LimitsReader::new(&cluster.settings).into(),
             traces: Traces::new(cluster.tracer.clone()),
             cluster: cluster.clone(),
             transactional: Transactional::new(
@@ -124,8 +132,9 @@ impl ports::Producer for Producer {
     fn take_reports(&mut self, mut each: impl FnMut(usize, Result<(), DeliveryError>)) {
         std::mem::swap(&mut self.context.shared().reports, &mut self.spare);
         // The refusal that stopped the producer says more than the purge that followed it.
-        self.spare
-            .sort_by_key(|(_, error)| error.map(|code| reason(code) == Reason::DeliveryFailed));
+        let is_unexplained =
+            |code| objection(code).is_none() && reason(code) == Reason::DeliveryFailed;
+        self.spare.sort_by_key(|(_, error)| error.map(is_unexplained));
         if let Some(first) = self.spare.iter_mut().find_map(|(_, error)| error.as_mut()) {
             *first = explain(&self.client, *first);
         }
@@ -150,9 +159,16 @@ impl ports::Producer for Producer {
         self.context.shared().connection_error.is_some()
     }
 
-    fn look_up(&self, topic: Option<&str>) -> Request<Option<TopicMetadata>> {
+    fn look_up(&self, topic: Option<&str>, with_limits: bool) -> Request<Option<TopicMetadata>> {
         let (topic, cluster) = (topic.map(String::from), self.cluster.clone());
-        self.request(move |client| topics::look_up(client, topic, &cluster))
+        let limits = with_limits.then(|| self.limits.clone());
+        self.request(move |client| {
+            let mut found = topics::look_up(client, topic, &cluster)?;
+            if let (Some(topic), Some(limits)) = (&mut found, limits) {
+                topic.limits = limits.read(&topic.name);
+            }
+            Ok(found)
+        })
     }
 
     fn init_transactions(&self) -> Request<BTreeSet<String>> {
@@ -174,6 +190,10 @@ impl ports::Producer for Producer {
 impl RecordQueue for Producer {
     fn batch_bytes(&self) -> usize {
         self.batch_bytes
+    }
+
+    fn compresses(&self) -> bool {
+        self.compresses
     }
 
     fn send(

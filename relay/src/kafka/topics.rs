@@ -14,7 +14,7 @@ use tokio::runtime::Handle;
 
 use super::{
     Cluster,
-    context::{Client, ProducerContext, code, reason},
+    context::{Client, ProducerContext, code, objection, reason},
 };
 
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -49,6 +49,7 @@ pub(super) fn look_up(
                 return Ok(Some(TopicMetadata {
                     name: name.clone(),
                     partitions: Ok(found.partitions().len()),
+                    limits: None,
                 }));
             }
             error => error.unwrap_or(Code::UnknownTopic),
@@ -62,10 +63,11 @@ pub(super) fn look_up(
         }
         let cause = format!("Kafka said of the topic {name:?}: {code}");
         match reason(code) {
-            Reason::BadEvent => {
+            _ if objection(code).is_some() => {
                 return Ok(Some(TopicMetadata {
                     name: name.clone(),
                     partitions: Err(code.to_string()),
+                    limits: None,
                 }));
             }
             Reason::KafkaDenied => return Err(Problem::new(Reason::KafkaDenied, cause)),

@@ -1,6 +1,6 @@
 //! The engine's ports for PostgreSQL. The SQL is in `outbox-postgres`, and the protocol in `outbox-wire`.
 
-mod replay;
+mod reader;
 mod replication;
 mod store;
 

@@ -4,15 +4,28 @@ use std::{rc::Rc, time::Duration};
 
 use outbox_crds::{Pipeline, SlotName};
 use outbox_engine::ports::ReplicationConnection;
-use outbox_model::{Fingerprint, HaltCause, History, Lsn, Proof, ScanScope, Snapshot, Table};
-use outbox_postgres::{journal, scan, state::lease};
+use outbox_model::{Fingerprint, HaltCause, History, Lsn, Proof, Snapshot};
+use outbox_postgres::{
+    journal,
+    scan::{self, Reader, Statements},
+    state::lease,
+};
 use outbox_wire::{Frame, RawConnection, Result, replication};
 
 pub struct Connection {
     pub(super) raw: RawConnection,
     pub(super) pipeline: Rc<Pipeline>,
     /// The server's major version.
-    pub(super) version: u32,
+    version: u32,
+    /// The transaction of a new slot is open.
+    pub(super) holds_snapshot: bool,
+    pub(super) reader: Option<Reader>,
+}
+
+impl Connection {
+    pub(super) fn new(raw: RawConnection, pipeline: Rc<Pipeline>, version: u32) -> Self {
+        Self { raw, pipeline, version, holds_snapshot: false, reader: None }
+    }
 }
 
 impl ReplicationConnection for Connection {
@@ -29,6 +42,7 @@ impl ReplicationConnection for Connection {
         temporary: Option<&SlotName>,
         lock_timeout: Duration,
     ) -> Result<(Lsn, Snapshot)> {
+        self.holds_snapshot = true;
         let name = temporary.unwrap_or(&self.pipeline.slot);
         replication::create_slot(
             &mut self.raw,
@@ -41,6 +55,7 @@ impl ReplicationConnection for Connection {
     }
 
     async fn commit(&mut self) -> Result<()> {
+        self.holds_snapshot = false;
         self.raw.run("COMMIT").await.map(drop)
     }
 
@@ -56,18 +71,16 @@ impl ReplicationConnection for Connection {
     }
 
     async fn prove(&mut self, proof: &Proof) -> Result<Option<HaltCause>> {
-        journal::prove(&mut self.raw, &self.pipeline, proof).await
+        journal::prove(Statements::new(&mut self.raw, self.holds_snapshot), &self.pipeline, proof)
+            .await
     }
 
     async fn was_rewritten(&mut self, fingerprint: &Fingerprint) -> Result<bool> {
         scan::was_rewritten(&mut self.raw, fingerprint).await
     }
 
-    async fn start_scan(&mut self, table: &Table, scope: &ScanScope<'_>) -> Result<()> {
-        scan::start(&mut self.raw, &self.pipeline, table, scope).await
-    }
-
     async fn start_streaming(&mut self, from: Lsn) -> Result<()> {
+        self.reader = None;
         let (Pipeline { slot, publication, .. }, messages) =
             (&*self.pipeline, self.pipeline.message_prefix().is_some());
         replication::start_streaming(&mut self.raw, slot, publication, messages, from).await

@@ -2,7 +2,6 @@
 
 use std::rc::Rc;
 
-use jiff::Timestamp;
 use outbox_crds::{
     Pipeline, Problem,
     status::Fork,
@@ -12,12 +11,12 @@ use outbox_engine::ports::{
     Catalog, DeadLetterStore, LeaseStore, Store, StoredDeadLetter, TaskStore,
 };
 use outbox_model::{
-    CheckpointCandidate, DeadLetter, Kinship, Lease, Lsn, Parking, PipelineState, Progress,
-    ReplayMark, ReplayProgress, Replication, Report, Slot, Table, Task, WalSender, Writer,
+    CheckpointCandidate, DeadLetter, DeadLetterUsage, Kinship, Lease, Lsn, Parking, PipelineState,
+    Progress, ReplayProgress, Replication, Report, Selection, Slot, Table, Task, WalSender, Writer,
 };
 use outbox_postgres::{
     catalog::{self, ReplicationReader, Server},
-    replay::{KeysetCursor, Selection},
+    scan::ScanQuery,
     slot,
     state::{
         self,
@@ -28,7 +27,7 @@ use outbox_postgres::{
 use outbox_wire::{ConnectOptions, Error, Result, Session};
 use tokio::sync::Mutex;
 
-use super::{replay::Cursor, replication::Connection};
+use super::replication::Connection;
 
 pub struct Primary {
     pipeline: Rc<Pipeline>,
@@ -51,14 +50,20 @@ impl Primary {
 
 impl Store for Primary {
     type Connection = Connection;
+    type Reader = Connection;
 
     async fn replicate(&self) -> Result<Connection> {
         let raw = self.options.replicate(&self.session).await?;
-        Ok(Connection { raw, pipeline: self.pipeline.clone(), version: self.session.version() })
+        Ok(Connection::new(raw, self.pipeline.clone(), self.session.version()))
+    }
+
+    async fn reader(&self) -> Result<Connection> {
+        let raw = self.options.raw_connection(&self.session).await?;
+        Ok(Connection::new(raw, self.pipeline.clone(), self.session.version()))
     }
 
     async fn closed(&self) -> Error {
-        self.session.closed().await.during(self.session.server())
+        self.options.ended(&self.session).await.during(self.session.server())
     }
 }
 
@@ -142,14 +147,16 @@ impl Catalog for Primary {
         catalog::flushed(&self.session).await
     }
 
+    async fn flushed_here_and_on_standbys(&self) -> Result<(Lsn, Lsn)> {
+        catalog::flushed_here_and_on_standbys(&self.session).await
+    }
+
     async fn unix_micros(&self) -> Result<i64> {
         catalog::unix_micros(&self.session).await
     }
 }
 
 impl TaskStore for Primary {
-    type Cursor = Cursor;
-
     async fn open_tasks(&self) -> Result<Vec<Task>> {
         tasks::open(&self.session, &self.pipeline).await
     }
@@ -174,19 +181,8 @@ impl TaskStore for Primary {
         tasks::store_replay(&self.session, &self.pipeline, id, events, progress, message).await
     }
 
-    async fn open_replay(
-        &self,
-        table: &Table,
-        request: &Replay,
-        to: Timestamp,
-        mark: Option<&ReplayMark>,
-    ) -> Result<std::result::Result<Cursor, Problem>> {
-        Ok(match Selection::new(&self.pipeline, table, request, to) {
-            Ok(selection) => Ok(Cursor(
-                KeysetCursor::open((&self.options, &self.session), selection, mark).await?,
-            )),
-            Err(problem) => Err(problem),
-        })
+    fn refuse_replay(&self, table: &Table, request: &Replay) -> Option<Problem> {
+        ScanQuery::new(&self.pipeline, table, Selection::Replay(request, request.from)).err()
     }
 }
 
@@ -195,8 +191,12 @@ impl DeadLetterStore for Primary {
         dead_letters::is_commit_hidden(&self.session, xid).await
     }
 
-    async fn park(&self, letter: DeadLetter) -> Result<Parking> {
-        dead_letters::park(letter, &self.session, &self.pipeline).await
+    async fn dead_letter_usage(&self) -> Result<DeadLetterUsage> {
+        dead_letters::usage(&self.session, &self.pipeline).await
+    }
+
+    async fn park(&self, letter: DeadLetter, has_room: bool) -> Result<Parking> {
+        dead_letters::park(letter, has_room, &self.session, &self.pipeline).await
     }
 
     async fn unknown_dead_letter(&self, ids: &[String]) -> Result<Option<String>> {

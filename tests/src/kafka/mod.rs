@@ -101,6 +101,22 @@ impl Kafka {
         run(tool.args(["--bootstrap-server", &self.bootstrap()])).await.map(drop)
     }
 
+    /// Lets the clients with this id produce so many bytes a second to each broker, or any number.
+    pub async fn set_quota(&self, client_id: &str, bytes_per_second: Option<u32>) -> Result<()> {
+        let change = bytes_per_second.map_or("--delete-config=producer_byte_rate".into(), |rate| {
+            format!("--add-config=producer_byte_rate={rate}")
+        });
+        let mut tool = tools::kafka().await?;
+        tool.args([
+            "org.apache.kafka.tools.ConfigCommand",
+            "--alter",
+            "--client",
+            client_id,
+            &change,
+        ]);
+        run(tool.args(["--bootstrap-server", &self.bootstrap()])).await.map(drop)
+    }
+
     /// Signals one of the private brokers, such as to freeze and thaw it.
     pub fn signal(&mut self, index: usize, signal: Signal) -> Result<()> {
         self.own_broker()?;

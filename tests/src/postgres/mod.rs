@@ -171,17 +171,25 @@ impl Postgres {
         self.stop_within(DEADLINE).await
     }
 
+    /// Begins a smart shutdown, which waits for every session. [`stopped`](Self::stopped) waits for its end.
+    pub fn stop_when_unused(&self) -> Result<()> {
+        self.running()?.signal(Signal::SIGTERM)
+    }
+
+    pub async fn stopped(&mut self, deadline: Duration) -> Result<()> {
+        self.running()?.exited(deadline).await?;
+        self.process = None;
+        Ok(())
+    }
+
     /// An immediate shutdown: no checkpoint, no wait for standbys, and recovery at the next start.
     pub async fn crash(&mut self) -> Result<()> {
         self.end(Signal::SIGQUIT, DEADLINE).await
     }
 
     async fn end(&mut self, signal: Signal, deadline: Duration) -> Result<()> {
-        let process = self.running()?;
-        process.signal(signal)?;
-        process.exited(deadline).await?;
-        self.process = None;
-        Ok(())
+        self.running()?.signal(signal)?;
+        self.stopped(deadline).await
     }
 
     /// Starts a stopped server, and waits until it takes connections.

@@ -15,6 +15,7 @@ use super::link::{Link, holds};
 use super::rig::{Rig, SLOT, STANDBY};
 use super::schedule::{self, Cue, Fault, Moment, Strike};
 use super::unguarded::Promotion;
+use super::writers;
 use crate::{DEADLINE, Proxy, Trap, eventually};
 
 /// How the names of the expired partitions begin.
@@ -23,6 +24,10 @@ pub(super) const BACKFILL: &str = "backfill_";
 const WATCH: Duration = Duration::from_secs(6);
 /// How long a relay is held at a moment.
 const PAUSE: Duration = Duration::from_millis(300);
+/// In bytes a second. Either is less than the relay has to move.
+const SLOW_LINK: u32 = 8000;
+const QUOTA: u32 = 2000;
+const WAL_CAP_MEGABYTES: u32 = 4;
 
 /// A fault as it really struck.
 #[derive(Clone, Copy, Debug)]
@@ -140,10 +145,15 @@ impl Round<'_> {
             CrashPrimary | CrashStandby | DropSlot => return self.strike_server(strike).await,
             Failover | LossyFailover | Switchover => return self.promote(strike).await,
             Backfill => return self.backfill(strike).await,
-            CutPostgresLink | FreezePostgresLink => {
+            Quota => return self.impose_quota(strike).await,
+            ExceedWalCap => return self.exceed_wal_cap(strike).await,
+            BadEvents => return self.write_bad_events(strike).await,
+            CutPostgresLink | FreezePostgresLink | SlowPostgresLink => {
                 (&postgres_links[relay], format!("relay {relay}"))
             }
-            CutKafkaLink | FreezeKafkaLink => (&kafka_links[relay], format!("relay {relay}")),
+            CutKafkaLink | FreezeKafkaLink | SlowKafkaLink => {
+                (&kafka_links[relay], format!("relay {relay}"))
+            }
             FreezeWriters | LoseCommitAnswer => (writers_link, "the writers".into()),
         };
         let _turn = link.turn.lock().await;
@@ -151,8 +161,11 @@ impl Round<'_> {
         if strike.fault == LoseCommitAnswer {
             self.lose_commit_answer().await?;
         } else {
-            let cuts = matches!(strike.fault, CutPostgresLink | CutKafkaLink);
-            link.each(if cuts { Proxy::block } else { Proxy::freeze });
+            link.each(|proxy| match strike.fault {
+                CutPostgresLink | CutKafkaLink => proxy.block(),
+                SlowPostgresLink | SlowKafkaLink => proxy.throttle(SLOW_LINK),
+                _ => proxy.freeze(),
+            });
             sleep(strike.hold).await;
         }
         link.each(Proxy::heal);
@@ -197,6 +210,42 @@ impl Round<'_> {
         kafka.signal(strike.broker, Signal::SIGSTOP)?;
         sleep(strike.hold).await;
         kafka.signal(strike.broker, Signal::SIGCONT)
+    }
+
+    async fn impose_quota(&self, strike: &Strike) -> Result<()> {
+        let (kafka, client_id) = (self.rig.kafka.lock().await, format!("outbox-relay.{SLOT}"));
+        self.begin(strike, &client_id);
+        kafka.set_quota(&client_id, Some(QUOTA)).await?;
+        sleep(strike.hold).await;
+        kafka.set_quota(&client_id, None).await
+    }
+
+    /// An open transaction makes the slot keep more than the cap. The standby's own slot stays within it.
+    async fn exceed_wal_cap(&self, strike: &Strike) -> Result<()> {
+        let [primary, standby] = &*self.rig.servers.lock().await;
+        self.begin(strike, &format!("the primary is {}", primary.address()));
+        let blocker = primary.superuser().await?;
+        blocker.batch_execute("BEGIN; CREATE TEMPORARY TABLE blocker ()").await?;
+        primary.write_wal("postgres", 2 * WAL_CAP_MEGABYTES).await?;
+        standby.caught_up_with(primary).await?;
+        primary.set("max_slot_wal_keep_size", &format!("{WAL_CAP_MEGABYTES}MB")).await?;
+        primary.execute("CHECKPOINT").await?;
+        primary.set("max_slot_wal_keep_size", "-1").await
+    }
+
+    /// Some are too large for the topic, and some have no valid one.
+    async fn write_bad_events(&self, strike: &Strike) -> Result<()> {
+        let [primary, _] = &*self.rig.servers.lock().await;
+        self.begin(strike, &format!("the primary is {}", primary.address()));
+        let insert = format!(
+            "WITH written AS (INSERT INTO outbox_events (aggregate_type, aggregate_id, event_type, payload)
+                SELECT CASE n % 2 WHEN 0 THEN '{}' ELSE 'no topic' END, 'bad', 'Created',
+                    to_jsonb(repeat('x', CASE n % 2 WHEN 0 THEN 1100000 ELSE 1 END))
+                FROM generate_series(1, 4) n RETURNING id)
+             INSERT INTO bad_events TABLE written",
+            writers::ledger().aggregate_type
+        );
+        primary.execute(&insert).await
     }
 
     async fn strike_server(&self, strike: &Strike) -> Result<()> {

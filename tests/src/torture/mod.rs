@@ -126,8 +126,14 @@ async fn conclude(rig: &Rig, tally: &mut Tally) -> Result<()> {
     let (events, records) = (ledger.committed(&client).await?, kafka.read(&ledger.topic()).await?);
     let ordered = writers::in_commit_order(&client, &events).await?;
     rig.keep_evidence(&ordered, &records);
-    let rows: i64 = primary.value("SELECT count(*) FROM outbox_events").await?;
+    let rows: i64 =
+        primary.value("SELECT count(*) FROM outbox_events WHERE aggregate_id <> 'bad'").await?;
     tally.removed = events.len().saturating_sub(rows.try_into()?);
+    let parked = "SELECT count(*), count(*) FILTER (WHERE bad.id IS NULL OR letter.id IS NULL)
+        FROM bad_events bad FULL JOIN outbox_operator.dead_letters letter ON letter.id = bad.id::text";
+    let parked = client.query_one(parked, &[]).await?;
+    ensure!(parked.try_get::<_, i64>(1)? == 0, "the dead letters are not exactly the bad events");
+    tally.parked = parked.try_get::<_, i64>(0)?.try_into()?;
     tally.report = Report::compare(&ordered, &records);
     let logs = rig.relay_logs().await;
     let repeatable = tally.excuse_phantoms(&records, &diary, &rig.standby.borrow(), &logs);

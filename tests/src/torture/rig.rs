@@ -156,6 +156,10 @@ impl Rig {
 async fn start_servers(version: u32, sync: SlotSync) -> Result<[Postgres; 2]> {
     let primary = Postgres::start(version, &[]).await?;
     primary.execute(writers::CREATE_LEDGER).await?;
+    // So any sort or hash of the relay that needs the disk fails.
+    primary
+        .execute("ALTER ROLE app SET temp_file_limit = 0; ALTER ROLE app SET work_mem = '64kB'")
+        .await?;
     let standby = primary.standby(STANDBY, sync).await?;
     Ok([primary, standby])
 }
@@ -165,6 +169,6 @@ fn manifest(torture: Torture, postgres: &Link, kafka: &Link) -> Manifest {
     Manifest::new(&Postgres::uri_at(&postgres.addresses()), &brokers.join(",")).spec(json!({
         "postgres": {"slot": SLOT},
         "outbox": {"retention": "10s", "partitions": {"interval": "Hour", "ahead": "2h"}},
-        "delivery": {"guarantee": torture.guarantee},
+        "delivery": {"guarantee": torture.guarantee, "onBadEvent": "DeadLetter"},
     }))
 }

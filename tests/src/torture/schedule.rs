@@ -29,13 +29,18 @@ pub(super) enum Fault {
     Backfill,
     FreezeWriters,
     LoseCommitAnswer,
+    SlowPostgresLink,
+    SlowKafkaLink,
+    Quota,
+    ExceedWalCap,
+    BadEvents,
 }
 
 use Fault::*;
 
 impl Fault {
     /// Each once, and those that begin a recovery more often.
-    pub const DECK: [Self; 20] = [
+    pub const DECK: [Self; 25] = [
         KillRelay,
         StopRelay,
         FreezeRelay,
@@ -56,6 +61,11 @@ impl Fault {
         Backfill,
         FreezeWriters,
         LoseCommitAnswer,
+        SlowPostgresLink,
+        SlowKafkaLink,
+        Quota,
+        ExceedWalCap,
+        BadEvents,
     ];
 
     pub fn promotes(self) -> bool {
@@ -107,6 +117,7 @@ impl Strike {
         let hold = match rng.u8(..4) {
             0 if fault.freezes() || matches!(fault, CrashStandby | LossyFailover) => SILENCE,
             1 if fault.freezes() => STALL,
+            _ if matches!(fault, SlowPostgresLink | SlowKafkaLink | Quota) => STALL,
             _ => Duration::from_millis(rng.u64(200..2000)),
         };
         let cue = Cue::After(Duration::from_millis(rng.u64(..500)));
@@ -116,7 +127,7 @@ impl Strike {
     /// What follows when this strikes the leader.
     fn sequels(&self) -> &'static [Moment] {
         match self.fault {
-            DropSlot => &[MakingSlot, Resending, Resending],
+            DropSlot | ExceedWalCap => &[MakingSlot, Resending, Resending],
             Failover | LossyFailover | Switchover => {
                 &[TakingLease, StartingStream, MakingSlot, Resending]
             }
@@ -212,7 +223,7 @@ mod tests {
         let strikes = schedule.concat();
         assert_eq!(strikes.len(), 200);
         for fault in Fault::DECK {
-            assert!(strikes[..20].iter().any(|strike| strike.fault == fault), "{fault:?}");
+            assert!(strikes[..27].iter().any(|strike| strike.fault == fault), "{fault:?}");
         }
         assert!(strikes.iter().any(|it| (it.fault, it.hold) == (LossyFailover, SILENCE)));
         for moment in [TakingLease, StartingStream, MakingSlot, Resending] {

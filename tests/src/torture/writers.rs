@@ -30,6 +30,7 @@ const LONG_AGO: i64 = 946_684_800;
 pub(super) const CREATE_LEDGER: &str = "SET ROLE app;
     CREATE TABLE ledger (id uuid, aggregate_type text, aggregate_id text, payload jsonb,
         tx xid8 DEFAULT pg_current_xact_id());
+    CREATE TABLE bad_events (id uuid);
     CREATE TABLE turns (turn bigint, tx xid8 DEFAULT pg_current_xact_id())";
 
 pub(super) fn ledger() -> Outbox {

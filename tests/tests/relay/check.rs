@@ -87,3 +87,29 @@ async fn a_misspelt_field_fails_both_check_and_run() -> Result<()> {
     assert_names(&relay.log(), "existingRow");
     Ok(())
 }
+
+#[tokio::test]
+async fn a_read_only_role_is_named_by_both_and_run_goes_on_once_it_may_write() -> Result<()> {
+    let stage = Stage::new(NEWEST_POSTGRES, Table::Created).await?;
+    stage.postgres.execute("ALTER ROLE app SET default_transaction_read_only = on").await?;
+    assert_names(&check(&stage, 1).await?, "default_transaction_read_only is on");
+    let relay = stage.start()?;
+    assert_names(
+        &relay.stopped_by(Reason::DatabaseReadOnly).await?,
+        "default_transaction_read_only",
+    );
+
+    stage.postgres.execute("ALTER ROLE app RESET default_transaction_read_only").await?;
+    stage.flows(&relay).await?.exactly_once()
+}
+
+#[tokio::test]
+async fn it_fails_while_the_running_relay_stands_at_a_bad_event() -> Result<()> {
+    let stage = Stage::new(NEWEST_POSTGRES, Table::Created).await?;
+    let _relay = stage.stream().await?;
+    let odd = Outbox { aggregate_type: "no topic".into(), ..stage.outbox.clone() };
+    let bad = odd.insert(&stage.postgres.client().await?, "key").await?;
+    stage.postgres.until(&row_has("report #>> '{activity,detail,reason}' = 'BadEvent'")).await?;
+    assert_names(&check(&stage, 1).await?, bad);
+    Ok(())
+}

@@ -181,21 +181,31 @@ async fn either_task_delivers_what_only_the_slot_holds() -> Result<()> {
 }
 
 #[tokio::test]
-async fn a_large_recovery_that_keeps_failing_halts() -> Result<()> {
+async fn a_recovery_halts_only_after_tries_that_get_no_further() -> Result<()> {
     let mut stage = Stage::new(NEWEST_POSTGRES, Table::Own).await?;
     stage.recover_gaps();
+    let lane = stage.kafka_lane().await?;
     stage.stop(stage.stream().await?).await?;
-    stage.write_padded(3000, 10_000).await?;
-    let bad = "INSERT INTO outbox_events (id, aggregate_type, aggregate_id, event_type, payload)
-               VALUES (gen_random_uuid(), 'no topic', 'key', 'Created', '{}')";
-    stage.migrate(bad).await?;
+    stage.write_padded(3000, 1000).await?;
     stage.postgres.drop_slot(SLOT).await?;
 
-    let relay = stage.start()?;
+    lane.throttle(200_000);
+    let (relay, done) = (stage.start()?, "coalesce((recovery #>> '{scan,cursor,rows}')::int, 0)");
+    let cut = "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE backend_type = 'walsender'";
+    for _ in 0..6 {
+        let before: i32 = stage.postgres.value(&row_has(done)).await?;
+        stage.postgres.until(&row_has(&format!("{done} > {before} + 40"))).await?;
+        stage.postgres.execute(cut).await?;
+    }
+    assert!(!relay.log().contains("GapHalted"));
+
+    let fail = "ALTER FUNCTION pg_relation_filenode RENAME TO broken";
+    stage.postgres.execute(fail).await?;
     let gap = relay.halted().await?;
     assert_names(&relay.stopped_by(Reason::GapHalted).await?, "failed again and again");
 
-    stage.migrate("DELETE FROM outbox_events WHERE aggregate_type = 'no topic'").await?;
+    stage.postgres.execute("ALTER FUNCTION broken RENAME TO pg_relation_filenode").await?;
+    lane.heal();
     stage.task("recover", &gap).await?;
     stage.flows(&relay).await?.at_least_once()
 }

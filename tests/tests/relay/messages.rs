@@ -219,7 +219,7 @@ async fn a_first_slot_that_is_lost_behind_the_existing_rows_halts() -> Result<()
 
     stage.spec(json!({"record": {"topic": topic}}));
     let relay = stage.start()?;
-    assert_names(&relay.stopped_by(Reason::GapHalted).await?, "the first slot was lost");
+    assert_names(&relay.stopped_by(Reason::GapHalted).await?, "the slot is gone");
     stage.task("recover", &relay.halted().await?).await?;
     relay.ready().await?;
     stage.migrate(&emit("2")).await?;

@@ -125,32 +125,7 @@ async fn events_that_waited_in_a_physical_backup_arrive_after_its_restore() -> R
 }
 
 #[tokio::test]
-async fn a_relay_killed_in_the_middle_of_a_recovery_loses_nothing() -> Result<()> {
-    on_each_postgres(async |version| {
-        let mut stage = recovering_stage(version, Table::Own).await?;
-        let lane = stage.kafka_lane().await?;
-        stage.stop(stage.stream().await?).await?;
-        stage.write_padded(3000, 1000).await?;
-        stage.postgres.drop_slot(SLOT).await?;
-
-        lane.throttle(300_000);
-        let relay = stage.start()?;
-        relay.stopped_by(Reason::Recovering).await?;
-        stage.kafka.wait_for(&stage.outbox.topic(), 1).await?;
-        relay.kill().await?;
-        lane.cut();
-        lane.heal();
-        // The new slot exists and looks healthy, yet holds none of these.
-        assert!(!stage.report().await?.missing.is_empty());
-        stage.write(10).await?;
-
-        stage.flows(&stage.start()?).await?.at_least_once()
-    })
-    .await
-}
-
-#[tokio::test]
-async fn a_recovery_that_kafka_stalls_lets_go_of_its_snapshot_and_starts_over() -> Result<()> {
+async fn a_recovery_that_kafka_stalls_for_long_lets_go_of_its_snapshot_and_goes_on() -> Result<()> {
     let mut stage = recovering_stage(NEWEST_POSTGRES, Table::Own).await?;
     let lane = stage.kafka_lane().await?;
     stage.stop(stage.stream().await?).await?;

@@ -136,10 +136,7 @@ async fn one_key_goes_to_a_topic_that_comes_later_and_what_is_not_sent_is_named(
     }
     let (topic, bad, removed) = (unique("copy"), ids.remove(1), ids.pop().unwrap());
 
-    stage.postgres.execute("REVOKE TEMPORARY ON DATABASE app FROM app, PUBLIC").await?;
     let mend = async {
-        stage.task_has("one", "message LIKE '%Grant the role TEMPORARY%'").await?;
-        stage.postgres.execute("GRANT TEMPORARY ON DATABASE app TO app").await?;
         stage.task_has("one", "message LIKE 'TopicMissing%'").await?;
         // A replay that waits holds up no live event.
         stage.write(8).await?;
@@ -253,4 +250,31 @@ async fn a_replay_gives_the_records_of_debezium_and_says_what_it_cannot_do() -> 
     };
     let [timeless, wal_only] = others;
     tokio::try_join!(refuse("timeless", timeless), refuse("walonly", wal_only)).map(drop)
+}
+
+#[tokio::test]
+async fn a_replay_goes_on_from_a_mark_of_format_1_and_its_command_outlasts_a_cut_connection()
+-> Result<()> {
+    let stage = Stage::new(NEWEST_POSTGRES, Table::Created).await?;
+    stage.stream_and_stop().await?;
+    let interfere = async {
+        stage.task_has("old", "true").await?;
+        stage
+            .migrate(
+                "UPDATE outbox_operator.pipelines SET format_version = 1, writer = pg_current_xact_id()::xid;
+                 UPDATE outbox_operator.tasks SET phase = 'Running', events = 7, tally = jsonb_build_object(
+                    'found', 10, 'oldest', null, 'bad', 0, 'last_bad', '', 'mark', (SELECT jsonb_build_object(
+                        'order', 'seq int8', 'rank', ARRAY[seq]::text, 'relation', tableoid::bigint, 'place', ctid,
+                        'writer', xmin, 'file', pg_relation_filenode(tableoid)::bigint) FROM outbox_events WHERE seq = 7))",
+            )
+            .await?;
+        let cut = "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE application_name = 'outbox-relay'";
+        stage.postgres.execute(cut).await?;
+        stage.start()
+    };
+    let (finished, _relay) = tokio::try_join!(stage.replay(&["--name=old", EVER]), interfere)?;
+    assert!(finished.status.success(), "{finished:?}");
+    assert_names(&finished.stdout, "10 events sent");
+    assert_eq!(stage.replayed(&stage.outbox.topic()).await?.len(), 3);
+    Ok(())
 }

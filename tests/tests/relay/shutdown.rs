@@ -1,7 +1,7 @@
 //! The relay holds up neither a shutdown of PostgreSQL nor the application's commits.
 
 use anyhow::Result;
-use outbox_crds::Reason;
+use outbox_crds::{Reason, status::Role};
 use outbox_tests::*;
 use serde_json::json;
 
@@ -103,4 +103,30 @@ async fn heartbeats_do_not_wait_for_a_synchronous_standby() -> Result<()> {
     stage.checkpointed().await?;
 
     stage.flows(&relay).await?.exactly_once()
+}
+
+#[tokio::test]
+async fn a_smart_shutdown_ends_once_the_application_has_left_and_its_last_event_is_delivered()
+-> Result<()> {
+    on_each_postgres(async |version| {
+        let mut stage = Stage::new(version, Table::Created).await?;
+        let (leader, follower) = (stage.stream().await?, stage.start()?);
+        follower.role(Role::Follower).await?;
+        let application = stage.postgres.client().await?;
+
+        stage.postgres.stop_when_unused()?;
+        eventually("no connection is taken", DEADLINE, || async {
+            anyhow::ensure!(stage.postgres.client().await.is_err(), "one is");
+            Ok(())
+        })
+        .await?;
+        stage.outbox.insert(&application, "key").await?;
+        stage.outbox.delivered(&application, &stage.kafka).await?;
+        drop(application);
+        stage.postgres.stopped(DEADLINE / 3).await?;
+
+        stage.postgres.start_again().await?;
+        stage.flows(&leader).await?.at_least_once()
+    })
+    .await
 }

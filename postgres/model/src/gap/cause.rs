@@ -130,6 +130,7 @@ pub enum HaltCause {
     OtherRetention,
     RetentionWentPast,
     RereadFails,
+    RowsVanished,
     RowsRemoved,
     RowsChanged,
     RowsJoined,
@@ -177,6 +178,9 @@ impl HaltCause {
             }
             Self::RereadFails => {
                 "reading the table failed again and again, as the relay's log shows"
+            }
+            Self::RowsVanished => {
+                "rows were removed or changed while the table was being read, before they were sent"
             }
             Self::RowsRemoved => {
                 "the journal shows rows that may be undelivered and are not found: they were deleted, truncated, \

@@ -7,7 +7,8 @@ use outbox_crds::{Problem, Reason, Secret};
 use tokio::net::{UnixStream, lookup_host};
 
 use super::{
-    ConnectOptions, RawConnection, Session, login::login, options::Host, socket, tls::Mode,
+    ConnectOptions, RawConnection, Session, login::login, options::Host, shutdown, socket,
+    tls::Mode,
 };
 use crate::{Error, Result, SqlState, within};
 
@@ -56,6 +57,8 @@ pub(super) struct Peer {
     pub endpoint: Endpoint,
     pub version: u32,
     standby: bool,
+    /// `default_transaction_read_only` is on.
+    is_read_only: bool,
     /// Tells one server from another behind the same address.
     started: String,
 }
@@ -81,7 +84,10 @@ impl ConnectOptions {
                 Err(error) => error.during(&endpoints[index]),
             };
             // While a silent host is waited for, another may be promoted.
-            if matches!(error.problem.reason, Reason::NoPrimary | Reason::DatabaseUnreachable) {
+            if matches!(
+                error.problem.reason,
+                Reason::NoPrimary | Reason::DatabaseUnreachable | Reason::DatabaseReadOnly
+            ) {
                 attempts.push(attempt(index, RETRY));
             }
             failures[index] = Some(error);
@@ -156,7 +162,11 @@ impl ConnectOptions {
         (endpoints, errors)
     }
 
-    async fn open(&self, endpoint: &Endpoint, replication: bool) -> Result<(RawConnection, Peer)> {
+    pub(super) async fn open(
+        &self,
+        endpoint: &Endpoint,
+        replication: bool,
+    ) -> Result<(RawConnection, Peer)> {
         within(self.connect_timeout, async {
             let mode = self.tls.mode;
             let (mut connection, pid) =
@@ -173,12 +183,12 @@ impl ConnectOptions {
                 };
             let peer = identify(&mut connection, endpoint, pid).await?;
             let own = if replication { REPLICATION_SETTINGS } else { SQL_SETTINGS };
-            connection
-                .run(&format!(
+            let settings = format!(
                 "SELECT pg_catalog.set_config(name, wanted, false) FROM (VALUES {SETTINGS}, {own})
-                 AS ours (name, wanted) JOIN pg_catalog.pg_settings USING (name)"
-            ))
-                .await?;
+                 AS ours (name, wanted) JOIN pg_catalog.pg_settings USING (name); {}",
+                if replication { "" } else { shutdown::MARK }
+            );
+            connection.run(&settings).await?;
             Ok::<_, Error>((connection, peer))
         })
         .await
@@ -217,11 +227,12 @@ async fn identify(
     endpoint: &Endpoint,
     claimed_pid: i32,
 ) -> Result<Peer> {
-    let [pid, standby, version, started] = connection
+    let [pid, standby, version, started, read_only] = connection
         .row(
             "SELECT pg_catalog.pg_backend_pid(), pg_catalog.pg_is_in_recovery(),
                 pg_catalog.current_setting('server_version_num'),
-                extract(epoch FROM pg_catalog.pg_postmaster_start_time())",
+                extract(epoch FROM pg_catalog.pg_postmaster_start_time()),
+                pg_catalog.current_setting('default_transaction_read_only')",
         )
         .await?;
     if pid != claimed_pid.to_string() {
@@ -235,12 +246,17 @@ async fn identify(
             format!("the server is version {version}"),
         ));
     }
-    Ok(Peer { endpoint: endpoint.clone(), version, standby: standby == "t", started })
+    let (standby, is_read_only) = (standby == "t", read_only == "on");
+    Ok(Peer { endpoint: endpoint.clone(), version, standby, is_read_only, started })
 }
 
 fn only_primary((connection, peer): (RawConnection, Peer)) -> Result<(RawConnection, Peer)> {
     if peer.standby {
         return Err(Error::new(Reason::NoPrimary, "the server is a standby"));
+    }
+    // Someone has fenced the database, which is not for us to overrule.
+    if peer.is_read_only {
+        return Err(Error::new(Reason::DatabaseReadOnly, "default_transaction_read_only is on"));
     }
     Ok((connection, peer))
 }

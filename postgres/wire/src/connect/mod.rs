@@ -10,6 +10,7 @@ mod owner;
 mod raw_connection;
 pub mod replication;
 mod session;
+mod shutdown;
 mod socket;
 mod timeout;
 mod tls;
@@ -17,5 +18,5 @@ pub mod uri;
 
 pub use options::{Access, ConnectOptions};
 pub use raw_connection::RawConnection;
-pub use session::{Session, may_log};
+pub use session::{Parameters, Session, may_log};
 pub use timeout::{CALL_TIMEOUT, within};

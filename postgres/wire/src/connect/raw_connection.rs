@@ -91,6 +91,33 @@ impl RawConnection {
         }
     }
 
+    /// Runs statements, and gives each row to `each` with the number of results that came before its own.
+    /// It fails once nothing has come for `silence`. After an error of the server, the connection can go on.
+    pub async fn query(
+        &mut self,
+        statements: &str,
+        silence: Duration,
+        mut each: impl FnMut(usize, Frame) -> Result<()>,
+    ) -> Result<()> {
+        self.start(statements).await?;
+        let (mut results, mut outcome) = (0_usize, Ok(()));
+        loop {
+            let Some(frame) = self.buffered()? else {
+                within(silence, self.fill())
+                    .await
+                    .map_err(|error| outcome.clone().err().unwrap_or(error))?;
+                continue;
+            };
+            match frame.tag() {
+                b'T' => results += 1,
+                b'D' if outcome.is_ok() => outcome = each(results.saturating_sub(1), frame),
+                b'E' => outcome = Err(frame.into_error()),
+                b'Z' => return outcome,
+                _ => {}
+            }
+        }
+    }
+
     pub(super) async fn send(
         &mut self,
         encode: impl FnOnce(&mut BytesMut) -> io::Result<()>,

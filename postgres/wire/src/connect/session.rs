@@ -132,6 +132,11 @@ impl Session {
         within(CALL_TIMEOUT, self.client.execute(statement, parameters)).await
     }
 
+    /// The one row of a statement that writes in its `WITH` clause, and so cannot stand inside another.
+    pub async fn write_one(&self, statement: &str, parameters: Parameters<'_>) -> Result<Row> {
+        within(CALL_TIMEOUT, self.client.query_one(statement, parameters)).await
+    }
+
     pub async fn batch(&self, statements: &str) -> Result<()> {
         within(CALL_TIMEOUT, self.client.batch_execute(statements)).await
     }

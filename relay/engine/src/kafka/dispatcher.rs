@@ -1,28 +1,33 @@
 //! Hands records to a producer in order, and works out from its reports what is delivered.
 //!
-//! A record that Kafka may well refuse goes in isolation, so that a refusal names it and harms no other.
-//! After any other refusal nothing more is sent or confirmed. The caller starts again with a new producer, and
-//! each record of the refused batch then goes in isolation.
-//!
-//! Every wait for Kafka ends at [`Dispatcher::stalls_at`]: for an acknowledgement, a commit, the answer to a
-//! request, or a record that is held back for any reason.
+//! A record that a topic is known to refuse is not sent. One that it may well refuse goes in isolation. After any
+//! other refusal nothing more is sent or confirmed. The caller starts again with a new producer, each record of the
+//! refused batch then goes in isolation, and what Kafka has acknowledged meanwhile is not sent again.
 
-use std::{
-    collections::BTreeSet,
-    time::{Duration, Instant},
-};
+use std::time::Instant;
 
 use outbox_crds::{Problem, Reason};
 use outbox_model::{Lsn, SourceOffset};
-use outbox_records::Record;
+use outbox_records::{Record, name_event};
 
 use super::{
-    in_flight::{InFlight, MAX_RECORDS, Watermarks},
+    deadlines::{self, Deadlines},
+    in_flight::{InFlight, Sent},
+    isolation::{IsolatedSend, Isolation},
+    limits::{CLOCK_TOLERANCE, Limits, Objection, TopicLimits, Traits, Verdict},
     receipts::{Receipt, Receipts},
     routes::{Miss, Routes},
     transactions::{Commit, Transactions},
+    window::Window,
 };
 use crate::kafka::Position;
+
+/// When a topic refuses more events in a row than this, the fault is taken to be the topic's.
+const MAX_BAD_IN_A_ROW: u32 = 100;
+/// A record that is larger than a topic takes by default is at fault itself, however many there are.
+const ORDINARY_BYTES: usize = 1 << 20;
+/// This much can take seconds to pass a slow link, or earn a pause under a quota.
+const HEAVY_BYTES: usize = 64 << 10;
 
 /// A producer's queue. The outcome for each sequence number comes back through [`Dispatcher::report`].
 pub trait RecordQueue {
@@ -35,14 +40,27 @@ pub trait RecordQueue {
 
     /// Batches are no larger than this, unless one record is.
     fn batch_bytes(&self) -> usize;
+
+    fn compresses(&self) -> bool {
+        false
+    }
 }
 
 /// Why Kafka did not take a record.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DeliveryError {
-    /// `BadEvent` if the fault lies with some record of the batch.
+    /// Present if the fault lies with some record of the batch.
+    pub objection: Option<Objection>,
     pub reason: Reason,
     pub text: String,
+}
+
+/// What the records that come next ask of a producer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ProducerNeeds {
+    /// The lowest limit of any topic.
+    pub batch_bytes: Option<usize>,
+    pub gives_up: bool,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -67,34 +85,22 @@ impl SendOutcome<String> {
     }
 }
 
-struct IsolatedSend {
-    position: Position,
-    refusal: Option<String>,
-}
-
 #[derive(Default)]
 pub struct Dispatcher {
     in_flight: InFlight,
+    window: Window,
     receipts: Receipts,
     routes: Routes,
+    limits: Limits,
+    isolation: Isolation,
     transactions: Option<Transactions>,
+    pub deadlines: Deadlines,
     /// The streamed event that is being offered.
     source: Option<SourceOffset>,
     /// The topic that the next record waits to have looked up.
     wanted: Option<String>,
-    /// Since when an acknowledgement has been due.
-    due_since: Option<Instant>,
-    /// Since when the oldest outstanding record has been the oldest.
-    oldest_since: Option<Instant>,
-    /// Since when the source has waited to send, with no record acknowledged meanwhile.
-    held_since: Option<Instant>,
-    /// Since when a request other than a commit has been unanswered.
-    asked_since: Option<Instant>,
-    /// The records of a refused batch, each of which goes in isolation.
-    failed_batch: BTreeSet<Position>,
-    /// The failure added to `failed_batch`, so the next try gets further.
-    made_progress: bool,
-    isolated: Option<IsolatedSend>,
+    /// What the present producer was made for, or the next is to be.
+    needs: ProducerNeeds,
     /// The producer is of no more use, and nothing that matters went down with it.
     needs_new_producer: bool,
     failure: Option<Problem>,
@@ -103,16 +109,6 @@ pub struct Dispatcher {
 }
 
 impl Dispatcher {
-    /// When records wait and none is acknowledged for this long, the source is let go of.
-    const STALL: Duration = Duration::from_secs(5);
-
-    /// The same for one record, however many of other partitions are acknowledged.
-    const STALL_OF_ONE: Duration = Duration::from_secs(15);
-
-    /// The same for a record that is held back, and for a request. Either may take several round trips, such as
-    /// to create a topic or to fence a producer.
-    const STALL_OF_REQUEST: Duration = Duration::from_secs(15);
-
     pub fn transactional(source_offset: Option<SourceOffset>) -> Self {
         let mut dispatcher =
             Self { transactions: Some(Transactions::default()), ..Self::default() };
@@ -120,31 +116,10 @@ impl Dispatcher {
         dispatcher
     }
 
-    /// For a stream or a query that begins. Nothing may be outstanding.
+    /// For a stream or a page that begins. Nothing may be outstanding.
     pub fn begin(&mut self) {
-        (self.isolated, self.source, self.held_since) = (None, None, None);
-    }
-
-    /// Notes that a stream or scan is waiting to begin. Every stall timer that is running starts again.
-    pub fn hold(&mut self, now: Instant) {
-        self.held_since = Some(now);
-        for since in [&mut self.due_since, &mut self.oldest_since, &mut self.asked_since] {
-            *since = since.and(Some(now));
-        }
-    }
-
-    /// Notes that the source no longer waits for Kafka.
-    pub fn release(&mut self) {
-        self.held_since = None;
-    }
-
-    /// Notes a request that must be answered before more is sent: a lookup, or the opening of a producer.
-    pub fn asked(&mut self, now: Instant) {
-        self.asked_since.get_or_insert(now);
-    }
-
-    pub fn answered(&mut self) {
-        self.asked_since = None;
+        (self.isolation.current, self.source) = (None, None);
+        self.deadlines.release();
     }
 
     /// Names the streamed event that is offered next.
@@ -159,12 +134,12 @@ impl Dispatcher {
         queue: &mut impl RecordQueue,
         now: Instant,
     ) -> Result<SendOutcome<String>, Problem> {
-        let offer = self.try_send(position, record, queue, now)?;
-        self.held_since = match offer {
-            SendOutcome::Later => self.held_since.or(Some(now)),
-            SendOutcome::Taken | SendOutcome::Isolated | SendOutcome::Bad(_) => None,
-        };
-        Ok(offer)
+        let offer = self.try_send(position, record, queue, now);
+        match offer {
+            Ok(SendOutcome::Later) => self.deadlines.hold(now),
+            _ => self.deadlines.release(),
+        }
+        offer
     }
 
     fn try_send(
@@ -175,13 +150,18 @@ impl Dispatcher {
         now: Instant,
     ) -> Result<SendOutcome<String>, Problem> {
         self.failure.clone().map_or(Ok(()), Err)?;
-        if self.isolated.is_some() && !self.in_flight.is_empty() {
+        if self.isolation.current.is_some() && !self.in_flight.is_empty() {
             return Ok(SendOutcome::Later);
         }
-        if let Some(isolated) =
-            self.isolated.take().filter(|isolated| isolated.position == position)
-        {
-            return Ok(isolated.refusal.map_or(SendOutcome::Taken, SendOutcome::Bad));
+        match self.isolation.current.take().filter(|isolated| isolated.position == position) {
+            Some(IsolatedSend { refusal: Some(refusal), .. }) => {
+                return self.reject(position, record, refusal);
+            }
+            Some(_) => return Ok(SendOutcome::Taken),
+            None if self.in_flight.was_acknowledged_early(position) => {
+                return Ok(SendOutcome::Taken);
+            }
+            None => {}
         }
         if self.needs_new_producer
             || self.transactions.as_ref().is_some_and(Transactions::is_sealed)
@@ -191,21 +171,39 @@ impl Dispatcher {
         let route = match self.routes.pick(record, now) {
             Ok(route) => route,
             Err(Miss::Never(why)) => return Ok(SendOutcome::Bad(why)),
-            Err(Miss::Unknown) => {
-                self.wanted.get_or_insert_with(|| record.topic.into());
-                return Ok(SendOutcome::Later);
+            Err(Miss::Unknown) => return Ok(self.want(record.topic)),
+        };
+        let (size, is_compressed) = (record.size(), queue.compresses());
+        let verdict = match self.limits.is_empty() {
+            true => Verdict::Fine,
+            false => self.limits.judge(record.topic, Traits::of(record, is_compressed), now),
+        };
+        let is_isolated = match verdict {
+            Verdict::Refused(objection, why) => {
+                return self.reject(position, record, (objection, why));
+            }
+            Verdict::Stale => return Ok(self.want(record.topic)),
+            Verdict::Doubtful => true,
+            Verdict::Fine => {
+                self.routes.is_unproven(route, size, queue.batch_bytes())
+                    || self.isolation.is_required(position)
             }
         };
-        let size = record.size();
-        let is_isolated = self.routes.is_unproven(route, size, queue.batch_bytes())
-            || self.failed_batch.contains(&position);
-        if (is_isolated && !self.is_idle())
+        if !self.has_fit_producer(position, queue)
+            || (is_isolated && !self.is_idle())
             || !self.routes.is_open(route)
-            || !self.in_flight.has_room(size)
         {
             return Ok(SendOutcome::Later);
         }
-        self.isolated = is_isolated.then_some(IsolatedSend { position, refusal: None });
+        if !self.in_flight.has_room(size, |bytes| self.window.admits(bytes, now)) {
+            self.window.was_full(now);
+            return Ok(SendOutcome::Later);
+        }
+        self.isolation.current = is_isolated.then(|| IsolatedSend {
+            position,
+            traits: Traits::of(record, is_compressed),
+            refusal: None,
+        });
         if let Some(transactions) = &mut self.transactions {
             transactions.open(record.topic, self.in_flight.watermarks, now);
             transactions.add(self.source);
@@ -213,10 +211,9 @@ impl Dispatcher {
         let sequence = self.in_flight.next_sequence();
         let committed = self.source.map(|source| source.unix_millis);
         let receipt = Receipt { sequence, bytes: record.bytes(), committed };
-        self.in_flight.push(position, route, size, receipt);
+        self.in_flight.push(Sent { position, route, bytes: size, at: now }, receipt);
         self.routes.sent(route, now);
-        self.due_since.get_or_insert(now);
-        self.oldest_since.get_or_insert(now);
+        self.deadlines.sent(now);
         if let Err(refusal) = queue.send(sequence, route.partition, record) {
             self.report(sequence, Err(refusal), now);
         }
@@ -225,57 +222,151 @@ impl Dispatcher {
             .map_or(Ok(if is_isolated { SendOutcome::Isolated } else { SendOutcome::Taken }), Err)
     }
 
+    fn want(&mut self, topic: &str) -> SendOutcome<String> {
+        self.wanted.get_or_insert_with(|| topic.into());
+        SendOutcome::Later
+    }
+
+    /// If it has not, another is asked for once nothing is outstanding.
+    fn has_fit_producer(&mut self, position: Position, queue: &impl RecordQueue) -> bool {
+        let matters =
+            |limit: &usize| *limit < queue.batch_bytes() || self.needs.batch_bytes.is_some();
+        let needs = ProducerNeeds {
+            batch_bytes: self.limits.smallest_batch().filter(matters),
+            gives_up: self.isolation.stuck == Some(position),
+        };
+        let is_fit = needs == self.needs;
+        if !is_fit && self.is_idle() {
+            (self.needs, self.needs_new_producer) = (needs, true);
+        }
+        is_fit
+    }
+
+    /// Calls the event bad, unless the fault is that of the whole topic.
+    fn reject(
+        &mut self,
+        position: Position,
+        record: &Record<'_>,
+        (objection, why): (Objection, String),
+    ) -> Result<SendOutcome<String>, Problem> {
+        let is_commit_time = |(timestamp, source): (i64, SourceOffset)| {
+            timestamp.abs_diff(source.unix_millis) <= CLOCK_TOLERANCE.unsigned_abs()
+        };
+        let why_not_bad = if objection == Objection::Timestamp
+            && record.timestamp.zip(self.source).is_some_and(is_commit_time)
+        {
+            "That is the time of its commit, so the clocks of the database and the broker disagree, \
+             or the topic takes no event this old".into()
+        } else if record.bytes() <= ORDINARY_BYTES
+            && self.limits.count_bad(record.topic, position) > MAX_BAD_IN_A_ROW
+        {
+            format!("The topic has taken none of the {MAX_BAD_IN_A_ROW} events before it either")
+        } else {
+            return Ok(SendOutcome::Bad(why));
+        };
+        // A record that is still on its way may show that the topic takes some.
+        if !self.in_flight.is_empty() {
+            return Ok(SendOutcome::Later);
+        }
+        let cause = format!("{} {why}. {why_not_bad}", name_event(record.id));
+        Err(Problem::new(Reason::TopicRefusesEvents, cause))
+    }
+
     /// Notes that every event committed before `lsn` has been taken.
     pub fn pass(&mut self, lsn: Lsn) {
         self.in_flight.pass(lsn);
     }
 
     pub fn report(&mut self, sequence: usize, outcome: Result<(), DeliveryError>, now: Instant) {
-        let Some((position, route, size)) = self.in_flight.sent(sequence) else { return };
-        let Err(DeliveryError { reason, text }) = outcome else {
-            self.routes.acknowledged(route, size, now);
-            self.failed_batch.remove(&position);
-            let was_oldest = sequence == self.in_flight.first_sequence();
-            if let Some(receipt) = self.in_flight.acknowledge(sequence) {
-                self.receipts.add(receipt);
-            }
-            if self.transactions.is_none() {
-                self.receipts.settle();
-            }
-            self.due_since = (!self.is_idle()).then_some(now);
-            self.held_since = self.held_since.and(Some(now));
-            if was_oldest {
-                self.oldest_since = self.due_since;
-            }
-            self.count += u64::from(self.transactions.is_none());
-            return;
-        };
-        let topic = self.routes.topic(route).to_owned();
-        if reason == Reason::BadEvent {
-            self.isolate(position);
-            if let Some(isolated) = &mut self.isolated {
-                isolated.refusal =
-                    Some(format!("was refused by Kafka for the topic {topic:?}: {text}"));
+        let Some(sent) = self.in_flight.sent(sequence) else { return };
+        match outcome {
+            Ok(()) => self.acknowledge(sequence, sent, now),
+            Err(error) => self.refuse(sent, error, now),
+        }
+    }
+
+    fn acknowledge(&mut self, sequence: usize, sent: Sent, now: Instant) {
+        self.routes.acknowledged(sent.route, sent.bytes, now);
+        self.window.acknowledged(sent.bytes, now - sent.at, now);
+        self.isolation.settle(sent.position);
+        if !self.limits.is_empty() {
+            let traits = self.isolation.current.as_ref().map(|isolated| isolated.traits);
+            self.limits.taken(self.routes.topic(sent.route), traits, now);
+        }
+        let was_oldest = sequence == self.in_flight.first_sequence();
+        if let Some(receipt) = self.in_flight.acknowledge(sequence) {
+            self.receipts.add(receipt);
+        }
+        if self.transactions.is_none() {
+            self.receipts.settle();
+            self.count += 1;
+        }
+        self.deadlines.acknowledged(was_oldest, !self.is_idle(), now);
+    }
+
+    fn refuse(
+        &mut self,
+        sent: Sent,
+        DeliveryError { objection, reason, text }: DeliveryError,
+        now: Instant,
+    ) {
+        let topic = self.routes.topic(sent.route).to_owned();
+        // The rest are purged along with a refused batch, through no fault of their topic.
+        if objection.is_some() || reason != Reason::DeliveryFailed {
+            self.isolation.require(sent.position);
+        }
+        if let Some(objection) = objection {
+            let isolated = self.isolation.current.as_mut();
+            self.limits.refused(&topic, objection, isolated.as_ref().map(|it| it.traits), now);
+            if let Some(isolated) = isolated {
+                isolated.refusal = Some((
+                    objection,
+                    format!("was refused by Kafka for the topic {topic:?}: {text}"),
+                ));
                 self.needs_new_producer = true;
                 return self.abandon();
             }
-            self.made_progress = true;
         }
         let cause = format!("Kafka refused a batch for the topic {topic:?}: {text}");
-        let reason = if reason == Reason::BadEvent { Reason::DeliveryFailed } else { reason };
         self.fail(Problem::new(reason, cause));
     }
 
     /// Has the record at `position` sent in isolation.
     pub fn isolate(&mut self, position: Position) {
-        if self.failed_batch.len() >= MAX_RECORDS {
-            self.failed_batch.clear();
-        }
-        self.failed_batch.insert(position);
+        self.isolation.require(position);
     }
 
     pub fn fail(&mut self, problem: Problem) {
         self.failure.get_or_insert(problem);
+    }
+
+    /// Gives up on the producer, whose oldest record Kafka neither takes nor refuses although it answers.
+    pub fn fail_at_oldest(&mut self, problem: Problem) {
+        if let Some(oldest) = self.in_flight.oldest() {
+            self.isolation.stuck = Some(oldest.position);
+            self.fail(problem);
+        }
+    }
+
+    /// Whether Kafka has every record before the one that was last offered, and none after it is on its way.
+    pub fn awaits_only_last_offer(&self) -> bool {
+        self.isolation.current.is_some() || (self.is_idle() && self.failure.is_none())
+    }
+
+    /// Whether the lookup of `topic` should ask for its limits too.
+    pub fn wants_limits(&self, topic: &str) -> bool {
+        self.limits.has_refused(topic)
+    }
+
+    pub fn learn_limits(
+        &mut self,
+        topic: &str,
+        limits: Option<TopicLimits>,
+        now: Instant,
+        unix_millis: i64,
+    ) {
+        self.limits.set_clock(now, unix_millis);
+        self.limits.describe(topic, limits, now);
     }
 
     pub fn wanted_topic(&self) -> Option<&str> {
@@ -295,59 +386,72 @@ impl Dispatcher {
         self.failure.as_ref()
     }
 
-    pub fn made_progress(&self) -> bool {
-        self.made_progress
-    }
-
     /// Whether the producer must be replaced, after which the source may simply go on.
     pub fn needs_new_producer(&self) -> bool {
         self.needs_new_producer
     }
 
-    /// When Kafka will count as stalled, if nothing moves until then. `None` if nothing waits for it.
-    pub fn stalls_at(&self) -> Option<Instant> {
-        let waits = [
-            (self.due_since, Self::STALL),
-            (self.oldest_since, Self::STALL_OF_ONE),
-            (self.held_since, Self::STALL_OF_REQUEST),
-            (self.asked_since, Self::STALL_OF_REQUEST),
-        ];
-        waits.into_iter().filter_map(|(since, limit)| Some(since? + limit)).min()
+    pub fn needs(&self) -> ProducerNeeds {
+        self.needs
+    }
+
+    /// Whether a quota or a slow link would explain a long wait.
+    pub fn may_be_slow(&self, now: Instant) -> bool {
+        self.window.is_slow(now) || self.in_flight.unacknowledged_bytes() >= HEAVY_BYTES
+    }
+
+    pub fn is_throttled(&self, now: Instant) -> bool {
+        self.window.is_throttled(now)
     }
 
     /// What waits, for the message of a stall.
     pub fn stall_cause(&self) -> String {
-        match &self.wanted {
-            _ if !self.is_idle() => "records wait to be acknowledged".into(),
-            Some(topic) => format!("an event waits until Kafka is ready for the topic {topic:?}"),
-            None => "a request to Kafka waits for its answer".into(),
+        match (self.in_flight.oldest(), &self.wanted) {
+            (Some(oldest), _) => {
+                format!(
+                    "records for the topic {:?} wait to be acknowledged",
+                    self.routes.topic(oldest.route)
+                )
+            }
+            _ if !self.is_idle() => "a transaction waits to be committed".into(),
+            (_, Some(topic)) => {
+                format!("an event waits until Kafka is ready for the topic {topic:?}")
+            }
+            (_, None) => "a request to Kafka waits for its answer".into(),
         }
     }
 
-    /// Forgets all about the last producer, except which events are to go in isolation.
-    pub fn start_over(&mut self) {
+    /// Forgets all about the last producer, except what it has shown of records and topics.
+    pub fn start_over(&mut self, now: Instant) {
+        if self
+            .in_flight
+            .oldest()
+            .is_some_and(|oldest| now - oldest.at > deadlines::STALL_OF_REQUEST)
+        {
+            self.window.was_slow(now);
+        }
         self.abandon();
-        self.isolated.take_if(|isolated| isolated.refusal.is_none());
-        (self.routes, self.wanted, self.asked_since) = (Routes::default(), None, None);
-        (self.failure, self.needs_new_producer, self.made_progress) = (None, false, false);
+        self.isolation.current.take_if(|isolated| isolated.refusal.is_none());
+        (self.routes, self.wanted) = (Routes::default(), None);
+        self.deadlines.answered();
+        (self.failure, self.needs_new_producer) = (None, false);
     }
 
     fn abandon(&mut self) {
-        self.in_flight.abandon();
+        self.in_flight.abandon(self.transactions.is_none());
         self.receipts.void();
         if let Some(watermarks) = self.transactions.as_mut().and_then(Transactions::abort) {
             self.in_flight.watermarks = watermarks;
         }
-        (self.due_since, self.oldest_since) = (None, None);
+        self.deadlines.settled();
     }
 
     /// For a source whose positions are not those of the last.
     pub fn rewind(&mut self) {
         self.needs_new_producer |= !self.is_idle();
         self.abandon();
-        self.in_flight.watermarks = Watermarks::default();
-        self.failed_batch.clear();
-        self.set_source_offset(None);
+        self.in_flight.rewind();
+        self.isolation = Isolation::default();
     }
 
     /// When [`Dispatcher::due_commit`] is to be asked next, unless a report comes first.
@@ -365,19 +469,23 @@ impl Dispatcher {
         self.transactions.as_mut()?.seal(now).filter(|_| self.in_flight.is_empty())
     }
 
+    /// Has the open transaction committed as soon as it can be, since no more records are coming.
+    pub fn flush(&mut self) {
+        self.transactions.iter_mut().for_each(Transactions::flush);
+    }
+
     /// Has the source offset committed again, with no records if none come.
     pub fn refresh_source_offset(&mut self, topic: &str, now: Instant) {
         if let Some(transactions) = &mut self.transactions {
             transactions.open(topic, self.in_flight.watermarks, now);
-            self.due_since.get_or_insert(now);
-            self.oldest_since.get_or_insert(now);
+            self.deadlines.sent(now);
         }
     }
 
     pub fn committed(&mut self) {
         self.count += self.transactions.as_mut().map_or(0, Transactions::commit);
         self.receipts.settle();
-        (self.due_since, self.oldest_since) = (None, None);
+        self.deadlines.settled();
     }
 
     /// The last event of a committed Kafka transaction.

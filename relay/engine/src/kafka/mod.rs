@@ -6,13 +6,17 @@
 //!             └─ a Producer of the broker's port, replaced after any failure
 //! ```
 
+mod deadlines;
 mod dispatcher;
 mod in_flight;
+mod isolation;
+mod limits;
 mod receipts;
 mod routes;
 mod sink;
 mod transaction_manager;
 mod transactions;
+mod window;
 
 use outbox_crds::{Problem, Secrets};
 
@@ -20,6 +24,7 @@ pub(crate) use self::sink::KafkaSink;
 pub use self::{
     dispatcher::{DeliveryError, Dispatcher, RecordQueue, SendOutcome},
     in_flight::Position,
+    limits::{Objection, TopicLimits},
     receipts::Receipt,
     transactions::TRANSACTION_TIMEOUT,
 };

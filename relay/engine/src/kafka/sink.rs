@@ -10,7 +10,9 @@ use super::{
     transaction_manager::{Outcome, TransactionManager},
 };
 use crate::{
-    ports::{Broker, Clock, Environment, Producer, ProducerOf, Request, TopicMetadata},
+    ports::{
+        Broker, Clock, Environment, Producer, ProducerOf, ProducerSettings, Request, TopicMetadata,
+    },
     stats::SharedStats,
 };
 
@@ -25,6 +27,8 @@ pub struct KafkaSink<'a, E: Environment> {
     clock: &'a E::Clock,
     broker: E::Broker,
     producer: ProducerOf<E>,
+    /// The size of a batch, unless a topic is known to take less.
+    batch_bytes: usize,
     dispatcher: Dispatcher,
     stats: SharedStats,
     lookup: Option<Request<Option<TopicMetadata>>>,
@@ -39,9 +43,15 @@ impl<'a, E: Environment> KafkaSink<'a, E> {
     /// Starts to connect, and does not wait for that.
     pub fn new(environment: &'a E, secrets: &Secrets, stats: SharedStats) -> Result<Self, Problem> {
         let broker = environment.broker(secrets)?;
+        let batch_bytes = broker.batch_bytes();
         Ok(Self {
             clock: environment.clock(),
-            producer: broker.producer(broker.batch_bytes(), None)?,
+            producer: broker.producer(ProducerSettings {
+                batch_bytes,
+                transactional_id: None,
+                gives_up: false,
+            })?,
+            batch_bytes,
             broker,
             dispatcher: Dispatcher::default(),
             stats,
@@ -60,7 +70,7 @@ impl<'a, E: Environment> KafkaSink<'a, E> {
     ) -> Result<(), Problem> {
         self.transactions = Some(TransactionManager::new(id));
         self.dispatcher = Dispatcher::transactional(source_offset);
-        self.replace_producer(self.producer.batch_bytes())
+        self.replace_producer()
     }
 
     pub fn dispatcher(&self) -> &Dispatcher {
@@ -100,7 +110,12 @@ impl<'a, E: Environment> KafkaSink<'a, E> {
         let outcome = self.await_answer(preparing).await;
         if let Err(problem) = &outcome {
             let now = self.clock.now();
-            self.answered_at = None;
+            // A second stall in a row, and Kafka has answered a request between the two.
+            let is_stuck = self.answered_at.take() > self.unreachable_since
+                && self.unreachable_since.is_some();
+            if is_stuck && !self.producer.has_connection_error() {
+                self.dispatcher.fail_at_oldest(problem.clone());
+            }
             // With no broker left to try, librdkafka keeps giving the last connection's error, whatever its reason.
             let is_unreachable =
                 problem.reason == Reason::KafkaUnreachable || self.producer.has_connection_error();
@@ -115,7 +130,7 @@ impl<'a, E: Environment> KafkaSink<'a, E> {
     async fn await_answer(&mut self, preparing: bool) -> Result<(), Problem> {
         self.dispatcher.failure().cloned().map_or(Ok(()), Err)?;
         if self.dispatcher.needs_new_producer() {
-            return self.replace_producer(self.producer.batch_bytes());
+            return self.replace_producer();
         }
         let (clock, now) = (self.clock, self.clock.now());
         if let Some(transactions) = &mut self.transactions {
@@ -126,12 +141,22 @@ impl<'a, E: Environment> KafkaSink<'a, E> {
         let wanted = self.dispatcher.wanted_topic();
         let probe_at = self.answered_at.map_or(now, |at| at + PROBE);
         if may_ask && (wanted.is_some() || probe_at <= now) {
-            self.lookup = Some(self.producer.look_up(wanted));
-            self.dispatcher.asked(now);
+            self.lookup = Some(
+                self.producer
+                    .look_up(wanted, wanted.is_some_and(|it| self.dispatcher.wants_limits(it))),
+            );
+            self.dispatcher.deadlines.asked(now);
         }
-        let stalls_at = self.dispatcher.stalls_at();
+        let [soonest, latest] =
+            [false, true].map(|is_patient| self.dispatcher.deadlines.stalls_at(is_patient));
+        let is_patient =
+            !preparing && self.dispatcher.may_be_slow(now) && !self.producer.has_connection_error();
+        let stalls_at = if is_patient { latest } else { soonest };
         let probes = (may_ask && self.lookup.is_none()).then_some(probe_at);
-        let wakes_at = probes.into_iter().chain(self.dispatcher.commits_at()).min();
+        // A connection may have failed by then.
+        let looks_again = soonest.filter(|at| is_patient && *at > now);
+        let wakes_at =
+            [probes, looks_again, self.dispatcher.commits_at()].into_iter().flatten().min();
         tokio::select! {
             biased;
             () = self.producer.reported() => {
@@ -141,18 +166,13 @@ impl<'a, E: Environment> KafkaSink<'a, E> {
             }
             Some(found) = async { Some(self.lookup.as_mut()?.await) } => {
                 self.lookup = None;
-                self.dispatcher.answered();
-                let (found, now) = (found?, *self.answered_at.insert(clock.now()));
-                if let Some(TopicMetadata { name, partitions }) = found
-                    && (partitions.is_err() || self.may_write(&name))
-                {
-                    self.dispatcher.learn(&name, partitions, now);
-                }
+                self.dispatcher.deadlines.answered();
+                self.learn(found)?;
             }
             Some(outcome) = async { self.transactions.as_mut()?.outcome(clock).await } => {
                 self.answered_at = Some(clock.now());
                 if self.lookup.is_none() {
-                    self.dispatcher.answered();
+                    self.dispatcher.deadlines.answered();
                 }
                 self.conclude(outcome, preparing);
             }
@@ -162,6 +182,34 @@ impl<'a, E: Environment> KafkaSink<'a, E> {
             () = clock.sleep_until(wakes_at.unwrap_or(now)), if wakes_at.is_some() => {}
         }
         self.dispatcher.failure().cloned().map_or(Ok(()), Err)
+    }
+
+    fn learn(&mut self, found: Result<Option<TopicMetadata>, Problem>) -> Result<(), Problem> {
+        let now = self.clock.now();
+        let found = match found {
+            // It waited in line behind records, and those have their own deadline.
+            Err(problem)
+                if problem.reason == Reason::KafkaUnreachable
+                    && self.dispatcher.is_throttled(now)
+                    && !self.dispatcher.is_idle() =>
+            {
+                return Ok(());
+            }
+            found => found?,
+        };
+        self.answered_at = Some(now);
+        if let Some(TopicMetadata { name, partitions, limits }) = found
+            && (partitions.is_err() || self.may_write(&name))
+        {
+            self.dispatcher.learn(&name, partitions, now);
+            self.dispatcher.learn_limits(
+                &name,
+                limits,
+                now,
+                self.clock.wall_time().as_millisecond(),
+            );
+        }
+        Ok(())
     }
 
     fn take_reports(&mut self, now: Instant) {
@@ -205,10 +253,14 @@ impl<'a, E: Environment> KafkaSink<'a, E> {
         self.transactions.as_ref().is_none_or(TransactionManager::is_open)
     }
 
-    fn replace_producer(&mut self, batch_bytes: usize) -> Result<(), Problem> {
-        let id = self.transactions.as_mut().map(TransactionManager::start_over);
-        self.producer = self.broker.producer(batch_bytes, id)?;
-        self.dispatcher.start_over();
+    fn replace_producer(&mut self) -> Result<(), Problem> {
+        let needs = self.dispatcher.needs();
+        self.producer = self.broker.producer(ProducerSettings {
+            batch_bytes: needs.batch_bytes.unwrap_or(usize::MAX).min(self.batch_bytes).max(1),
+            transactional_id: self.transactions.as_mut().map(TransactionManager::start_over),
+            gives_up: needs.gives_up,
+        })?;
+        self.dispatcher.start_over(self.clock.now());
         (self.lookup, self.unreachable_since) = (None, None);
         Ok(())
     }
@@ -216,6 +268,7 @@ impl<'a, E: Environment> KafkaSink<'a, E> {
     /// Waits until nothing is outstanding.
     pub async fn drain(&mut self) -> Result<(), Problem> {
         while !self.dispatcher.is_idle() {
+            self.dispatcher.flush();
             self.poll().await?;
         }
         Ok(())
@@ -238,14 +291,16 @@ impl<'a, E: Environment> KafkaSink<'a, E> {
             // The rest of a refused batch are to be sent singly too.
             self.take_reports(self.clock.now());
             // A topic's size limit applies to whole batches.
-            let shrink = if self.producer.met_size_limit() { 4 } else { 1 };
-            self.replace_producer((self.producer.batch_bytes() / shrink).max(1))?;
+            if self.producer.met_size_limit() {
+                self.batch_bytes = self.producer.batch_bytes() / 4;
+            }
+            self.replace_producer()?;
         }
-        self.dispatcher.hold(self.clock.now());
+        self.dispatcher.deadlines.restart(self.clock.now());
         while !self.is_prepared() {
             self.poll_while(true).await?;
         }
-        self.dispatcher.release();
+        self.dispatcher.deadlines.release();
         self.unreachable_since = None;
         Ok(())
     }

@@ -95,11 +95,11 @@ impl TransactionManager {
         let now = clock.now();
         self.deadline = None;
         if !self.has_fenced {
-            dispatcher.asked(now);
+            dispatcher.deadlines.asked(now);
             return self.await_request(producer.init_transactions(), Answer::Fenced);
         }
         if let Some(topics) = self.unread_topics.clone().filter(|_| dispatcher.is_idle()) {
-            dispatcher.asked(now);
+            dispatcher.deadlines.asked(now);
             return self.await_request(producer.read_offsets(topics), Answer::Offsets);
         }
         if let Some(topic) = &self.topic

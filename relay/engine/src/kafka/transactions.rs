@@ -86,6 +86,10 @@ impl Transactions {
         self.open.as_ref().is_some_and(|open| now - open.since > TRANSACTION_TIMEOUT)
     }
 
+    pub fn flush(&mut self) {
+        self.open.iter_mut().for_each(|open| open.sealed = true);
+    }
+
     pub fn is_sealed(&self) -> bool {
         self.open.as_ref().is_some_and(|open| open.sealed)
     }

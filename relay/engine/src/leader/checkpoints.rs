@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 
 use outbox_crds::task::Action;
 use outbox_model::{
-    CheckpointCandidate, Fingerprint, Gap, GapCause, HaltCause, Lsn, NewSlot, ObservedState,
-    Progress, Recovery, Rows, Task, Timeline,
+    CheckpointCandidate, Cursor, Fingerprint, Gap, GapCause, HaltCause, Lsn, NewSlot,
+    ObservedState, Progress, Recovery, RecoveryScan, Restart, Rows, Task, Timeline,
 };
 
 use crate::kafka::Dispatcher;
@@ -19,13 +19,21 @@ pub struct Checkpoints {
     candidate: Option<CheckpointCandidate>,
     /// Pairs of the flush position after a write of the row, and the `delivered` that it stored.
     unconfirmed: VecDeque<(Lsn, Lsn)>,
+    /// The last `delivered` that has left `unconfirmed`.
+    confirmable: Option<Lsn>,
     /// What may have kept events out of the stream. Nothing advances past it.
     change: Option<GapCause>,
 }
 
 impl Checkpoints {
     pub fn new(progress: Progress) -> Self {
-        Self { progress, candidate: None, unconfirmed: VecDeque::new(), change: None }
+        Self {
+            progress,
+            candidate: None,
+            unconfirmed: VecDeque::new(),
+            confirmable: None,
+            change: None,
+        }
     }
 
     pub fn progress(&self) -> &Progress {
@@ -57,8 +65,27 @@ impl Checkpoints {
 
     /// Keeps what an earlier try of the same recovery has stored.
     pub fn begin_recovery(&mut self, rows: Rows) {
-        let first_try = Recovery { rows, failures: 0, task: None, new_slot: None };
-        self.progress.recovery.get_or_insert(first_try).rows = rows;
+        self.progress.recovery.get_or_insert(Recovery::new(rows)).rows = rows;
+    }
+
+    pub fn set_scan(&mut self, scan: Option<RecoveryScan>) {
+        if let Some(recovery) = &mut self.progress.recovery {
+            recovery.scan = scan;
+        }
+    }
+
+    pub fn move_cursor(&mut self, cursor: Cursor) {
+        if let Some(Recovery { failures, scan: Some(scan), .. }) = &mut self.progress.recovery {
+            (*failures, scan.cursor) = (0, Some(cursor));
+        }
+    }
+
+    /// Notes that a row of the scan has gone before its turn.
+    pub fn miss_rows(&mut self) {
+        if let Some(Recovery { scan: Some(scan), .. }) = &mut self.progress.recovery {
+            scan.lacks_rows = true;
+        }
+        self.set_finding(Some(HaltCause::RowsVanished));
     }
 
     pub fn set_new_slot(&mut self, new_slot: Option<NewSlot>) {
@@ -71,21 +98,12 @@ impl Checkpoints {
         self.progress.recovery.iter_mut().for_each(|recovery| recovery.failures += 1);
     }
 
-    /// Begins anew on a slot that holds everything from `delivered` on. Its first checkpoint is `candidate`'s
-    /// fingerprint with `snapshot`.
-    pub fn reset(
-        &mut self,
-        delivered: Lsn,
-        snapshot: Option<outbox_model::Snapshot>,
-        candidate: &CheckpointCandidate,
-        timeline: Timeline,
-    ) {
-        let reconnect_at = (delivered < candidate.lsn).then_some(candidate.lsn);
+    pub fn reset(&mut self, Restart { delivered, snapshot, fingerprint, timeline }: Restart) {
         *self = Self::new(Progress {
             started: true,
             delivered: Some(delivered),
             snapshot,
-            fingerprint: Some(Fingerprint { reconnect_at, ..candidate.fingerprint.clone() }),
+            fingerprint: Some(fingerprint),
             gap: None,
             recovery: None,
             timeline: Some(timeline),
@@ -109,12 +127,17 @@ impl Checkpoints {
             (Action::Recover(_), _) => Rows::All,
             (_, None) => Rows::None,
             (_, Some(position)) => {
-                return self.reset(position, None, &observed.candidate, observed.timeline);
+                return self.reset(Restart::new(
+                    position,
+                    None,
+                    &observed.candidate,
+                    observed.timeline,
+                ));
             }
         };
         let new_slot = self.progress.new_slot().cloned();
         self.progress.recovery =
-            Some(Recovery { rows, failures: 0, task: Some(task.id), new_slot });
+            Some(Recovery { task: Some(task.id), new_slot, ..Recovery::new(rows) });
     }
 
     /// Gives where a stream is to start. A change that was seen is forgotten, so the caller must look for a
@@ -187,11 +210,16 @@ impl Checkpoints {
         }
     }
 
-    /// A position to confirm, now that the stream has passed `received`. Under `synchronized_standby_slots`
-    /// the standbys then have the row's write, so no copy of the slot is ahead of its row, which is a gap.
-    pub fn confirmable(&mut self, received: Lsn) -> Option<Lsn> {
-        let passed = self.unconfirmed.partition_point(|(written, _)| *written <= received);
-        self.unconfirmed.drain(..passed).next_back().map(|(_, delivered)| delivered)
+    /// The position that may be confirmed, now that the WAL up to `reached` is on every standby that could copy the
+    /// slot. Then no copy is ahead of its row, which would be a gap. That the stream has passed a position serves
+    /// too: under `synchronized_standby_slots` it shows just that, and otherwise an absent standby holds nothing up.
+    pub fn confirmable(&mut self, reached: Lsn) -> Option<Lsn> {
+        while let Some((_, delivered)) =
+            self.unconfirmed.pop_front_if(|(written, _)| *written <= reached)
+        {
+            self.confirmable = Some(delivered);
+        }
+        self.confirmable
     }
 }
 
@@ -214,12 +242,12 @@ pub mod tests {
 
     pub fn started() -> Checkpoints {
         let (mut checkpoints, first) = (Checkpoints::new(Progress::default()), candidate(10, 1));
-        checkpoints.reset(
+        checkpoints.reset(Restart::new(
             Lsn(10),
             Some(first.snapshot.clone()),
             &first,
             Timeline { id: 1, start: None },
-        );
+        ));
         checkpoints
     }
 
@@ -251,11 +279,11 @@ pub mod tests {
     }
 
     #[test]
-    fn a_position_is_confirmed_once_after_the_stream_has_passed_its_write() {
+    fn a_position_may_be_confirmed_once_the_stream_or_the_standbys_have_passed_its_write() {
         let mut checkpoints = started();
         checkpoints.stored(Lsn(20), Lsn(50));
         checkpoints.stored(Lsn(30), Lsn(60));
         let confirmed = [49, 50, 59, 60, 99].map(|received| checkpoints.confirmable(Lsn(received)));
-        assert_eq!(confirmed, [None, Some(Lsn(20)), None, Some(Lsn(30)), None]);
+        assert_eq!(confirmed, [None, Some(20), Some(20), Some(30), Some(30)].map(|it| it.map(Lsn)));
     }
 }

@@ -1,10 +1,22 @@
 //! Parks a bad event, or says why the pipeline halts at it.
 
+use std::{
+    cell::Cell,
+    time::{Duration, Instant},
+};
+
 use outbox_crds::{Problem, Reason, spec::OnBadEvent};
-use outbox_model::{DeadLetter, DeadLetterBody, Lsn, Parking, SourceOffset};
+use outbox_model::{DeadLetter, DeadLetterBody, DeadLetterUsage, Lsn, Parking, SourceOffset};
 
 use super::Leader;
-use crate::ports::{DeadLetterStore, Environment};
+use crate::ports::{Clock, DeadLetterStore, Environment};
+
+/// How often the dead letters are counted anew while events are parked. Others may remove some.
+const RECOUNT: Duration = Duration::from_secs(1);
+
+/// What the dead letters take up, and when that was counted.
+#[derive(Default)]
+pub(super) struct Room(Cell<Option<(DeadLetterUsage, Instant)>>);
 
 /// Fails unless the event is in the table of dead letters, so that its source may go past it.
 /// `source` is the transaction of a streamed event.
@@ -29,7 +41,12 @@ pub(super) async fn park<E: Environment>(
         let cause = format!("{}; its row shows once a synchronous standby has it", problem.cause);
         return Err(Problem::new(Reason::WaitingForStandby, cause));
     }
-    let parked = store.park(letter).await;
+    let known = leader.dead_letters.0.get().filter(|(_, at)| leader.clock.now() - *at < RECOUNT);
+    let (mut usage, counted_at) = match known {
+        Some(known) => known,
+        None => (store.dead_letter_usage().await?, leader.clock.now()),
+    };
+    let parked = store.park(letter, usage.is_below_cap()).await;
     let parked =
         parked.map_err(|error| error.during(format!("{}, and cannot be parked", problem.cause)))?;
     if parked == Parking::NoRow {
@@ -42,9 +59,24 @@ pub(super) async fn park<E: Environment>(
         });
         return Err(problem.with_remedy(format!("It has no single row to be parked by. {remedy}")));
     }
-    relay.stats.lock().dead_letters += u64::from(parked == Parking::Parked);
+    if parked == Parking::Full {
+        let DeadLetterUsage { count, bytes } = usage;
+        let cause = format!(
+            "{}, and {count} dead letters of {} MiB leave no room for it",
+            problem.cause,
+            bytes >> 20
+        );
+        return Err(Problem::new(Reason::DeadLettersFull, cause));
+    }
+    if let Parking::Parked(bytes) = parked {
+        (usage.count, usage.bytes) = (usage.count + 1, usage.bytes + bytes);
+        relay.stats.lock().dead_letters += 1;
+    }
+    leader.dead_letters.0.set(Some((usage, counted_at)));
     let news = Problem::new(Reason::DeadLettered, problem.cause);
     tracing::warn!(reason = %news.reason, "{}", news.message());
-    relay.environment.request_maintenance();
+    if known.is_none() {
+        relay.environment.request_maintenance();
+    }
     Ok(())
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use outbox_crds::{Problem, Reason};
-use outbox_model::{HaltCause, History, ObservedState, Task};
+use outbox_model::{HaltCause, History, ObservedState, Recovery, Task};
 
 use super::{
     Leader, new_slot,
@@ -14,7 +14,7 @@ use super::{
     unreadable_slot::UnreadableSlot,
 };
 use crate::{
-    backoff::Backoff,
+    backoff::{self, Backoff},
     kafka::KafkaSink,
     ports::{Catalog, Clock, ConnectionOf, Environment, ReplicationConnection},
     standbys::Quorum,
@@ -64,17 +64,13 @@ impl<'a, E: Environment> Delivery<'a, E> {
             if relay.status.is_flowing() && clock.now() - started > Duration::from_secs(10) {
                 backoff = Backoff::default();
             }
-            let longest = match problem.reason {
-                // Each try reads the table, and may repeat events.
-                _ if self.recovery.take_failed_scan() => 300,
-                Reason::BadEvent | Reason::DatabaseError => 5,
-                _ => 1,
+            let longest = match self.recovery.take_failed_scan() {
+                // Each try reads the table.
+                true => Duration::from_secs(300),
+                false => backoff::longest_pause(problem.reason),
             };
             self.leader.set_stopped(problem);
-            session
-                .stop
-                .run_until_cancelled(backoff.wait(clock, Duration::from_secs(longest)))
-                .await;
+            session.stop.run_until_cancelled(backoff.wait(clock, longest)).await;
         }
         Ok(())
     }
@@ -82,6 +78,11 @@ impl<'a, E: Environment> Delivery<'a, E> {
     /// Only streaming has anything to finish when told to stop.
     async fn attempt(&mut self) -> Result<(), Problem> {
         let leader = self.leader;
+        if let Some(blocked) = &mut self.stream.blocked {
+            let retry = blocked.retry(leader, &mut self.sink, &mut self.quorum);
+            leader.session.stop.run_until_cancelled(retry).await.transpose()?;
+            self.stream.blocked = None;
+        }
         let prepared = leader.session.stop.run_until_cancelled(self.prepare_stream()).await;
         let Some(Some(ReadyToStream { mut connection, observed, history })) =
             prepared.transpose()?
@@ -143,7 +144,10 @@ impl<'a, E: Environment> Delivery<'a, E> {
                     tracing::info!(%position, "adopting the slot");
                     leader.progress.record(|checkpoints| checkpoints.adopt(position)).await?;
                 }
-                NextAction::OpenGap(cause) => leader.progress.open_gap(cause, None).await?,
+                NextAction::OpenGap(cause) => {
+                    let finding = progress.recovery.as_ref().and_then(Recovery::halt_cause);
+                    leader.progress.open_gap(cause, finding).await?;
+                }
                 NextAction::Halt(cause) => self.halt(cause, task, &observed).await?,
                 NextAction::Recover(rows) => {
                     let (sink, quorum) = (&mut self.sink, &mut self.quorum);

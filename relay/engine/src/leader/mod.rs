@@ -3,6 +3,7 @@
 //!
 //! Delivery, the heartbeat and the tasks take turns on one thread. They share only what [`Leader`] holds.
 
+mod blocked;
 mod checkpoints;
 mod dead_letters;
 mod delivery;
@@ -56,6 +57,7 @@ pub struct Leader<'a, E: Environment> {
     pub store: &'a E::Store,
     pub progress: ProgressStore<'a, E>,
     pub tasks: Tasks,
+    dead_letters: dead_letters::Room,
 }
 
 pub async fn lead<'a, E: Environment>(
@@ -72,8 +74,16 @@ pub async fn lead<'a, E: Environment>(
     let inherited = lease.standby_wait.or(relay.standby_wait.get());
     relay.standby_wait.set(Quorum::of(pipeline, inherited).standby_wait());
     let (clock, progress) = (relay.clock(), ProgressStore::new(relay, session));
-    let leader =
-        Leader { relay, session, pipeline, clock, store, progress, tasks: Tasks::default() };
+    let leader = Leader {
+        relay,
+        session,
+        pipeline,
+        clock,
+        store,
+        progress,
+        tasks: Tasks::default(),
+        dead_letters: Default::default(),
+    };
     relay.status.set_activity(status::starting());
     relay.status.set_role(Role::Leader);
     let mut delivery = Delivery::new(&leader, sink);

@@ -15,6 +15,22 @@ use crate::ports::{Catalog, Clock, ConnectionOf, Environment, ReplicationConnect
 const FIRST_LOCK_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_LOCK_TIMEOUT: Duration = Duration::from_secs(640);
 
+/// The transaction that making a slot leaves open.
+pub(super) struct SlotSnapshot {
+    /// The slot, if it was made only for this.
+    pub temporary: Option<SlotName>,
+}
+
+impl SlotSnapshot {
+    pub async fn end(self, connection: &mut impl ReplicationConnection) -> Result<(), Problem> {
+        connection.commit().await?;
+        if let Some(temporary) = &self.temporary {
+            connection.drop_temporary_slot(temporary).await?;
+        }
+        Ok(())
+    }
+}
+
 pub(super) struct SlotMaker {
     /// How long a new slot may wait for one transaction.
     lock_timeout: Duration,

@@ -2,11 +2,8 @@
 
 use outbox_crds::{Pipeline, Problem, Reason};
 use outbox_model::{
-    Gap, GapCause, HaltCause, Lsn, ObservedState, PipelineState, Progress, Rows, Table,
+    Gap, GapCause, HaltCause, Lsn, ObservedState, PipelineState, Progress, Recovery, Rows, Table,
 };
-
-/// A re-read that fails this often is not tried again unasked, since each try burdens the database.
-pub const MAX_FAILURES: u32 = 5;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum NextAction {
@@ -43,14 +40,13 @@ pub fn decide(
     {
         return Err(Table::moved(name, moved_to));
     }
+    let failed = progress.recovery.as_ref().and_then(Recovery::halt_cause);
     let action = match (&progress.gap, &progress.recovery) {
-        (None, Some(recovery)) if recovery.failures >= MAX_FAILURES => {
-            NextAction::OpenGap(GapCause::ExistingRowsUnsent)
+        (None, _) if failed.is_some() => NextAction::OpenGap(GapCause::ExistingRowsUnsent),
+        _ if let Some(cause) = failed => NextAction::Halt(cause),
+        (_, Some(recovery)) if recovery.task.is_some() || recovery.scan.is_some() => {
+            NextAction::Recover(recovery.rows)
         }
-        (_, Some(recovery)) if recovery.failures >= MAX_FAILURES => {
-            NextAction::Halt(HaltCause::RereadFails)
-        }
-        (_, Some(recovery)) if recovery.task.is_some() => NextAction::Recover(recovery.rows),
         (Some(_), _) => (progress.why_unsafe_to_recover(pipeline, &observed.candidate.fingerprint))
             .map_or(NextAction::Recover(Rows::SinceCheckpoint), NextAction::Halt),
         (None, None) if progress.started => {

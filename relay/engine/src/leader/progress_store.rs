@@ -36,7 +36,11 @@ impl<'a, E: Environment> ProgressStore<'a, E> {
     }
 
     pub fn get(&self) -> Progress {
-        self.checkpoints.borrow().progress().clone()
+        self.read(Progress::clone)
+    }
+
+    pub fn read<T>(&self, look: impl FnOnce(&Progress) -> T) -> T {
+        look(self.checkpoints.borrow().progress())
     }
 
     /// The next heartbeat stores the change.
@@ -84,8 +88,11 @@ impl<'a, E: Environment> ProgressStore<'a, E> {
         store.write_heartbeat(lease, &progress, &report).await?;
         relay.status.set_gap(progress.gap.as_ref());
         if let Some(delivered) = progress.delivered {
-            let written = store.flushed_lsn().await?;
-            self.update(|checkpoints| checkpoints.stored(delivered, written));
+            let (written, replicated) = store.flushed_here_and_on_standbys().await?;
+            self.update(|checkpoints| {
+                checkpoints.stored(delivered, written);
+                checkpoints.confirmable(replicated)
+            });
         }
         follow_up(&progress).await
     }

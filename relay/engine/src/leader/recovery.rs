@@ -1,32 +1,45 @@
-//! Makes a new slot, and sends the rows from before it that Kafka may lack. The checkpoint stays as it was
-//! until all are acknowledged, so after a crash the whole is simply done again.
+//! Makes a new slot, and sends the rows from before it that Kafka may lack. The checkpoint stays as it was until
+//! all are acknowledged. Once they are counted, any later try goes on from the stored cursor.
 
 use std::{convert::Infallible, time::Duration};
 
 use outbox_crds::{Problem, Reason, SlotName};
 use outbox_model::{
-    CheckpointCandidate, GapCause, HaltCause, ObservedState, Proof, Rows, ScanColumns, ScanScope,
-    SentLsn, WalSender,
+    CheckpointCandidate, GapCause, HaltCause, ObservedState, Proof, RecoveryScan, RecoveryScope,
+    Restart, Rows, ScanColumns, Table, WalSender,
 };
 
 use super::{
-    Leader, checkpoints::Checkpoints, new_slot::SlotMaker, next_action, scan::Scan,
+    Leader,
+    checkpoints::Checkpoints,
+    new_slot::{SlotMaker, SlotSnapshot},
+    next_action,
+    scan::{self, Outcome, Pages},
     standby_watch::await_standbys,
 };
 use crate::{
-    kafka::{Dispatcher, KafkaSink},
+    kafka::KafkaSink,
     ports::{Catalog, Clock, ConnectionOf, Environment, ReplicationConnection},
+    scan::Scan,
     standbys::Quorum,
 };
-
-/// A try that has sent no more events than this costs little to repeat.
-const FEW_EVENTS: u64 = 1000;
 
 #[derive(Default)]
 pub(super) struct Recoverer {
     slot_maker: SlotMaker,
+    /// While a try reads the table: how many rows had been sent before it.
+    reading_from: Option<u64>,
     /// The last try failed while it read the table, and got no further than the one before.
     has_failed_scan: bool,
+}
+
+/// What comes of the first steps, which need the new slot's snapshot.
+enum Beginning {
+    /// It has found a cause to halt, or must begin again.
+    Abandoned,
+    NoRows(Restart),
+    /// The plan is stored. The snapshot is there if it is to be held.
+    Surveyed(Scan, Option<SlotSnapshot>),
 }
 
 impl Recoverer {
@@ -44,11 +57,20 @@ impl Recoverer {
         sink: &mut KafkaSink<'a, E>,
         quorum: &mut Quorum,
     ) -> Result<(), Problem> {
-        tokio::select! {
+        self.reading_from = None;
+        let outcome = tokio::select! {
             biased;
             outcome = self.recover(leader, connection, rows, observed, sink, quorum) => outcome,
             Err(problem) = watch_wal_sender(leader) => Err(problem),
+        };
+        if let Err(Problem { reason, .. }) = outcome {
+            self.has_failed_scan = self.reading_from == Some(rows_done(leader));
+            // A lock passes, and where a person must act the status says so already.
+            if self.has_failed_scan && reason != Reason::DatabaseBusy && !reason.stalls() {
+                leader.progress.update(Checkpoints::count_failed_scan);
+            }
         }
+        outcome
     }
 
     async fn recover<'a, E: Environment>(
@@ -60,9 +82,55 @@ impl Recoverer {
         sink: &mut KafkaSink<'a, E>,
         quorum: &mut Quorum,
     ) -> Result<(), Problem> {
-        let Leader { pipeline, store, progress, .. } = leader;
         let table = leader.require_table().await?;
-        table.iter().try_for_each(|table| ScanColumns::new(pipeline, table).map(drop))?;
+        table.iter().try_for_each(|table| ScanColumns::new(leader.pipeline, table).map(drop))?;
+        let (mut scan, mut snapshot) = (None, None);
+        if leader.progress.read(|progress| progress.scan().is_none()) {
+            let beginning =
+                self.begin(leader, connection, table.as_ref(), rows, observed, quorum).await?;
+            // Not when a scan goes on: a failover may have undone its end, after which events were streamed.
+            if !matches!(beginning, Beginning::Abandoned) {
+                sink.parts().0.set_source_offset(None);
+            }
+            match beginning {
+                Beginning::Abandoned => return Ok(()),
+                Beginning::NoRows(restart) => return finish(leader, sink, restart, rows).await,
+                Beginning::Surveyed(surveyed, held) => (scan, snapshot) = (Some(surveyed), held),
+            }
+        }
+        let Some((plan, table)) = leader.progress.get().scan().cloned().zip(table) else {
+            return Err(Problem::new(
+                Reason::TableMissing,
+                "the recovery has no table to go on with",
+            ));
+        };
+        leader.tasks.set_recovered_events(plan.done());
+        await_standbys(leader, quorum, plan.end).await?;
+        self.reading_from = Some(plan.done());
+        let cursor = plan.cursor.clone();
+        let pages =
+            Pages { leader, connection, table: &table, plan: &plan, scan, snapshot, cursor };
+        match pages.send(sink).await? {
+            Outcome::Sent => finish(leader, sink, plan.restart, rows).await,
+            Outcome::Lacks(_) => leader.progress.record(Checkpoints::miss_rows).await,
+            // Only a new snapshot has the row as it is now, and a journal has its say on that.
+            Outcome::BadRowMended => {
+                leader.progress.record(|checkpoints| checkpoints.set_scan(None)).await
+            }
+            Outcome::Interrupted => Ok(()),
+        }
+    }
+
+    async fn begin<E: Environment>(
+        &mut self,
+        leader: &Leader<'_, E>,
+        connection: &mut ConnectionOf<E>,
+        table: Option<&Table>,
+        rows: Rows,
+        observed: &ObservedState,
+        quorum: &mut Quorum,
+    ) -> Result<Beginning, Problem> {
+        let Leader { pipeline, store, progress, .. } = leader;
         let (before, mut candidate) = (progress.get(), observed.candidate.clone());
         if rows == Rows::SinceCheckpoint {
             store.examine(&mut candidate, &before).await?;
@@ -72,7 +140,7 @@ impl Recoverer {
         if !candidate.joined_with_rows().is_empty()
             && halts_for(leader, Some(HaltCause::RowsJoined)).await?
         {
-            return Ok(());
+            return Ok(Beginning::Abandoned);
         }
         // What the table lacks may still be in the old slot, so that is kept if the proof fails.
         if let Some(proof) = proof
@@ -80,7 +148,7 @@ impl Recoverer {
             .filter(|_| before.task().is_none() && observed.resume_lsn(&before).is_some())
             && halts_for(leader, prove(leader, connection, proof).await?).await?
         {
-            return Ok(());
+            return Ok(Beginning::Abandoned);
         }
         if rows != Rows::None {
             // Waiting here holds no snapshot, and makes the wait with one short.
@@ -95,82 +163,77 @@ impl Recoverer {
             Some(name) => Some(self.slot_maker.create(leader, connection, Some(name)).await?),
             None => self.slot_maker.replace(leader, connection, &candidate).await?,
         };
-        let Some((start, snapshot)) = made else { return Ok(()) };
-
-        if let Some(table) = table.filter(|_| rows != Rows::None) {
-            let mut finding = None;
-            if let Some(proof) = &proof {
-                finding = prove(leader, connection, proof).await?;
-                require_unrewritten(connection, &candidate).await?;
-            }
-            if halts_for(leader, finding).await? {
-                return end_snapshot(connection, temporary.as_ref()).await;
-            }
-            await_standbys(leader, quorum, start).await?;
-            let scan = Scan {
-                table: &table,
-                scope: ScanScope::new(&before, rows, &candidate, proof.as_ref().map(|_| finding)),
-                sent_lsn: SentLsn { timeline: observed.timeline.id, commit: start.before() },
-            };
-            let count_before = sink.dispatcher().count;
-            let sent = async {
-                scan.send(leader, connection, sink).await?;
-                require_unrewritten(connection, &candidate).await
-            };
-            // The scan may also be cut short from outside.
-            self.has_failed_scan = true;
-            if let Err(problem) = sent.await {
-                self.count_failure(leader, &problem, sink.dispatcher(), count_before);
-                return Err(problem);
-            }
-            self.has_failed_scan = false;
-        }
-        end_snapshot(connection, temporary.as_ref()).await?;
-
-        let stored = progress.get();
-        if stored.gap.is_some() && stored.task().is_none() {
-            // If a partition went while the table was read, the next action is to halt.
-            let now = store.read_candidate().await?.fingerprint;
-            if stored.why_unsafe_to_recover(pipeline, &now).is_some() {
-                return Ok(());
-            }
-        }
-        let start = kept.unwrap_or(start);
-        tracing::info!(events = leader.tasks.recovered_events(), position = %start, "the slot is ready");
-        sink.parts().0.rewind();
+        let Some((end, until)) = made else { return Ok(Beginning::Abandoned) };
+        let snapshot = SlotSnapshot { temporary };
         // A slot that is kept may hold events of that snapshot whose rows are gone.
-        let snapshot = kept.is_none().then_some(snapshot);
-        progress
-            .record(|checkpoints| checkpoints.reset(start, snapshot, &candidate, observed.timeline))
-            .await?;
-        leader.relay.stats.lock().recoveries +=
-            u64::from(stored.gap.is_some() && rows != Rows::None);
-        progress.request_heartbeat();
-        Ok(())
-    }
+        let checkpoint = kept.is_none().then(|| until.clone());
+        let restart = Restart::new(kept.unwrap_or(end), checkpoint, &candidate, observed.timeline);
+        let Some(table) = table.filter(|_| rows != Rows::None) else {
+            return snapshot.end(connection).await.map(|()| Beginning::NoRows(restart));
+        };
 
-    /// Failures count toward a halt, with three exceptions. The next try gets further than this one. Or a topic is
-    /// missing, which is waited for without reading the table. Or a person must act, and each try repeats few events.
-    fn count_failure<E: Environment>(
-        &mut self,
-        leader: &Leader<'_, E>,
-        problem: &Problem,
-        dispatcher: &Dispatcher,
-        count_before: u64,
-    ) {
-        self.has_failed_scan = !dispatcher.made_progress();
-        if !self.has_failed_scan {
-            return;
+        self.reading_from = Some(0);
+        let mut finding = None;
+        if let Some(proof) = &proof {
+            finding = prove(leader, connection, proof).await?;
+            require_unrewritten(connection, &candidate).await?;
         }
-        let needs_a_person = problem.reason.stalls() || problem.reason == Reason::DeliveryFailed;
-        let is_cheap = dispatcher.count - count_before <= FEW_EVENTS;
-        if problem.reason != Reason::TopicMissing && !(needs_a_person && is_cheap) {
-            leader.progress.update(Checkpoints::count_failed_scan);
+        if halts_for(leader, finding).await? {
+            return snapshot.end(connection).await.map(|()| Beginning::Abandoned);
         }
+        let scope = RecoveryScope::new(&before, rows, &candidate, proof.map(|_| finding), until);
+        let scan =
+            scan::survey(leader, connection, table, (&scope, &restart.fingerprint), None).await?;
+        self.reading_from = None;
+        if before.gap.is_some() && before.task().is_none() {
+            // If a partition went before it was read, the next action is to halt.
+            let now = store.read_candidate().await?.fingerprint;
+            if progress.get().why_unsafe_to_recover(pipeline, &now).is_some() {
+                return snapshot.end(connection).await.map(|()| Beginning::Abandoned);
+            }
+        }
+        let plan = RecoveryScan {
+            scope,
+            end,
+            total: scan.found,
+            cursor: None,
+            lacks_rows: false,
+            restart,
+        };
+        progress.record(|checkpoints| checkpoints.set_scan(Some(plan))).await?;
+
+        // With no journal, nothing says that the application leaves its rows alone. With a finding, it does not.
+        let earlier_finding = before.gap.and_then(|gap| gap.finding);
+        let removes_rows =
+            [finding, earlier_finding].into_iter().flatten().any(|it| !it.is_lack_of_proof());
+        if removes_rows || !candidate.fingerprint.has_journal() {
+            return Ok(Beginning::Surveyed(scan, Some(snapshot)));
+        }
+        snapshot.end(connection).await.map(|()| Beginning::Surveyed(scan, None))
     }
 }
 
-/// A new slot and a sort may take any time, so only the server can tell that their connection is dead.
+fn rows_done<E: Environment>(leader: &Leader<'_, E>) -> u64 {
+    leader.progress.read(|progress| progress.scan().map_or(0, RecoveryScan::done))
+}
+
+async fn finish<'a, E: Environment>(
+    leader: &Leader<'a, E>,
+    sink: &mut KafkaSink<'a, E>,
+    restart: Restart,
+    rows: Rows,
+) -> Result<(), Problem> {
+    let (events, position) = (leader.tasks.recovered_events(), restart.delivered);
+    tracing::info!(events, %position, "the slot is ready");
+    sink.parts().0.rewind();
+    let had_gap = leader.progress.read(|progress| progress.gap.is_some());
+    leader.progress.record(|checkpoints| checkpoints.reset(restart)).await?;
+    leader.relay.stats.lock().recoveries += u64::from(had_gap && rows != Rows::None);
+    leader.progress.request_heartbeat();
+    Ok(())
+}
+
+/// A new slot and a proof may take any time, so only the server can tell that their connection is dead.
 async fn watch_wal_sender<E: Environment>(leader: &Leader<'_, E>) -> Result<Infallible, Problem> {
     loop {
         leader.clock.sleep(Duration::from_secs(5)).await;
@@ -220,15 +283,4 @@ async fn require_unrewritten(
         )),
         false => Ok(()),
     }
-}
-
-async fn end_snapshot(
-    connection: &mut impl ReplicationConnection,
-    temporary: Option<&SlotName>,
-) -> Result<(), Problem> {
-    connection.commit().await?;
-    if let Some(temporary) = temporary {
-        connection.drop_temporary_slot(temporary).await?;
-    }
-    Ok(())
 }

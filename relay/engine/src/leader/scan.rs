@@ -1,115 +1,287 @@
-//! Sends the rows that a recovery reads from the table.
+//! Sends the rows of a recovery, and stores its cursor after each page.
 
 use std::time::Duration;
 
 use outbox_crds::{Problem, Reason};
-use outbox_model::{Lsn, ScanScope, SentLsn, StreamColumn, Table};
-use outbox_records::Origin;
-use outbox_wire::pgoutput::Encoding;
+use outbox_model::{Cursor, Fingerprint, RecoveryScan, RecoveryScope, Selection, SentLsn, Table};
+use outbox_wire::Error;
+use tokio::sync::Notify;
 
-use super::{Leader, dead_letters};
+use super::{Leader, dead_letters, new_slot::SlotSnapshot};
 use crate::{
-    kafka::{KafkaSink, Position, SendOutcome},
-    ports::{Clock, ConnectionOf, Environment, ReplicationConnection},
+    backoff::{self, Backoff},
+    kafka::KafkaSink,
+    ports::{Catalog, Clock, ConnectionOf, Environment},
+    scan::{self, Page, PageSender, Scan},
     status::events,
-    stream::{Event, RelationMapper},
 };
 
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
+const LOCK_PAUSE: Duration = Duration::from_secs(1);
+/// A snapshot holds back vacuum, so it is given up when one page takes longer than this.
+const LONGEST_HELD_PAUSE: Duration = Duration::from_secs(30);
 
-pub(super) struct Scan<'s> {
-    pub table: &'s Table,
-    pub scope: ScanScope<'s>,
-    /// Every row's commit is at or before this.
-    pub sent_lsn: SentLsn,
+/// Lists the rows of `scope` that follow `cursor`.
+pub(super) async fn survey<E: Environment>(
+    leader: &Leader<'_, E>,
+    connection: &mut ConnectionOf<E>,
+    table: &Table,
+    (scope, catalog): (&RecoveryScope, &Fingerprint),
+    cursor: Option<&Cursor>,
+) -> Result<Scan, Error> {
+    let mut scan = loop {
+        match Scan::open(
+            connection,
+            table,
+            Selection::Recovery(scope, catalog),
+            cursor,
+            E::SCAN_SIZES,
+        )
+        .await
+        {
+            Ok(scan) => break scan,
+            Err(error) => give_way(leader, error).await?,
+        }
+    };
+    let mut reports_at = leader.clock.now();
+    loop {
+        if leader.clock.now() >= reports_at {
+            report(leader, &format!("{} found so far", events(scan.given() + scan.found)));
+            reports_at = leader.clock.now() + REPORT_INTERVAL;
+        }
+        match scan.survey(connection).await {
+            Ok(true) => leader.clock.yield_now().await,
+            Ok(false) => return Ok(scan),
+            Err(error) => give_way(leader, error).await?,
+        }
+    }
 }
 
-impl Scan<'_> {
-    /// Returns once Kafka has acknowledged every row that is not parked.
-    pub async fn send<'a, E: Environment>(
-        &self,
-        leader: &Leader<'a, E>,
-        connection: &mut ConnectionOf<E>,
-        sink: &mut KafkaSink<'a, E>,
-    ) -> Result<(), Problem> {
-        let (clock, progress) = (leader.clock, leader.progress.get());
-        let columns = StreamColumn::all(self.table);
-        let mut mapper = RelationMapper::new(
-            &leader.pipeline.spec.record,
-            &columns,
-            Encoding::DataRow,
-            Some(self.table),
-        )?;
-        let origin = Origin::Table { resend: progress.started.then_some("recovery") };
-        let what = progress.gap.map_or("its existing rows".into(), |gap| {
-            format!("what was missed because {}", gap.cause)
-        });
-        let count_before = sink.dispatcher().count;
-        let report = |count: u64| {
-            leader.tasks.set_recovered_events(count - count_before);
-            let cause =
-                format!("reading the table for {what}; {} sent", events(count - count_before));
-            leader.set_stopped(Problem::new(Reason::Recovering, cause));
-        };
-        report(count_before);
-        sink.parts().0.begin();
+/// Waits out another session's lock, and fails with any other error.
+async fn give_way<E: Environment>(leader: &Leader<'_, E>, error: Error) -> Result<(), Error> {
+    let error = error.during("could not read the table");
+    if !scan::met_lock(&error) {
+        return Err(error);
+    }
+    leader.set_stopped(error.problem);
+    leader.clock.sleep(LOCK_PAUSE).await;
+    Ok(())
+}
 
-        connection.start_scan(self.table, &self.scope).await?;
-        let (mut position, mut held) = (Position { commit: Lsn(0), index: 1 }, None);
-        let mut reports_at = clock.now() + REPORT_INTERVAL;
+fn report<E: Environment>(leader: &Leader<'_, E>, how_far: &str) {
+    let what = leader.progress.read(|progress| match &progress.gap {
+        Some(gap) => format!("what was missed because {}", gap.cause),
+        None => "its existing rows".into(),
+    });
+    let cause = format!("reading the table for {what}; {how_far}");
+    leader.set_stopped(Problem::new(Reason::Recovering, cause));
+}
+
+pub(super) enum Outcome {
+    /// Kafka has every row that is not parked.
+    Sent,
+    /// So many rows were removed or changed before their turn.
+    Lacks(u64),
+    /// The scan stood at a bad event, and someone has changed or removed that row alone.
+    BadRowMended,
+    /// It is to go on from the stored cursor.
+    Interrupted,
+}
+
+/// The table's side of the scan.
+pub(super) struct Pages<'s, 'a, E: Environment> {
+    pub leader: &'s Leader<'a, E>,
+    pub connection: &'s mut ConnectionOf<E>,
+    pub table: &'s Table,
+    pub plan: &'s RecoveryScan,
+    /// The survey that was made in the new slot's snapshot, and that snapshot while it is held.
+    pub scan: Option<Scan>,
+    pub snapshot: Option<SlotSnapshot>,
+    /// That of the last page read.
+    pub cursor: Option<Cursor>,
+}
+
+enum Next {
+    Page(Page),
+    End(Outcome),
+}
+
+impl<'a, E: Environment> Pages<'_, 'a, E> {
+    /// Trouble with Kafka is waited out here, with the page in hand, so that it costs the database nothing.
+    pub async fn send(mut self, sink: &mut KafkaSink<'a, E>) -> Result<Outcome, Problem> {
+        let (leader, plan) = (self.leader, self.plan);
+        let resend = leader.progress.read(|progress| progress.started).then_some("recovery");
+        let mut sender = PageSender::new(leader.pipeline, self.table, resend)?;
+        let mut reports_at = leader.clock.now();
+        sink.parts().0.rewind();
+        if self.snapshot.is_none() {
+            self.await_visibility().await?;
+        }
+        let mut next = self.read().await?;
         loop {
-            let (now, mut has_more) = (clock.now(), false);
-            while let Some(frame) =
-                held.take().map_or_else(|| connection.buffered(), |frame| Ok(Some(frame)))?
-            {
-                match frame.tag() {
-                    b'D' => {
-                        let event = Event {
-                            bytes: frame.body(),
-                            oversize: frame.oversize(),
-                            origin,
-                            position,
-                        };
-                        let outcome = mapper.offer(event, sink.parts(), now)?;
-                        if matches!(outcome, SendOutcome::Taken | SendOutcome::Isolated) {
-                            leader.relay.sent_lsn.set(Some(self.sent_lsn));
-                        }
-                        match outcome {
-                            SendOutcome::Taken => {}
-                            SendOutcome::Bad(letter) => {
-                                dead_letters::park(leader, *letter, None).await?;
-                                (position.index, has_more) = (position.index + 1, true);
-                                break;
-                            }
-                            SendOutcome::Later | SendOutcome::Isolated => {
-                                held = Some(frame);
-                                break;
-                            }
-                        }
-                        position.index += 1;
+            let page = match next {
+                Next::Page(page) => page,
+                Next::End(outcome) => {
+                    if let Some(snapshot) = self.snapshot {
+                        snapshot.end(self.connection).await?;
                     }
-                    b'E' => {
-                        return Err(frame.into_error().during("could not read the table").into());
-                    }
-                    b'Z' => {
-                        sink.drain().await?;
-                        leader.tasks.set_recovered_events(sink.dispatcher().count - count_before);
-                        return Ok(());
-                    }
-                    _ => {}
+                    return Ok(outcome);
                 }
+            };
+            let now = leader.clock.now();
+            if now >= reports_at || leader.relay.status.reason() != Reason::Recovering {
+                reports_at = now + REPORT_INTERVAL;
+                let done = page.end.rows - page.rows.len() as u64;
+                report(leader, &how_far(done, plan.total, sink.dispatcher().is_throttled(now)));
             }
-            clock.yield_now().await;
-            tokio::select! {
-                biased;
-                () = clock.wake_at(Some(reports_at)) => {
-                    reports_at = clock.now() + REPORT_INTERVAL;
-                    report(sink.dispatcher().count);
+            let sent_lsn =
+                SentLsn { timeline: plan.restart.timeline.id, commit: plan.end.before() };
+            leader.relay.sent_lsn.update(|known| known.max(Some(sent_lsn)));
+
+            let has_ended = Notify::new();
+            let send = async {
+                let outcome = deliver(leader, &mut sender, sink, &page).await;
+                has_ended.notify_one();
+                outcome
+            };
+            // Neither side cuts the other short, so a page that is half sent gets finished.
+            let (read, delivered) = tokio::join!(biased; self.read_ahead(&has_ended), send);
+            let (mut bad_row, mut backoff) = (delivered?, Backoff::default());
+            next = read?;
+            while let Some(index) = bad_row {
+                // It takes a person, who may well mend the row. A snapshot would not show that.
+                self.let_go().await?;
+                backoff.wait(leader.clock, backoff::longest_pause(Reason::BadEvent)).await;
+                if !scan::is_unchanged(self.connection, page.versions[index]).await? {
+                    return self.after_bad_row_changed().await;
                 }
-                polled = sink.poll() => polled?,
-                () = async {}, if has_more => {}
-                filled = connection.fill(), if held.is_none() => drop(filled?),
+                bad_row = deliver(leader, &mut sender, sink, &page).await?;
             }
         }
     }
+
+    async fn after_bad_row_changed(&mut self) -> Result<Outcome, Problem> {
+        self.scan = None;
+        self.cursor = self.leader.progress.read(|progress| progress.scan()?.cursor.clone());
+        Ok(match self.read().await? {
+            Next::End(Outcome::Lacks(1)) => Outcome::BadRowMended,
+            Next::End(lacks @ Outcome::Lacks(_)) => lacks,
+            _ => Outcome::Interrupted,
+        })
+    }
+
+    /// Reads the next page while the one before it is sent.
+    async fn read_ahead(&mut self, sending_has_ended: &Notify) -> Result<Next, Problem> {
+        let (clock, next) = (self.leader.clock, self.read().await?);
+        if self.snapshot.is_some() {
+            tokio::select! {
+                biased;
+                () = sending_has_ended.notified() => {}
+                () = clock.sleep(LONGEST_HELD_PAUSE) => self.let_go().await?,
+            }
+        }
+        Ok(next)
+    }
+
+    async fn read(&mut self) -> Result<Next, Problem> {
+        loop {
+            match self.try_to_read().await {
+                Ok(next) => return Ok(next),
+                // A snapshot sees nothing of a table that was rewritten after it.
+                Err(error) if scan::is_table_changed(&error) && self.scan.take().is_some() => {
+                    self.let_go().await?;
+                }
+                Err(error) => give_way(self.leader, error).await?,
+            }
+        }
+    }
+
+    async fn try_to_read(&mut self) -> Result<Next, Error> {
+        let RecoveryScan { scope, restart, total, .. } = self.plan;
+        let scan = match &mut self.scan {
+            Some(scan) => scan,
+            none => {
+                let rows = (scope, &restart.fingerprint);
+                let scan =
+                    survey(self.leader, self.connection, self.table, rows, self.cursor.as_ref())
+                        .await?;
+                if let lacking @ 1.. = total.saturating_sub(scan.given() + scan.found) {
+                    return Ok(Next::End(Outcome::Lacks(lacking)));
+                }
+                none.insert(scan)
+            }
+        };
+        Ok(match scan.next_page(self.connection, self.leader.clock.now()).await? {
+            None => Next::End(Outcome::Sent),
+            Some(page) if page.missing > 0 => Next::End(Outcome::Lacks(page.missing)),
+            Some(page) => {
+                self.cursor = Some(page.end.clone());
+                Next::Page(page)
+            }
+        })
+    }
+
+    async fn let_go(&mut self) -> Result<(), Problem> {
+        let Some(snapshot) = self.snapshot.take() else { return Ok(()) };
+        snapshot.end(self.connection).await?;
+        self.await_visibility().await
+    }
+
+    /// A slot's snapshot has the commits that wait for a synchronous standby, and no other snapshot does.
+    async fn await_visibility(&self) -> Result<(), Problem> {
+        let Leader { clock, store, .. } = *self.leader;
+        let (since, mut backoff) = (clock.now(), Backoff::default());
+        while !store.read_candidate().await?.snapshot.covers(&self.plan.scope.until) {
+            if clock.now() - since > REPORT_INTERVAL {
+                let cause = "the table is read once the commits that wait for a synchronous standby are visible";
+                self.leader.set_stopped(Problem::new(Reason::WaitingForStandby, cause));
+            }
+            backoff.wait(clock, REPORT_INTERVAL).await;
+        }
+        Ok(())
+    }
+}
+
+fn how_far(done: u64, total: u64, is_throttled: bool) -> String {
+    let pace = if is_throttled { ", as fast as Kafka takes them, which is throttled" } else { "" };
+    format!("{done} of {} sent{pace}", events(total.max(done)))
+}
+
+/// Waits, however long, until each row is acknowledged or parked, and stores the cursor. Or it gives the index of a bad
+/// event that cannot be parked, once Kafka has all before that.
+async fn deliver<'a, E: Environment>(
+    leader: &Leader<'a, E>,
+    sender: &mut PageSender,
+    sink: &mut KafkaSink<'a, E>,
+    page: &Page,
+) -> Result<Option<usize>, Problem> {
+    let mut backoff = Backoff::default();
+    loop {
+        let problem = match sender.send(sink, leader.clock, &page.rows).await {
+            Ok(None) => break,
+            Ok(Some(letter)) => {
+                let Err(problem) = dead_letters::park(leader, letter, None).await else {
+                    sender.pass();
+                    backoff = Backoff::default();
+                    continue;
+                };
+                let index = sender.try_again();
+                let Err(failure) = sink.drain().await else {
+                    leader.set_stopped(problem);
+                    return Ok(Some(index));
+                };
+                failure
+            }
+            Err(problem) => problem,
+        };
+        let longest = backoff::longest_pause(problem.reason);
+        leader.set_stopped(problem);
+        backoff.wait(leader.clock, longest).await;
+    }
+    leader.tasks.set_recovered_events(page.end.rows);
+    leader
+        .progress
+        .record(|checkpoints| checkpoints.move_cursor(page.end.clone()))
+        .await
+        .map(|()| None)
 }

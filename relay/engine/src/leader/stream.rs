@@ -5,19 +5,25 @@ use std::time::{Duration, Instant};
 
 use outbox_crds::{Problem, Reason};
 use outbox_model::{
-    CheckpointCandidate, DeadLetter, History, Kinship, Lsn, ObservedState, SentLsn, WalSender,
+    CheckpointCandidate, DeadLetter, History, Kinship, Lsn, ObservedState, SentLsn, Timeline,
+    WalSender,
 };
-use outbox_wire::{Error, Frame};
+use outbox_wire::{
+    Error, Frame,
+    pgoutput::{self, Message},
+};
 
 use super::{
-    Leader, dead_letters, standby_watch,
+    Leader,
+    blocked::BlockedEvent,
+    dead_letters, standby_watch,
     wal_frames::{self, SILENCE, STATUS_INTERVAL},
 };
 use crate::{
     kafka::KafkaSink,
     ports::{Catalog, Clock, ConnectionOf, Environment, ReplicationConnection},
     standbys::Quorum,
-    stream::{DecodeOutcome, Decoder, StallDetector},
+    stream::{DecodeOutcome, Decoder, Situation, StallDetector},
 };
 
 /// How long a relay that is told to stop streams on, so that its last checkpoint covers all that it has sent.
@@ -26,12 +32,18 @@ const LAST_CHECKPOINT: Duration = Duration::from_secs(1);
 const VISIBILITY_TIMEOUT: Duration = Duration::from_secs(2);
 const VISIBILITY_POLL: Duration = Duration::from_millis(10);
 const READ_TURN: Duration = Duration::from_millis(10);
+/// Behind a backlog, the position is stored for each so many milliseconds of commits. The server moves the slot's
+/// `restart_lsn` only one step for each confirmation.
+const BACKLOG_STEP_MILLIS: i64 = 10_000;
+/// To pass this much WAL keeps the heartbeat as quick as events do.
+const BUSY_WAL_BYTES: u64 = 1 << 20;
 
 /// What one stream leaves for the next.
 #[derive(Default)]
 pub(super) struct StreamMemory {
     /// Where the last dead letter was written.
     last_dead_letter: Option<SentLsn>,
+    pub blocked: Option<BlockedEvent>,
 }
 
 pub(super) struct Start<'a> {
@@ -50,8 +62,12 @@ struct Stream<'s, 'a, E: Environment> {
     /// The message that waits for Kafka or the standbys. Nothing is read past it.
     held: Option<Frame>,
     stall_detector: StallDetector,
-    /// How many records Kafka had acknowledged at the last look.
-    acknowledged: u64,
+    /// How many records Kafka had acknowledged, and what was delivered, when the stream last counted as busy.
+    acknowledged: (u64, Lsn),
+    /// The commit time of the backlog's last step.
+    stepped_at: Option<i64>,
+    /// What this connection has confirmed.
+    confirmed: Option<Lsn>,
     /// Nothing is read before this.
     reads_at: Option<Instant>,
     heard_at: Instant,
@@ -95,7 +111,9 @@ pub(super) async fn run<'a, E: Environment>(
     let (end, now) = (leader.store.flushed_lsn().await?, leader.clock.now());
     let mut stream = Stream {
         stall_detector: StallDetector::new(end, sink.dispatcher(), now),
-        acknowledged: sink.dispatcher().count,
+        acknowledged: (sink.dispatcher().count, from),
+        stepped_at: None,
+        confirmed: None,
         held: None,
         reads_at: None,
         heard_at: now,
@@ -108,7 +126,7 @@ pub(super) async fn run<'a, E: Environment>(
         decoder,
     };
     let outcome = stream.run().await;
-    stream.finish(outcome.as_ref().err().map(|error| &error.problem)).await;
+    stream.finish(outcome.as_ref().err().map(|error| &error.problem), observed.timeline).await;
     outcome
 }
 
@@ -175,9 +193,9 @@ impl<E: Environment> Stream<'_, '_, E> {
     }
 
     /// Lets go of the slot, and then takes what Kafka still acknowledges, which need not be sent again.
-    async fn finish(mut self, failure: Option<&Problem>) {
+    async fn finish(mut self, failure: Option<&Problem>, timeline: Timeline) {
         self.account();
-        let Self { leader, sink, connection, last_checkpoint, .. } = self;
+        let Self { leader, sink, connection, last_checkpoint, held, decoder, memory, .. } = self;
         leader.relay.stats.lock().backlog.interrupt();
         connection.close().await;
         if failure.is_none_or(|problem| problem.reason != Reason::KafkaUnreachable) {
@@ -187,6 +205,14 @@ impl<E: Environment> Stream<'_, '_, E> {
         }
         if let Some((candidate, _)) = last_checkpoint {
             leader.progress.update(|checkpoints| checkpoints.finish_with(candidate));
+        }
+        let dispatcher = sink.dispatcher();
+        if let Some(frame) =
+            held.filter(|_| failure.is_some() && dispatcher.awaits_only_last_offer())
+        {
+            let (source_offset, now) = (dispatcher.source_offset(), leader.clock.now());
+            memory.blocked = Some(BlockedEvent::new(decoder, frame, timeline, source_offset, now));
+            leader.progress.request_heartbeat();
         }
     }
 
@@ -211,19 +237,22 @@ impl<E: Environment> Stream<'_, '_, E> {
                     None => break,
                 },
             };
-            match self.decoder.feed(
-                (frame.body(), frame.oversize()),
-                self.quorum,
-                self.sink.parts(),
-                now,
-            )? {
-                DecodeOutcome::Taken => {}
-                DecodeOutcome::Ping => decoded.was_pinged = true,
-                DecodeOutcome::AwaitsKafka | DecodeOutcome::AwaitsQuorum => {
+            let event = (frame.body(), frame.oversize());
+            let outcome = self.decoder.feed(event, self.quorum, self.sink.parts(), now);
+            match outcome {
+                Ok(DecodeOutcome::Taken) => {}
+                Ok(DecodeOutcome::Ping) => decoded.was_pinged = true,
+                Ok(DecodeOutcome::AwaitsKafka | DecodeOutcome::AwaitsQuorum) => {
                     self.held = Some(frame);
                     break;
                 }
-                interruption => return Ok(Decoded { interruption: Some(interruption), ..decoded }),
+                Ok(DecodeOutcome::Bad(_)) | Err(_) => {
+                    self.held = is_event(&frame).then_some(frame);
+                    return Ok(Decoded { interruption: Some(outcome?), ..decoded });
+                }
+                Ok(interruption) => {
+                    return Ok(Decoded { interruption: Some(interruption), ..decoded });
+                }
             }
         }
         Ok(decoded)
@@ -263,7 +292,9 @@ impl<E: Environment> Stream<'_, '_, E> {
     }
 
     async fn park(&mut self, letter: DeadLetter) -> Result<(), Error> {
-        dead_letters::park(self.leader, letter, self.decoder.source()).await?;
+        let parked = dead_letters::park(self.leader, letter, self.decoder.source()).await;
+        parked.inspect_err(|_| self.decoder.take_back())?;
+        self.held = None;
         let end = self.leader.store.flushed_lsn().await?;
         self.memory.last_dead_letter = Some(self.decoder.parked(end));
         Ok(())
@@ -277,8 +308,19 @@ impl<E: Environment> Stream<'_, '_, E> {
         let oldest = dispatcher.oldest_commit().or(self.decoder.source().map(|it| it.unix_millis));
         relay.stats.lock().backlog.advance(dispatcher.delivered(), oldest);
         relay.sent_lsn.update(|known| self.decoder.sent_lsn(known));
-        if std::mem::replace(&mut self.acknowledged, dispatcher.count) != dispatcher.count {
+        let (count, delivered) = (dispatcher.count, dispatcher.delivered());
+        if count != self.acknowledged.0 || delivered.0 > self.acknowledged.1.0 + BUSY_WAL_BYTES {
+            self.acknowledged = (count, delivered);
             progress.set_busy(true);
+        }
+        if let Some(time) = oldest
+            && time - *self.stepped_at.get_or_insert(time) >= BACKLOG_STEP_MILLIS
+        {
+            self.stepped_at = Some(time);
+            let age = relay.stats.lock().clock.since(time, clock.now());
+            if age.is_some_and(|seconds| seconds * 1000.0 > BACKLOG_STEP_MILLIS as f64) {
+                progress.request_heartbeat();
+            }
         }
         if let Some(activity) = self.stall_detector.begins(dispatcher, self.quorum, clock.now()) {
             self.leader.set_activity(activity);
@@ -290,6 +332,8 @@ impl<E: Environment> Stream<'_, '_, E> {
     async fn send_status(&mut self, is_due: bool, ping: bool) -> Result<(), Error> {
         let received = self.decoder.received;
         let confirm = self.leader.progress.update(|checkpoints| checkpoints.confirmable(received));
+        let confirm =
+            confirm.filter(|position| self.confirmed.replace(*position) != Some(*position));
         if is_due || confirm.is_some() {
             wal_frames::send_status(&mut self.connection, received, confirm, ping).await?;
         }
@@ -299,19 +343,28 @@ impl<E: Environment> Stream<'_, '_, E> {
     async fn tick(&mut self) -> Result<(), Error> {
         self.send_status(true, self.held.is_none()).await?;
         let (store, now) = (self.leader.store, self.leader.clock.now());
+        let is_still = self.stall_detector.is_still(&self.decoder, now);
+        let is_silent = now - self.heard_at >= SILENCE;
+        let sender = if is_still || is_silent { Some(store.wal_sender().await?) } else { None };
         // Before PostgreSQL 16, a sender says nothing while it passes over the rewrite of a large table.
-        if now - self.heard_at >= SILENCE && store.wal_sender().await? != WalSender::Busy {
+        if is_silent && !sender.is_some_and(WalSender::is_at_work) {
             return Err(std::io::Error::other("the replication stream was silent for 20 s").into());
         }
-        let awaited = match self.stall_detector.is_still(&self.decoder, now) {
-            true => store.awaited_standbys(Lsn(0)).await?,
-            false => Vec::new(),
+        let situation = Situation {
+            awaited: if is_still { store.awaited_standbys(Lsn(0)).await? } else { Vec::new() },
+            is_decoding: sender == Some(WalSender::Busy),
+            has_event: self.held.is_some() || !self.sink.dispatcher().is_idle(),
+            is_throttled: self.sink.dispatcher().is_throttled(now),
         };
-        if let Some(activity) = self.stall_detector.activity(&awaited, self.quorum, now) {
+        if let Some(activity) = self.stall_detector.activity(&situation, self.quorum, now) {
             self.leader.set_activity(activity);
         }
         Ok(())
     }
+}
+
+fn is_event(frame: &Frame) -> bool {
+    matches!(pgoutput::parse(frame.body()), Ok(Message::Insert { .. } | Message::Logical { .. }))
 }
 
 async fn fill_after(

@@ -2,7 +2,7 @@
 //! anything drops it.
 
 use outbox_crds::Problem;
-use outbox_model::{GapCause, Lsn, Task, WalSender};
+use outbox_model::{GapCause, Lsn, Task};
 use outbox_wire::{
     Error,
     pgoutput::{self, Message},
@@ -98,7 +98,7 @@ async fn read_to_end<E: Environment>(
             biased;
             () = clock.wake_at(Some(ticks_at)) => {
                 wal_frames::send_status(connection, received, None, true).await?;
-                if clock.now() - moved_at >= SILENCE && store.wal_sender().await? != WalSender::Busy {
+                if clock.now() - moved_at >= SILENCE && !store.wal_sender().await?.is_at_work() {
                     return Err(std::io::Error::other("the replication stream stood still for 20 s").into());
                 }
                 ticks_at = clock.now() + STATUS_INTERVAL;

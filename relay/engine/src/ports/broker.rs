@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, pin::Pin};
 use outbox_crds::Problem;
 use outbox_model::SourceOffset;
 
-use crate::kafka::{DeliveryError, RecordQueue};
+use crate::kafka::{DeliveryError, RecordQueue, TopicLimits};
 
 /// A request that is under way, whether or not it is polled. It may never be answered.
 pub type Request<T> = Pin<Box<dyn Future<Output = Result<T, Problem>>>>;
@@ -14,6 +14,18 @@ pub struct TopicMetadata {
     pub name: String,
     /// Their number, or why Kafka can have no topic of this name.
     pub partitions: Result<usize, String>,
+    /// If they were asked for, and Kafka gave them.
+    pub limits: Option<TopicLimits>,
+}
+
+#[derive(Clone, Copy)]
+pub struct ProducerSettings<'a> {
+    pub batch_bytes: usize,
+    /// It is also the consumer group.
+    pub transactional_id: Option<&'a str>,
+    /// It reports an error that persists for a second or so, where others try again for good. That can leave a hole
+    /// before later records, so it is given only one at a time.
+    pub gives_up: bool,
 }
 
 /// The offset of the pipeline's consumer group under partition 0 of one topic.
@@ -33,12 +45,8 @@ pub trait Broker {
     /// The size of a batch, until a topic refuses one as too large.
     fn batch_bytes(&self) -> usize;
 
-    /// Starts to connect, and does not wait for that. The transactional id is also the consumer group.
-    fn producer(
-        &self,
-        batch_bytes: usize,
-        transactional_id: Option<&str>,
-    ) -> Result<Self::Producer, Problem>;
+    /// Starts to connect, and does not wait for that.
+    fn producer(&self, settings: ProducerSettings<'_>) -> Result<Self::Producer, Problem>;
 }
 
 /// An idempotent producer that stops at the first batch which Kafka refuses.
@@ -62,7 +70,7 @@ pub trait Producer: RecordQueue {
     fn unreachable(&self, what: &str) -> Problem;
 
     /// With no topic, asks only whether Kafka answers. Creates the topic if the pipeline says so.
-    fn look_up(&self, topic: Option<&str>) -> Request<Option<TopicMetadata>>;
+    fn look_up(&self, topic: Option<&str>, with_limits: bool) -> Request<Option<TopicMetadata>>;
 
     /// Fences every earlier producer, which settles its last transaction, and begins the first. Gives the topics
     /// that Kafka lists, which may be too few.

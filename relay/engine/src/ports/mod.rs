@@ -4,26 +4,28 @@
 
 mod broker;
 mod clock;
+mod reader;
 mod replication;
 mod store;
 
 use outbox_crds::{Problem, Secrets};
 
 pub use self::{
-    broker::{Broker, Producer, Request, StoredOffset, TopicMetadata},
+    broker::{Broker, Producer, ProducerSettings, Request, StoredOffset, TopicMetadata},
     clock::Clock,
+    reader::TableReader,
     replication::ReplicationConnection,
-    store::{
-        Catalog, DeadLetterStore, LeaseStore, ReplayCursor, ReplayPage, Store, StoredDeadLetter,
-        TaskStore,
-    },
+    store::{Catalog, DeadLetterStore, LeaseStore, Store, StoredDeadLetter, TaskStore},
 };
+use crate::ScanSizes;
 
 /// The world of one relay process.
 pub trait Environment {
     type Clock: Clock;
     type Store: Store;
     type Broker: Broker;
+
+    const SCAN_SIZES: ScanSizes = ScanSizes::USUAL;
 
     fn clock(&self) -> &Self::Clock;
 

@@ -3,11 +3,13 @@
 use std::time::Duration;
 
 use outbox_crds::SlotName;
-use outbox_model::{Fingerprint, HaltCause, History, Lsn, Proof, ScanScope, Snapshot, Table};
+use outbox_model::{Fingerprint, HaltCause, History, Lsn, Proof, Snapshot};
 use outbox_wire::{Frame, Result};
 
-/// After an error it is of no further use.
-pub trait ReplicationConnection {
+use super::TableReader;
+
+/// After an error, other than those that a [`TableReader`] allows, it is of no further use.
+pub trait ReplicationConnection: TableReader {
     /// Marks the connection as the leader's, so that the next leader can end it.
     async fn mark_as_leaders(&mut self) -> Result<()>;
 
@@ -34,9 +36,6 @@ pub trait ReplicationConnection {
 
     /// Whether a part of the table was rewritten after the open transaction's snapshot, and so looks empty in it.
     async fn was_rewritten(&mut self, fingerprint: &Fingerprint) -> Result<bool>;
-
-    /// Starts a query for the streamed columns of the rows in `scope`. Its answer comes as frames.
-    async fn start_scan(&mut self, table: &Table, scope: &ScanScope<'_>) -> Result<()>;
 
     /// Starts the stream, which comes as frames. If the slot is past `from`, it starts there with no warning.
     async fn start_streaming(&mut self, from: Lsn) -> Result<()>;

@@ -1,28 +1,31 @@
 //! An SQL session with the primary, for one pipeline. Calls may overlap, and each ends within seconds.
 
-use jiff::Timestamp;
 use outbox_crds::{
     Problem,
     status::Fork,
     task::{Phase, Replay},
 };
 use outbox_model::{
-    CheckpointCandidate, DeadLetter, DeadLetterBody, Kinship, Lease, Lsn, Parking, PipelineState,
-    Progress, ReplayMark, ReplayProgress, Replication, Report, Slot, Table, Task, WalSender,
+    CheckpointCandidate, DeadLetter, DeadLetterBody, DeadLetterUsage, Kinship, Lease, Lsn, Parking,
+    PipelineState, Progress, ReplayProgress, Replication, Report, Slot, Table, Task, WalSender,
     Writer,
 };
-use outbox_wire::{Error, Frame, Result};
+use outbox_wire::{Error, Result};
 
-use super::ReplicationConnection;
+use super::{ReplicationConnection, TableReader};
 
 /// Dropping it ends the session, and with it the lease.
 pub trait Store: LeaseStore + Catalog + TaskStore + DeadLetterStore {
     type Connection: ReplicationConnection;
+    type Reader: TableReader;
 
     /// A replication connection to the very server that this session talks to.
     async fn replicate(&self) -> Result<Self::Connection>;
 
-    /// Waits until the session is gone.
+    /// An ordinary connection to that server.
+    async fn reader(&self) -> Result<Self::Reader>;
+
+    /// Waits until the session is gone, or must go so that the server can shut down.
     async fn closed(&self) -> Error;
 }
 
@@ -86,14 +89,15 @@ pub trait Catalog {
     /// How far the WAL is on disk, which includes every commit of this session.
     async fn flushed_lsn(&self) -> Result<Lsn>;
 
+    /// That, and how far every standby has it that could copy the slot, be it connected or not.
+    async fn flushed_here_and_on_standbys(&self) -> Result<(Lsn, Lsn)>;
+
     /// The time by the clock that stamps commits.
     async fn unix_micros(&self) -> Result<i64>;
 }
 
 /// None of these changes the phase of a task that has ended.
 pub trait TaskStore {
-    type Cursor: ReplayCursor;
-
     /// The tasks that have not ended, oldest first within each kind.
     async fn open_tasks(&self) -> Result<Vec<Task>>;
 
@@ -114,35 +118,8 @@ pub trait TaskStore {
         message: &str,
     ) -> Result<()>;
 
-    /// A cursor over the rows of `request` before `to` that follow `mark`. The inner error says why the request
-    /// can never be served.
-    async fn open_replay(
-        &self,
-        table: &Table,
-        request: &Replay,
-        to: Timestamp,
-        mark: Option<&ReplayMark>,
-    ) -> Result<std::result::Result<Self::Cursor, Problem>>;
-}
-
-/// A call that fails as `DatabaseBusy` may be repeated. After any other failure it is of no further use.
-pub trait ReplayCursor {
-    /// Takes one step of listing the rows, and gives whether another is due.
-    async fn extend(&mut self) -> Result<bool>;
-
-    /// How many rows are listed, and the earliest time among them.
-    fn found(&self) -> (u64, Option<Timestamp>);
-
-    /// A position that every listed row's commit precedes.
-    async fn horizon(&mut self) -> Result<Lsn>;
-
-    async fn next_page(&mut self) -> Result<Option<ReplayPage>>;
-}
-
-pub struct ReplayPage {
-    /// `DataRow` messages, with the columns that the stream carries. Rows that have gone are left out.
-    pub rows: Vec<Frame>,
-    pub end: ReplayMark,
+    /// Why `request` can never be served, if it cannot.
+    fn refuse_replay(&self, table: &Table, request: &Replay) -> Option<Problem>;
 }
 
 pub struct StoredDeadLetter {
@@ -155,7 +132,10 @@ pub trait DeadLetterStore {
     /// Whether the rows of a committed transaction cannot be seen yet. The stream does not wait for that.
     async fn is_commit_hidden(&self, xid: u32) -> Result<bool>;
 
-    async fn park(&self, letter: DeadLetter) -> Result<Parking>;
+    async fn dead_letter_usage(&self) -> Result<DeadLetterUsage>;
+
+    /// Adds no dead letter unless it `has_room`.
+    async fn park(&self, letter: DeadLetter, has_room: bool) -> Result<Parking>;
 
     /// One of `ids` that no dead letter has.
     async fn unknown_dead_letter(&self, ids: &[String]) -> Result<Option<String>>;

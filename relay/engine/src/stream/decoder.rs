@@ -181,6 +181,13 @@ impl Decoder {
         self.transaction.as_ref().map(|open| open.last)
     }
 
+    /// Undoes [`DecodeOutcome::Bad`], so that the same event can be fed again.
+    pub fn take_back(&mut self) {
+        if let Some(Transaction { last, .. }) = &mut self.transaction {
+            last.index = last.index.saturating_sub(1);
+        }
+    }
+
     /// Whether to stop here would leave a transaction half sent.
     pub fn is_mid_transaction(&self) -> bool {
         self.transaction.as_ref().is_some_and(|open| open.begun)
@@ -229,9 +236,11 @@ impl Decoder {
                     self.sent_lsn = Some(commit);
                 }
                 // Transactions before the source offset are in Kafka already, whichever connection gives them.
-                if self.skipping_to.is_none() && self.ends_at.is_some_and(|end| end <= commit) {
+                if self.skipping_to.is_none() {
                     dispatcher.pass(commit);
-                    return Ok(DecodeOutcome::Ended);
+                    if self.ends_at.is_some_and(|end| end <= commit) {
+                        return Ok(DecodeOutcome::Ended);
+                    }
                 }
                 let last =
                     SourceOffset { commit, xid, unix_millis, index: 0, prefix, letter: None };
@@ -328,7 +337,7 @@ impl Decoder {
             // A failover must not undo a dead letter that Kafka is past.
             let needed = self.letter.map_or(next.commit, |letter| letter.commit.max(next.commit));
             if !quorum.admits(needed, now) {
-                dispatcher.release();
+                dispatcher.deadlines.release();
                 return Ok(DecodeOutcome::AwaitsQuorum);
             }
             dispatcher.enter(next);

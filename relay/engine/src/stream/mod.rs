@@ -9,4 +9,7 @@ pub use self::{
     decoder::{DecodeOutcome, Decoder},
     relation_mapper::{Event, RelationMapper},
 };
-pub(crate) use self::{read_coalescer::ReadCoalescer, stall_detector::StallDetector};
+pub(crate) use self::{
+    read_coalescer::ReadCoalescer,
+    stall_detector::{Situation, StallDetector},
+};

@@ -75,8 +75,8 @@ pub(super) async fn reconcile<E: Environment>(
     let is_open = stored.gap.as_ref().is_some_and(|gap| gap.id == id);
     let recovery = stored.recovery.as_ref().filter(|recovery| recovery.task == Some(task.id));
     let (phase, message) = match (task.phase, recovery) {
-        (_, Some(recovery)) if recovery.failures >= next_action::MAX_FAILURES => {
-            (Phase::Failed, "Reading the table failed again and again. See the relay's log.".into())
+        (_, Some(recovery)) if let Some(cause) = recovery.halt_cause() => {
+            (Phase::Failed, format!("The gap stays open, because {cause}."))
         }
         (_, Some(_)) => (Phase::Running, String::new()),
         _ if is_open => return Ok(()),

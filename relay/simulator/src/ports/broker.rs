@@ -4,14 +4,14 @@ use std::{collections::BTreeSet, future::pending, rc::Rc, time::Duration};
 
 use outbox_crds::{Problem, RESEND_HEADER, Reason};
 use outbox_engine::{
-    kafka::{DeliveryError, RecordQueue},
-    ports::{self, Broker, Request, StoredOffset, TopicMetadata},
+    kafka::{DeliveryError, RecordQueue, TopicLimits},
+    ports::{self, Broker, ProducerSettings, Request, StoredOffset, TopicMetadata},
 };
 use outbox_records::Record;
 
 use super::Surroundings;
 use crate::{
-    application::{LARGE_BYTES, POISON},
+    application::{LARGE_BYTES, MAX_RECORD_BYTES, POISON},
     kafka::{self, Sent, Source},
     world::World,
 };
@@ -28,16 +28,13 @@ impl Broker for Cluster {
         LARGE_BYTES
     }
 
-    fn producer(
-        &self,
-        batch_bytes: usize,
-        transactional_id: Option<&str>,
-    ) -> Result<Producer, Problem> {
+    fn producer(&self, settings: ProducerSettings<'_>) -> Result<Producer, Problem> {
+        let ProducerSettings { batch_bytes, transactional_id, gives_up } = settings;
         let world = &self.0.world;
         if batch_bytes < LARGE_BYTES {
             world.run.cover("a batch is made smaller");
         }
-        let id = world.kafka.borrow_mut().connect(transactional_id.is_some());
+        let id = world.kafka.borrow_mut().connect(transactional_id.is_some(), gives_up);
         Ok(Producer { around: self.0.clone(), id, batch_bytes })
     }
 }
@@ -77,6 +74,7 @@ impl RecordQueue for Producer {
             sequence,
             partition: partition * 2 + usize::from(record.topic.ends_with('a')),
             is_poison: record.value.is_some_and(|value| value.starts_with(POISON.as_bytes())),
+            is_too_large: record.batch_bytes() > MAX_RECORD_BYTES,
             source,
         })?;
         if let Source::Stream(_) | Source::Scan = source {
@@ -150,15 +148,21 @@ impl ports::Producer for Producer {
         Problem::new(Reason::KafkaUnreachable, what)
     }
 
-    fn look_up(&self, topic: Option<&str>) -> Request<Option<TopicMetadata>> {
+    fn look_up(&self, topic: Option<&str>, with_limits: bool) -> Request<Option<TopicMetadata>> {
         let topic = topic.map(String::from);
-        self.ask(|world| {
+        self.ask(move |world| {
             let name = topic?;
             if world.kafka.borrow().omits_topics() {
                 world.run.cover("a lookup's answer lacks the topic");
                 return None;
             }
-            Some(TopicMetadata { name, partitions: Ok(world.setup.partitions) })
+            let limits = (with_limits && world.setup.describes_topics).then(|| {
+                world.run.cover("a topic's limits are read");
+                let max_bytes =
+                    Some(MAX_RECORD_BYTES).filter(|_| !world.kafka.borrow().accepts_poison);
+                TopicLimits { max_bytes, ..TopicLimits::default() }
+            });
+            Some(TopicMetadata { name, partitions: Ok(world.setup.partitions), limits })
         })
     }
 

@@ -1,6 +1,7 @@
 //! The engine's ports, on the models. A fault can strike at every `await`.
 
 mod broker;
+mod reader;
 mod replication;
 mod store;
 mod tasks;
@@ -8,10 +9,12 @@ mod tasks;
 use std::{rc::Rc, time::Instant};
 
 use outbox_crds::{Problem, Reason, Secrets};
-use outbox_engine::ports::Environment;
+use outbox_engine::{ScanSizes, ports::Environment};
 
 use self::{broker::Cluster, store::Session};
 use crate::{host::Host, postgres::Connection, run::Run, setup, world::World};
+
+pub const PAGE_ROWS: usize = 6;
 
 /// The world, as one process has it.
 #[derive(Clone)]
@@ -70,6 +73,9 @@ impl Environment for Surroundings {
     type Clock = Run;
     type Store = Session;
     type Broker = Cluster;
+
+    const SCAN_SIZES: ScanSizes =
+        ScanSizes { page_rows: PAGE_ROWS, page_bytes: 700, listing_rows: 6, sort_bytes: 800 };
 
     fn clock(&self) -> &Run {
         &self.world.run

@@ -4,23 +4,22 @@ use std::{collections::VecDeque, time::Duration};
 
 use outbox_crds::SlotName;
 use outbox_engine::ports::ReplicationConnection;
-use outbox_model::{Fingerprint, HaltCause, History, Lsn, Proof, ScanScope, Snapshot, Table};
+use outbox_model::{Fingerprint, HaltCause, History, Lsn, Proof, Snapshot};
 use outbox_wire::{Error, Frame, Result, SqlState};
 
-use super::Surroundings;
+use super::{Surroundings, reader::OpenScan};
 use crate::{
-    application::{Detour, Event},
+    application::Event,
     kafka::Source,
-    postgres::{Connection, Postgres, Sender, is_visible, leaf_of},
+    postgres::{Connection, Postgres, Sender, is_visible},
 };
 
 pub struct Replication {
-    around: Surroundings,
-    connection: Connection,
+    pub around: Surroundings,
+    pub connection: Connection,
     /// The committed rows as the open transaction sees them, deleted ones too.
-    snapshot: Option<Vec<Event>>,
-    /// What a query has yet to send.
-    answer: VecDeque<Frame>,
+    pub snapshot: Option<Vec<Event>>,
+    pub scan: Option<OpenScan>,
     sender: Option<Sender>,
     /// What has been read from the socket.
     input: VecDeque<Frame>,
@@ -34,7 +33,7 @@ impl Replication {
             around,
             connection,
             snapshot: None,
-            answer: VecDeque::new(),
+            scan: None,
             sender: None,
             input: VecDeque::new(),
             confirmed: (Lsn(0), 0),
@@ -69,7 +68,6 @@ impl Replication {
 fn committed_rows(postgres: &Postgres) -> Vec<Event> {
     let mut rows = postgres.events.clone();
     rows.retain(|event| event.commit().is_some() && !event.is_message());
-    rows.sort_by_key(Event::commit);
     rows
 }
 
@@ -151,30 +149,6 @@ impl ReplicationConnection for Replication {
         self.connection.call(|_| self.around.world.run.one_in(50)).await
     }
 
-    async fn start_scan(&mut self, _: &Table, scope: &ScanScope<'_>) -> Result<()> {
-        self.connection.call(|_| ()).await?;
-        let covers =
-            scope.since.map(|since| is_visible(since, self.around.world.setup.has_tx_column));
-        let is_wanted = |row: &&Event| match (&covers, row.detour) {
-            (None, _) => true,
-            // It may have been written at any time before it was attached.
-            (Some(_), Some(Detour::Attached)) => {
-                scope.candidate.joined_with_rows().contains(&leaf_of(row))
-            }
-            (Some(covers), _) => !covers(row.xid),
-        };
-        let rows = self.snapshot.as_ref().expect("a scan needs a new slot's snapshot");
-        self.answer = rows
-            .iter()
-            .filter(|row| !row.is_deleted)
-            .filter(is_wanted)
-            .map(Event::data_row)
-            .collect();
-        self.answer.push_back(Frame::new(b'Z', b"T"));
-        self.around.host.source.set(Source::Scan);
-        Ok(())
-    }
-
     async fn start_streaming(&mut self, from: Lsn) -> Result<()> {
         let Surroundings { world, host, .. } = &self.around;
         let started = self.connection.call(|postgres| {
@@ -203,20 +177,12 @@ impl ReplicationConnection for Replication {
         let run = self.around.world.run.clone();
         loop {
             self.note_reading();
-            match &mut self.sender {
-                Some(sender) => {
-                    if sender.arrived.is_empty() {
-                        self.connection.send(|postgres| sender.send(postgres))?;
-                    }
-                    let count = sender.arrived.len().min(run.pick(&[2, 10, 100]));
-                    self.input
-                        .extend(sender.arrived.drain(..count).map(|data| Frame::new(b'd', &data)));
-                }
-                None => self.connection.send(|_| {
-                    let count = self.answer.len().min(run.pick(&[2, 10, 100]));
-                    self.input.extend(self.answer.drain(..count));
-                })?,
+            let sender = self.sender.as_mut().expect("a stream has begun");
+            if sender.arrived.is_empty() {
+                self.connection.send(|postgres| sender.send(postgres))?;
             }
+            let count = sender.arrived.len().min(run.pick(&[2, 10, 100]));
+            self.input.extend(sender.arrived.drain(..count).map(|data| Frame::new(b'd', &data)));
             if !self.input.is_empty() {
                 return Ok(self.input.iter().map(|frame| frame.body().len()).sum());
             }
@@ -236,6 +202,16 @@ impl ReplicationConnection for Replication {
             );
         }
         self.connection.send(|postgres| {
+            if self
+                .sender
+                .as_ref()
+                .is_some_and(|sender| sender.is_short_of_write(postgres, flushed))
+            {
+                self.around
+                    .world
+                    .run
+                    .cover("the slot is confirmed before the stream has passed the write");
+            }
             postgres.confirm(flushed);
             if let Some(sender) = self.sender.as_mut().filter(|_| ping) {
                 sender.answer_ping(postgres);

@@ -56,12 +56,17 @@ impl Session {
 
 impl Store for Session {
     type Connection = replication::Replication;
+    type Reader = replication::Replication;
 
     async fn replicate(&self) -> Result<Self::Connection> {
         let connection = self.around.log_in(&self.secrets)?;
         // It must lead to the same server.
         self.connection.call(|_| ()).await?;
         Ok(replication::Replication::new(self.around.clone(), connection))
+    }
+
+    async fn reader(&self) -> Result<Self::Reader> {
+        self.replicate().await
     }
 
     async fn closed(&self) -> Error {
@@ -130,6 +135,11 @@ impl LeaseStore for Session {
                 }
                 let Progress { delivered, snapshot, gap, recovery, .. } = progress;
                 let at = postgres.head();
+                let recovery = recovery.as_ref().map(|it| {
+                    let scan =
+                        it.scan.as_ref().map(|scan| (scan.done(), scan.total, scan.lacks_rows));
+                    (it.rows, it.failures, it.task, &it.new_slot, scan)
+                });
                 self.around.log(format_args!(
                     "stores at {at}: {delivered:?}, {snapshot:?}, {gap:?}, {recovery:?}"
                 ));
@@ -213,6 +223,10 @@ impl Catalog for Session {
 
     async fn flushed_lsn(&self) -> Result<Lsn> {
         self.connection.call(|postgres| postgres.flushed()).await
+    }
+
+    async fn flushed_here_and_on_standbys(&self) -> Result<(Lsn, Lsn)> {
+        self.connection.call(|postgres| (postgres.flushed(), postgres.flushed_on_standbys())).await
     }
 
     async fn unix_micros(&self) -> Result<i64> {

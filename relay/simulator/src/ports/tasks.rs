@@ -1,27 +1,20 @@
 //! The ports of an SQL session: tasks and dead letters.
 
-use std::{collections::VecDeque, rc::Rc};
-
-use jiff::Timestamp;
 use outbox_crds::{
     Problem,
     task::{Phase, Replay},
 };
-use outbox_engine::ports::{
-    DeadLetterStore, ReplayCursor, ReplayPage, StoredDeadLetter, TaskStore,
-};
+use outbox_engine::ports::{DeadLetterStore, StoredDeadLetter, TaskStore};
 use outbox_model::{
-    DeadLetter, DeadLetterBody, Lsn, Parking, ReplayMark, ReplayProgress, Table, Task,
+    DeadLetter, DeadLetterBody, DeadLetterUsage, Parking, ReplayProgress, Table, Task,
 };
 use outbox_wire::Result;
 
 use super::store::Session;
 use crate::{
     application::{COLUMNS, Event},
-    postgres::{Change, Connection, Postgres},
+    postgres::{Change, Postgres},
 };
-
-const PAGE_ROWS: usize = 8;
 
 impl Session {
     /// The rows that the replay `task` asks for, and that are still there.
@@ -47,8 +40,6 @@ impl Session {
 }
 
 impl TaskStore for Session {
-    type Cursor = Cursor;
-
     async fn open_tasks(&self) -> Result<Vec<Task>> {
         self.connection.call(|postgres| postgres.state().tasks.clone()).await
     }
@@ -96,51 +87,8 @@ impl TaskStore for Session {
             .await
     }
 
-    async fn open_replay(
-        &self,
-        _: &Table,
-        _: &Replay,
-        to: Timestamp,
-        mark: Option<&ReplayMark>,
-    ) -> Result<std::result::Result<Cursor, Problem>> {
-        let mut rows =
-            self.connection.call(|postgres| self.rows_of(postgres, to.as_microsecond())).await?;
-        rows.retain(|row| mark.is_none_or(|mark| row.id > mark.relation as usize));
-        Ok(Ok(Cursor {
-            connection: self.connection.clone(),
-            found: rows.len() as u64,
-            rows: rows.into(),
-        }))
-    }
-}
-
-/// In order of id, which a mark holds as its `relation`.
-pub struct Cursor {
-    connection: Rc<Connection>,
-    rows: VecDeque<Event>,
-    found: u64,
-}
-
-impl ReplayCursor for Cursor {
-    fn found(&self) -> (u64, Option<Timestamp>) {
-        (self.found, None)
-    }
-
-    async fn extend(&mut self) -> Result<bool> {
-        self.connection.call(|_| false).await
-    }
-
-    async fn horizon(&mut self) -> Result<Lsn> {
-        self.connection.call(|postgres| postgres.head()).await
-    }
-
-    async fn next_page(&mut self) -> Result<Option<ReplayPage>> {
-        self.connection.call(|_| ()).await?;
-        let rows = Vec::from_iter(self.rows.drain(..self.rows.len().min(PAGE_ROWS)));
-        Ok(rows.last().map(|last| ReplayPage {
-            rows: rows.iter().map(Event::data_row).collect(),
-            end: ReplayMark { relation: last.id as u32, ..ReplayMark::default() },
-        }))
+    fn refuse_replay(&self, _: &Table, _: &Replay) -> Option<Problem> {
+        None
     }
 }
 
@@ -150,7 +98,11 @@ impl DeadLetterStore for Session {
         self.connection.call(|_| false).await
     }
 
-    async fn park(&self, letter: DeadLetter) -> Result<Parking> {
+    async fn dead_letter_usage(&self) -> Result<DeadLetterUsage> {
+        self.connection.call(|_| DeadLetterUsage::default()).await
+    }
+
+    async fn park(&self, letter: DeadLetter, _: bool) -> Result<Parking> {
         let id: usize = letter.id.and_then(|id| id.parse().ok()).expect("each has an id");
         self.around.world.run.cover("an event is parked");
         self.connection
@@ -163,7 +115,7 @@ impl DeadLetterStore for Session {
                     return Parking::AlreadyParked;
                 }
                 postgres.write(Change::DeadLetter(id, true));
-                Parking::Parked
+                Parking::Parked(1)
             })
             .await
     }

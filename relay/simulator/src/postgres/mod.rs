@@ -38,6 +38,8 @@ pub enum Change {
     Delete(usize),
     /// Adds an empty partition.
     Partition,
+    /// `VACUUM FULL`.
+    Rewrite,
     /// Takes the table out of the publication, or puts it back.
     Publication,
     Other,
@@ -96,6 +98,8 @@ pub struct Postgres {
     pub slow_until: Instant,
     /// Until then, the slot's WAL cannot be read.
     pub unreadable_until: Instant,
+    /// Until then, someone has the table locked.
+    pub locked_until: Instant,
     /// A slot is being made.
     pub is_making_slot: bool,
 }
@@ -137,6 +141,7 @@ impl Postgres {
             silent_until: run.now(),
             slow_until: run.now(),
             unreadable_until: run.now(),
+            locked_until: run.now(),
             is_making_slot: false,
             run,
         }
@@ -152,6 +157,15 @@ impl Postgres {
 
     pub fn flushed(&self) -> Lsn {
         position(self.flushed)
+    }
+
+    pub fn flushed_on_standbys(&self) -> Lsn {
+        self.standbys.iter().map(|standby| standby.flushed).fold(self.flushed(), Lsn::min)
+    }
+
+    /// That of the table.
+    pub fn file(&self) -> u32 {
+        self.wal.iter().filter(|commit| matches!(commit.change, Change::Rewrite)).count() as u32
     }
 
     fn states(&self) -> impl DoubleEndedIterator<Item = &State> {
@@ -210,7 +224,8 @@ impl Postgres {
             self.run.cover("a row is left out of the stream");
         }
         self.running[writer].events.push(event.id);
-        self.events.push(Event { left_out, ..event });
+        let turn = self.events.iter().filter(|earlier| earlier.key == event.key).count();
+        self.events.push(Event { left_out, turn, ..event });
     }
 
     /// Begins a transaction that takes the table out or puts it back, unless another has the lock.

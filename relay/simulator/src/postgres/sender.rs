@@ -60,6 +60,12 @@ impl Sender {
         }
     }
 
+    /// Whether it has yet to read any write of the row that stored `delivered`.
+    pub fn is_short_of_write(&self, postgres: &Postgres, delivered: Lsn) -> bool {
+        let stores = |commit: &Commit| matches!(&commit.change, Change::State(state) if state.progress.delivered >= Some(delivered));
+        delivered != Lsn(0) && !postgres.wal.iter().take(self.next).rev().any(stores)
+    }
+
     pub fn answer_ping(&mut self, postgres: &Postgres) {
         if self.arrived.is_empty() && postgres.run.now() >= postgres.silent_until {
             self.arrived.push_back(write::keepalive(position(self.next).0));

@@ -74,30 +74,18 @@ impl Backlog<'_> {
 
     async fn by_relay(&self, subject: &str) -> Result<(Pace, f64)> {
         let rig = &self.rig;
-        let slot =
-            if subject == REREAD { self.lose_slot().await? } else { rig.copy_slot().await? };
+        let slot = if subject == REREAD { rig.lose_slot().await? } else { rig.copy_slot().await? };
         let (began, relay) =
             (Instant::now(), Relay::start(&readers::pipeline(rig, subject, &slot)?)?);
         let mut figures = self.watch(relay.process().id()).await?;
         if subject == REREAD {
-            // The new slot, the scan and the sort all come before the first record.
+            // The new slot, the proof and the survey all come before the first record.
             figures.0.per_second = f64::from(self.count) / began.elapsed().as_secs_f64();
         }
         rig.check().await?.exactly_once()?;
         relay.terminate().await?;
         rig.clean_up(&slot).await?;
         Ok(figures)
-    }
-
-    /// Gives a new pipeline the checkpoint from before the backlog, and no slot.
-    async fn lose_slot(&self) -> Result<String> {
-        let slot = unique("run");
-        let copy = format!(
-            "INSERT INTO outbox_operator.pipelines SELECT (jsonb_populate_record(base, jsonb_build_object(
-                'slot', '{slot}', 'owner_name', '{slot}', 'writer', pg_current_xact_id()::xid))).*
-             FROM outbox_operator.pipelines base WHERE slot = 'base'"
-        );
-        self.rig.postgres.execute(&copy).await.map(|()| slot)
     }
 
     async fn by_peer(&self, peer: &Peer) -> Result<(Pace, f64)> {

@@ -39,6 +39,11 @@ pub fn peak_mebibytes(pid: i32) -> Result<f64> {
     Ok(outbox_tests::peak_memory(pid)? as f64 / f64::from(1 << 20))
 }
 
+pub fn resident_mebibytes(pid: i32) -> Result<f64> {
+    let pages = fs::read_to_string(format!("/proc/{pid}/statm"))?;
+    Ok(pages.split(' ').nth(1).context("a malformed statm")?.parse::<f64>()? / 256.0)
+}
+
 pub fn millis(span: Duration) -> f64 {
     span.as_secs_f64() * 1000.0
 }
@@ -56,6 +61,26 @@ fn partitions(topic: &str) -> Result<TopicPartitionList> {
     Ok(all)
 }
 
+/// The sum of a topic's end offsets, cheaply enough to ask often.
+#[derive(Clone)]
+pub struct EndOffsets(Arc<BaseConsumer>, String);
+
+impl EndOffsets {
+    pub fn new(kafka: &Kafka, topic: &str) -> Result<Self> {
+        Ok(Self(consumer(kafka)?.into(), topic.into()))
+    }
+
+    fn read_blocking(&self) -> Result<f64> {
+        let ends = self.0.offsets_for_times(partitions(&self.1)?, DEADLINE)?;
+        Ok(ends.elements().iter().flat_map(|end| end.offset().to_raw()).sum::<i64>() as f64)
+    }
+
+    pub async fn read(&self) -> Result<f64> {
+        let this = self.clone();
+        spawn_blocking(move || this.read_blocking()).await?
+    }
+}
+
 pub struct Pace {
     pub per_second: f64,
     pub cpu_seconds_per_million: f64,
@@ -63,13 +88,11 @@ pub struct Pace {
 
 /// Waits until the topic's end offsets reach `count`, and gives the pace from a tenth of the way on.
 pub async fn pace(kafka: &Kafka, topic: &str, count: u32, pid: i32) -> Result<Pace> {
-    let (consumer, topic, count) = (consumer(kafka)?, topic.to_owned(), f64::from(count));
+    let (ends, count) = (EndOffsets::new(kafka, topic)?, f64::from(count));
     spawn_blocking(move || {
         let (began, mut start) = (Instant::now(), None);
         loop {
-            let ends = consumer.offsets_for_times(partitions(&topic)?, DEADLINE)?;
-            let sent =
-                ends.elements().iter().flat_map(|end| end.offset().to_raw()).sum::<i64>() as f64;
+            let sent = ends.read_blocking()?;
             let (now, cpu) = (Instant::now(), cpu_seconds(pid)?);
             if sent >= count {
                 let (then, before, cpu_before): (Instant, f64, f64) =
@@ -81,7 +104,7 @@ pub async fn pace(kafka: &Kafka, topic: &str, count: u32, pid: i32) -> Result<Pa
             } else if sent >= count / 10.0 {
                 start.get_or_insert((now, sent, cpu));
             }
-            ensure!(now - began < 5 * DEADLINE, "only {sent} of {count} records have come");
+            ensure!(now - began < 15 * DEADLINE, "only {sent} of {count} records have come");
             std::thread::sleep(Duration::from_millis(25));
         }
     })

@@ -1,6 +1,9 @@
 //! The benchmark. docs/performance.md has its method, and gets its figures from here.
 
+mod back_pressure;
+mod bad_events;
 mod chart;
+mod churn;
 mod costs;
 mod drain;
 mod figures;
@@ -10,8 +13,10 @@ mod latency;
 mod operator;
 mod page;
 mod readers;
+mod recovery;
 mod rig;
 mod standby;
+mod wal;
 
 use anyhow::{Result, ensure};
 use clap::{Parser, ValueEnum};
@@ -45,6 +50,12 @@ enum Part {
     Costs,
     Standby,
     Handover,
+    Recovery,
+    Wal,
+    BackPressure,
+    BadEvents,
+    /// Takes an hour.
+    Churn,
     Operator,
     /// Measures nothing, and writes the page from the recorded figures.
     Page,
@@ -79,6 +90,11 @@ async fn main() -> Result<()> {
             Part::Costs => costs::measure(&bench).await?,
             Part::Standby => standby::measure(&bench).await?,
             Part::Handover => handover::measure(&bench).await?,
+            Part::Recovery => recovery::measure(&bench).await?,
+            Part::Wal => wal::measure(&bench).await?,
+            Part::BackPressure => back_pressure::measure(&bench).await?,
+            Part::BadEvents => bad_events::measure(&bench).await?,
+            Part::Churn => churn::measure(&bench).await?,
             Part::Operator => operator::measure(&bench).await?,
             Part::Page => {}
         }

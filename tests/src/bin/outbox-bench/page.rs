@@ -57,6 +57,36 @@ const TABLES: &[(&str, &[(&str, &str)])] = &[
         ],
     ),
     ("handover", &[("handover", "Events flow again after, ms")]),
+    (
+        "recovery",
+        &[
+            ("recovery rate", "Events/s"),
+            ("recovery memory", "Peak MiB"),
+            ("recovery scratch", "Temporary files, MiB"),
+        ],
+    ),
+    (
+        "wal",
+        &[
+            ("wal confirmed", "The confirmed position trails Kafka by at most, s"),
+            ("wal restart", "`restart_lsn` trails that by at most, s of WAL"),
+        ],
+    ),
+    (
+        "back pressure",
+        &[
+            ("allowed share", "% of the allowed rate"),
+            ("not ready", "Times that `Ready` turned false"),
+        ],
+    ),
+    (
+        "bad events",
+        &[
+            ("parking rate", "Parked a second"),
+            ("parking repeats", "Repeats, % of the good events"),
+        ],
+    ),
+    ("churn", &[("churn memory", "Resident MiB")]),
     ("operator", &[("operator", "With 200 pipelines")]),
 ];
 

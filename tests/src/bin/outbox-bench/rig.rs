@@ -123,6 +123,17 @@ impl<'a> Rig<'a> {
         Ok(slot)
     }
 
+    /// Gives a new pipeline the checkpoint from before the backlog, and no slot.
+    pub async fn lose_slot(&self) -> Result<String> {
+        let slot = unique("run");
+        let copy = format!(
+            "INSERT INTO outbox_operator.pipelines SELECT (jsonb_populate_record(base, jsonb_build_object(
+                'slot', '{slot}', 'owner_name', '{slot}', 'writer', pg_current_xact_id()::xid))).*
+             FROM outbox_operator.pipelines base WHERE slot = 'base'"
+        );
+        self.postgres.execute(&copy).await.map(|()| slot)
+    }
+
     /// Drops a slot that nobody reads any more, and empties the topic.
     pub async fn clean_up(&self, slot: &str) -> Result<()> {
         eventually("the slot is dropped", DEADLINE, || self.postgres.drop_slot(slot)).await?;

@@ -41,7 +41,7 @@ impl Rig {
 
     fn reconnect(&mut self) {
         self.decoder = decoder();
-        self.dispatcher.start_over();
+        self.dispatcher.start_over(Instant::now());
         self.dispatcher.learn("events.order", Ok(1), Instant::now());
         self.feed(relation(TABLE, &["id", "aggregate_type", "aggregate_id", "payload"]));
         self.decoder.describe(None);
@@ -64,7 +64,11 @@ impl Rig {
     }
 
     fn report(&mut self, sequence: usize, accepted: bool) -> u64 {
-        let refusal = DeliveryError { reason: Reason::BadEvent, text: "too large".into() };
+        let refusal = DeliveryError {
+            objection: Some(crate::kafka::Objection::Other),
+            reason: Reason::DeliveryFailed,
+            text: "too large".into(),
+        };
         self.dispatcher.report(sequence, accepted.then_some(()).ok_or(refusal), Instant::now());
         self.dispatcher.delivered().0
     }
@@ -78,7 +82,7 @@ fn a_position_is_delivered_only_when_all_before_it_is() {
     rig.transaction(20, "b");
     rig.transaction(30, "c");
     rig.feed(keepalive(40));
-    assert_eq!(rig.report(2, true), 11);
+    assert_eq!(rig.report(2, true), 20);
     assert_eq!(rig.report(1, true), 40);
 }
 
@@ -88,7 +92,7 @@ fn a_keepalive_within_a_transaction_passes_nothing_and_other_tables_are_left_out
     for message in [begin(10), insert(TABLE + 1, &[]), keepalive(50)] {
         rig.feed(message);
     }
-    assert_eq!((rig.dispatcher.delivered(), rig.sent.len()), (Lsn(0), 0));
+    assert_eq!((rig.dispatcher.delivered(), rig.sent.len()), (Lsn(10), 0));
 }
 
 #[test]
@@ -136,7 +140,7 @@ fn a_refused_batch_is_sent_singly_from_where_kafka_stopped_and_names_its_culprit
         [rig.event("b"), rig.event("c")],
         [DecodeOutcome::Taken, DecodeOutcome::AwaitsKafka]
     );
-    assert_eq!(rig.report(5, false), 0);
+    assert_eq!(rig.report(5, false), 10);
     let DecodeOutcome::Bad(letter) = rig.event("c") else { panic!("it was not refused") };
     assert!(letter.reason.starts_with(r#"the event with id "c" was refused"#), "{letter:?}");
     assert_eq!(rig.event("d"), DecodeOutcome::AwaitsKafka);
@@ -166,7 +170,7 @@ fn what_is_skipped_is_delivered_only_once_the_source_offset_has_appeared_and_wha
             .map(|outcome| outcome == DecodeOutcome::Taken),
         [true; 3]
     );
-    assert_eq!((rig.report(0, true), &rig.sent[..]), (0, &["c".to_owned()][..]));
+    assert_eq!((rig.report(0, true), &rig.sent[..]), (20, &["c".to_owned()][..]));
     let due = rig.dispatcher.due_commit(Instant::now() + Duration::from_secs(1)).unwrap();
     assert_eq!(due.source_offset.map(|last| (last.commit, last.index)), Some((Lsn(20), 2)));
     rig.dispatcher.committed();
@@ -210,7 +214,7 @@ fn one_record_that_is_never_acknowledged_is_a_stall_whatever_passes_it() {
     }
     let later = Instant::now() + Duration::from_secs(20);
     rig.dispatcher.report(2, Ok(()), later);
-    assert!(rig.dispatcher.stalls_at().unwrap() < later);
+    assert!(rig.dispatcher.deadlines.stalls_at(false).unwrap() < later);
     rig.dispatcher.report(1, Ok(()), later);
-    assert_eq!(rig.dispatcher.stalls_at(), None);
+    assert_eq!(rig.dispatcher.deadlines.stalls_at(false), None);
 }

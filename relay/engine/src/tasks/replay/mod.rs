@@ -1,29 +1,31 @@
 //! Sends a time range again, beside the stream, with a connection and a producer of its own.
 //! Progress is stored after each page that Kafka has acknowledged, so a crash repeats one page at most.
 
-mod page_sender;
 mod summary;
 
 use std::time::Duration;
 
 use jiff::Timestamp;
 use outbox_crds::{
-    Problem, Reason,
+    Problem,
     task::{Action, Phase, Replay},
 };
-use outbox_model::{Lsn, ReplayProgress, StreamColumn, Task};
-use outbox_wire::{Error, pgoutput::Encoding};
+use outbox_model::{ReplayProgress, Selection, Table, Task};
+use outbox_wire::{Error, Frame};
 
-use self::page_sender::PageSender;
 use super::Ending;
 use crate::{
+    ScanSizes,
     backoff::Backoff,
+    kafka::KafkaSink,
     leader::{Leader, standby_watch},
-    ports::{Clock, Environment, ReplayCursor, TaskStore},
+    ports::{Catalog, Clock, Environment, Store, TableReader, TaskStore},
+    scan::{self, PageSender, Scan},
     status::events,
-    stream::RelationMapper,
 };
 
+/// Fewer than a recovery has, since a replay shares Kafka and the database with live events.
+const PAGE_ROWS: usize = 1000;
 const POLL: Duration = Duration::from_millis(250);
 
 struct Replayer<'j, 'a, E: Environment> {
@@ -104,64 +106,99 @@ impl<E: Environment> Replayer<'_, '_, E> {
             let why = "The pipeline has no table, and logical messages cannot be replayed.";
             return Ok(Ending(Phase::Failed, why.into()));
         };
-        let mut cursor = match store
-            .open_replay(&table, &self.request, self.to, self.progress.mark.as_ref())
-            .await?
-        {
-            Ok(cursor) => cursor,
-            Err(problem) => return Ok(Ending(Phase::Failed, problem.message())),
-        };
-        let columns = StreamColumn::all(&table);
-        let mut mapper =
-            RelationMapper::new(&pipeline.spec.record, &columns, Encoding::DataRow, Some(&table))?;
-        mapper.topic.clone_from(&self.request.topic);
-
-        self.list_rows(&mut cursor).await?;
-        let sender = PageSender::new(mapper, relay.sink(&session.secrets)?);
-        self.await_stream(cursor.horizon().await?).await?;
-        self.send(&mut cursor, sender).await?;
+        if let Some(problem) = store.refuse_replay(&table, &self.request) {
+            return Ok(Ending(Phase::Failed, problem.message()));
+        }
+        let mut sender = PageSender::new(pipeline, &table, Some("replay"))?;
+        sender.mapper.topic.clone_from(&self.request.topic);
+        let (mut reader, mut sink) = (store.reader().await?, relay.sink(&session.secrets)?);
+        loop {
+            match self.scan(&mut reader, &table, &mut sender, &mut sink).await {
+                Err(error) if scan::is_table_changed(&error) => clock.sleep(POLL).await,
+                outcome => break outcome?,
+            }
+        }
         let range = self.request.from..self.to;
         Ok(summary::ending(pipeline, range, self.sent, &self.progress, clock.wall_time()))
     }
 
-    async fn list_rows(&mut self, cursor: &mut impl ReplayCursor) -> Result<(), Problem> {
-        let clock = self.leader.clock;
+    /// Sends the rows that follow the stored cursor.
+    async fn scan(
+        &mut self,
+        reader: &mut impl TableReader,
+        table: &Table,
+        sender: &mut PageSender,
+        sink: &mut KafkaSink<'_, E>,
+    ) -> Result<(), Error> {
+        let mut scan = self.survey(reader, table).await?;
+        self.await_stream().await?;
+        loop {
+            let page = match scan.next_page(reader, self.leader.clock.now()).await {
+                Ok(Some(page)) => page,
+                Ok(None) => return Ok(()),
+                Err(error) => {
+                    self.give_way(error).await?;
+                    continue;
+                }
+            };
+            if page.found_more {
+                self.await_stream().await?;
+            }
+            self.send(&page.rows, sender, sink).await?;
+            self.progress.found = self.progress.found.max(self.sent + self.progress.bad);
+            self.progress.cursor = Some(page.end);
+            self.store().await?;
+        }
+    }
+
+    async fn survey(
+        &mut self,
+        reader: &mut impl TableReader,
+        table: &Table,
+    ) -> Result<Scan, Error> {
+        let (clock, selection) = (self.leader.clock, Selection::Replay(&self.request, self.to));
+        let sizes =
+            ScanSizes { page_rows: PAGE_ROWS.min(E::SCAN_SIZES.page_rows), ..E::SCAN_SIZES };
+        let mut scan = loop {
+            match Scan::open(reader, table, selection, self.progress.cursor.as_ref(), sizes).await {
+                Ok(scan) => break scan,
+                Err(error) => self.give_way(error).await?,
+            }
+        };
         let mut reported_at = clock.now();
         loop {
             let began = clock.now();
-            match cursor.extend().await {
+            match scan.survey(reader).await {
                 Ok(false) => break,
                 // The database is left to the application for half of the time.
                 Ok(true) => clock.sleep(clock.now() - began).await,
                 Err(error) => self.give_way(error).await?,
             }
             if clock.now() - reported_at >= Duration::from_secs(1) {
-                self.set_message(&format!(
-                    "Looking for the events, and has found {}.",
-                    cursor.found().0
-                ))
-                .await?;
+                self.set_message(&format!("Looking for the events, and has found {}.", scan.found))
+                    .await?;
                 reported_at = clock.now();
             }
         }
-        let (found, oldest) = cursor.found();
         // Rows that an earlier try listed and this one did not stay in the count, so the summary calls them removed.
-        self.progress.found = self.progress.found.max(self.sent + self.progress.bad + found);
-        self.progress.oldest = self.progress.oldest.into_iter().chain(oldest).min();
-        self.store().await
+        self.progress.found = self.progress.found.max(self.sent + self.progress.bad + scan.found);
+        self.progress.oldest = self.progress.oldest.into_iter().chain(scan.oldest).min();
+        self.store().await?;
+        Ok(scan)
     }
 
-    /// Waits until the stream has delivered, and the standbys have, all that precedes `horizon`. So a replay
+    /// Waits until the stream has delivered, and the standbys have, all that has committed by now. So a replay
     /// overtakes no first delivery, and sends nothing that a failover could undo.
-    async fn await_stream(&self, horizon: Lsn) -> Result<(), Problem> {
+    async fn await_stream(&self) -> Result<(), Problem> {
         let (leader, clock) = (self.leader, self.leader.clock);
+        let horizon = leader.store.read_candidate().await?.lsn;
         let mut quorum = standby_watch::quorum(leader);
         // A heartbeat gives the stream something to pass.
         leader.progress.request_heartbeat();
         let mut polls = 0_u64;
         // The stream alone would not do: it passes over the rows of a gap that is accepted.
         while !quorum.admits(horizon.before(), clock.now())
-            || leader.progress.get().delivered < Some(horizon)
+            || leader.progress.read(|progress| progress.delivered) < Some(horizon)
         {
             clock.sleep(POLL).await;
             if quorum.next_look(clock.now()).is_some() {
@@ -177,44 +214,33 @@ impl<E: Environment> Replayer<'_, '_, E> {
 
     async fn send(
         &mut self,
-        cursor: &mut impl ReplayCursor,
-        mut sender: PageSender<'_, E>,
+        rows: &[Frame],
+        sender: &mut PageSender,
+        sink: &mut KafkaSink<'_, E>,
     ) -> Result<(), Problem> {
+        let (mut backoff, mut bad) = (Backoff::default(), 0);
         loop {
-            let page = match cursor.next_page().await {
-                Ok(Some(page)) => page,
-                Ok(None) => return Ok(()),
-                Err(error) => {
-                    self.give_way(error).await?;
-                    continue;
+            match sender.send(sink, self.leader.clock, rows).await {
+                Ok(None) => break,
+                Ok(Some(letter)) => {
+                    tracing::warn!("a replay passes over a bad event: {}", letter.reason);
+                    (bad, self.progress.last_bad) = (bad + 1, letter.reason);
+                    sender.pass();
                 }
-            };
-            let mut backoff = Backoff::default();
-            let mut bad = loop {
-                match sender.deliver(&page.rows).await {
-                    Ok(bad) => break bad,
-                    Err(problem) => {
-                        self.back_off(&problem, &mut backoff, Duration::from_secs(5)).await?
-                    }
+                Err(problem) => {
+                    self.back_off(&problem, &mut backoff, Duration::from_secs(5)).await?
                 }
-            };
-            for reason in &bad {
-                tracing::warn!("a replay passes over a bad event: {reason}");
             }
-            self.sent += (page.rows.len() - bad.len()) as u64;
-            self.progress.bad += bad.len() as u64;
-            if let Some(reason) = bad.pop() {
-                self.progress.last_bad = reason;
-            }
-            self.progress.mark = Some(page.end);
-            self.store().await?;
         }
+        self.sent += rows.len() as u64 - bad;
+        self.progress.bad += bad;
+        Ok(())
     }
 
-    /// Waits out another session's lock, which leaves the cursor as it was.
-    async fn give_way(&self, error: Error) -> Result<(), Problem> {
-        if error.problem.reason != Reason::DatabaseBusy {
-            return Err(error.problem);
+    /// Waits out another session's lock, which leaves the scan as it was.
+    async fn give_way(&self, error: Error) -> Result<(), Error> {
+        if !scan::met_lock(&error) {
+            return Err(error);
         }
         self.set_message(&error.problem.to_string()).await?;
         self.leader.clock.sleep(Duration::from_secs(2)).await;

@@ -1,0 +1,101 @@
+//! A recovery in hand, as the pipeline's row has it. Any leader can go on from this.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    CheckpointCandidate, Cursor, Fingerprint, HaltCause, Lsn, RecoveryScope, Snapshot, Timeline,
+};
+
+/// After this many tries in a row that got no further, none is made unasked, since each burdens the database.
+const MAX_FAILURES: u32 = 5;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Recovery {
+    pub rows: Rows,
+    /// How many tries in a row have failed to read the table, and got no further.
+    pub failures: u32,
+    /// The task that asked for it.
+    pub task: Option<i64>,
+    /// Present once a try has dropped the slot that there was before.
+    pub new_slot: Option<NewSlot>,
+    /// Present once the rows are counted. From then on they are sent, whatever becomes of the slot.
+    pub scan: Option<RecoveryScan>,
+}
+
+impl Recovery {
+    pub fn new(rows: Rows) -> Self {
+        Self { rows, failures: 0, task: None, new_slot: None, scan: None }
+    }
+
+    /// Why it does not go on.
+    pub fn halt_cause(&self) -> Option<HaltCause> {
+        match &self.scan {
+            Some(scan) if scan.lacks_rows => Some(HaltCause::RowsVanished),
+            _ => (self.failures >= MAX_FAILURES).then_some(HaltCause::RereadFails),
+        }
+    }
+}
+
+/// The slot that a recovery makes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum NewSlot {
+    /// It may exist. It is fit for use only if the table still has this definition.
+    Begun(String),
+    /// It holds everything from this position on.
+    Made(Lsn),
+}
+
+/// Which rows to send before streaming from a new slot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Rows {
+    All,
+    SinceCheckpoint,
+    None,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RecoveryScan {
+    pub scope: RecoveryScope,
+    /// Every row's commit precedes this.
+    pub end: Lsn,
+    /// How many rows the new slot's snapshot had.
+    pub total: u64,
+    /// Kafka has acknowledged all that is not parked, up to here.
+    pub cursor: Option<Cursor>,
+    /// A row was removed or changed before its turn.
+    pub lacks_rows: bool,
+    /// What follows the last row.
+    pub restart: Restart,
+}
+
+impl RecoveryScan {
+    /// How many rows are sent or parked.
+    pub fn done(&self) -> u64 {
+        self.cursor.as_ref().map_or(0, |cursor| cursor.rows)
+    }
+}
+
+/// Where streaming begins anew, and with which checkpoint.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Restart {
+    /// The slot holds everything from here on.
+    pub delivered: Lsn,
+    pub snapshot: Option<Snapshot>,
+    pub fingerprint: Fingerprint,
+    pub timeline: Timeline,
+}
+
+impl Restart {
+    /// `candidate` gives the fingerprint.
+    pub fn new(
+        delivered: Lsn,
+        snapshot: Option<Snapshot>,
+        candidate: &CheckpointCandidate,
+        timeline: Timeline,
+    ) -> Self {
+        let reconnect_at = (delivered < candidate.lsn).then_some(candidate.lsn);
+        let fingerprint = Fingerprint { reconnect_at, ..candidate.fingerprint.clone() };
+        Self { delivered, snapshot, fingerprint, timeline }
+    }
+}
