@@ -5,7 +5,7 @@ use outbox_model::{HaltCause, Lsn, ObservedState, PipelineState, Proof, Rows, Ti
 use outbox_wire::{Result, Session};
 
 use crate::{
-    catalog, journal, slot,
+    catalog, journal, scan, slot,
     state::{self, lease},
 };
 
@@ -41,10 +41,9 @@ pub async fn undelivered(
         if pipeline.message_prefix().is_some() && row.owns_slot() && slot.is_some() {
             return Ok(Undelivered::OnlyInSlot("its messages wait behind the existing rows"));
         }
-        let any = format!("EXISTS (SELECT FROM {})", pipeline.outbox());
         let owed = now.table().is_some()
             && row.existing_rows(pipeline) != Ok(Rows::None)
-            && session.value(&any, &[]).await.unwrap_or(true);
+            && scan::has_rows(session, &pipeline.outbox()).await.unwrap_or(true);
         let why = "the pipeline never sent the rows that it found";
         return Ok(if owed { Undelivered::NotInSlot(why) } else { Undelivered::None });
     }

@@ -17,6 +17,6 @@ pub(crate) use publication::read_publication;
 pub use replication_reader::ReplicationReader;
 pub use server::{Server, oldest_writer};
 pub use standbys::{awaited_standbys, flushed_here_and_on_standbys};
-pub(crate) use table::{OID, is_table_empty, partitions, present_table_name};
+pub(crate) use table::{OID, partitions, present_table_name};
 pub use table::{kinship, read_table};
 pub(crate) use unstreamed::MADE_EMPTY;

@@ -1,6 +1,6 @@
 //! Reads what the catalog says of the outbox table.
 
-use outbox_crds::{Pipeline, TableName};
+use outbox_crds::Pipeline;
 use outbox_model::{Kinship, Progress, Table};
 use outbox_wire::{Result, Session};
 
@@ -83,10 +83,6 @@ pub(crate) async fn present_table_name(
     // An OID from a dump may be any table's.
     let oid = stored.delivered.and(stored.fingerprint.as_ref()).and_then(|print| print.table());
     session.value("SELECT oid::regclass::text FROM pg_class WHERE oid = $1", &[&oid]).await
-}
-
-pub(crate) async fn is_table_empty(session: &Session, name: &TableName) -> Result<bool> {
-    session.value(&format!("NOT EXISTS (SELECT FROM {name})"), &[]).await
 }
 
 /// A [`Declared`], from `pg_attribute`, `pg_attrdef` and `pg_type t`.

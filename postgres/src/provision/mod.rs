@@ -56,7 +56,7 @@ impl Inventory {
         let table = catalog::read_table(session, pipeline).await?;
         let table_has_rows = match (&pipeline.table, &table, &row) {
             (Some(name), Some(Table { readable: true, unlogged: None, .. }), None) => {
-                !catalog::is_table_empty(session, name).await?
+                crate::scan::has_rows(session, name).await?
             }
             _ => false,
         };

@@ -1,9 +1,9 @@
 //! The tables that hold the outbox's rows, and how to read one without locking the rest.
 
 use outbox_model::Snapshot;
-use outbox_wire::Result;
+use outbox_wire::{Result, Session};
 use postgres_protocol::escape::escape_literal;
-use serde::Deserialize;
+use serde::{Deserialize, de::DeserializeOwned};
 
 use super::{Ask, NO_TEMPORARY_FILES, statements::ByPlace};
 use crate::xid::widened;
@@ -88,4 +88,27 @@ impl Leaf {
         };
         Ok(ByPlace { query, relation, file: self.file })
     }
+}
+
+/// Asks one leaf at a time.
+pub(crate) async fn has_rows(session: &Session, table: impl ToString) -> Result<bool> {
+    /// For statements that do well enough under any settings.
+    struct Plain<'s>(&'s Session);
+
+    impl Ask for Plain<'_> {
+        async fn ask<T: DeserializeOwned>(&mut self, _: &str, expression: &str) -> Result<T> {
+            self.0.value(expression, &[]).await
+        }
+    }
+
+    let (plain, table) = (&mut Plain(session), table.to_string());
+    for mut leaf in Leaf::all(plain, &table, "", None).await? {
+        if leaf.blocks > 0 {
+            let any = format!("EXISTS (SELECT FROM {})", leaf.source(plain, &table).await?);
+            if plain.ask("", &any).await? {
+                return Ok(true);
+            }
+        }
+    }
+    Ok(false)
 }

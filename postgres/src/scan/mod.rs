@@ -12,7 +12,10 @@ mod statements;
 use outbox_model::{Column, Fingerprint, Snapshot};
 use outbox_wire::{RawConnection, Result};
 
-pub(crate) use self::{leaves::Leaf, statements::Ask};
+pub(crate) use self::{
+    leaves::{Leaf, has_rows},
+    statements::Ask,
+};
 pub use self::{query::ScanQuery, reader::Reader, statements::Statements};
 use crate::xid::{hides, widened};
 

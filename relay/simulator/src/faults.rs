@@ -112,7 +112,9 @@ impl Faults {
             Fault::RewriteTable,
             Fault::DeleteUnsentRow,
         ];
-        if kinds.iter().any(|(kind, _)| needs_recovery.contains(kind)) {
+        // Messages are in the slot alone.
+        let loses_messages = setup.has_messages && run.one_in(2);
+        if loses_messages || kinds.iter().any(|(kind, _)| needs_recovery.contains(kind)) {
             kinds.extend(Fault::ALL.iter().filter(|(kind, _)| *kind == Fault::DropSlot));
         }
         // The wait for a standby is given up only when both are away for long.

@@ -69,7 +69,7 @@ impl Producer {
         }
         let is_alone = self.queue.is_empty() && self.reports.is_empty();
         assert!(
-            is_alone || !self.gives_up,
+            is_alone || !self.gives_up || self.is_transactional,
             "out of order: a producer that gives up may leave a hole"
         );
         self.queue.push(sent);
@@ -98,6 +98,8 @@ pub struct Kafka {
     pub down_until: Instant,
     /// Until then, the topic `a` has too few replicas in sync.
     pub under_replicated_until: Instant,
+    /// Until then, a transaction that has written to it cannot end.
+    pub transaction_stuck_until: Instant,
     /// Until then, answers leave out all topics.
     pub omits_topics_until: Instant,
     /// Each of these happens once, at the next chance.
@@ -123,6 +125,7 @@ impl Kafka {
             readable: Vec::new(),
             down_until: run.now(),
             under_replicated_until: run.now(),
+            transaction_stuck_until: run.now(),
             omits_topics_until: run.now(),
             refuses: None,
             loses_report: false,
@@ -243,6 +246,9 @@ impl Kafka {
             Some(Reason::DeliveryFailed)
         } else if is_unavailable {
             self.run.cover("a topic is found unavailable");
+            if producer.is_transactional {
+                self.transaction_stuck_until = self.under_replicated_until;
+            }
             producer.closed.push(partition);
             Some(Reason::TopicUnavailable)
         } else if let Some(reason) = self.objection(&batch) {
@@ -297,12 +303,15 @@ impl Kafka {
 
     fn serve(&mut self, producer: &mut Producer, request: Request) {
         let is_commit = matches!(request, Request::Commit(_));
-        let succeeds = !is_commit || !(producer.has_failed || self.is_fenced(producer));
+        let succeeds = match is_commit {
+            true => !(producer.has_failed || self.is_fenced(producer)),
+            false => self.run.now() >= self.transaction_stuck_until,
+        };
         self.run.log(format_args!("kafka: {request:?} succeeds: {succeeds}"));
         match request {
             Request::Init => {
                 (self.epoch, self.uncommitted) = (self.epoch + 1, None);
-                producer.epoch = Some(self.epoch);
+                producer.epoch = succeeds.then_some(self.epoch);
             }
             Request::Commit(offsets) if succeeds => {
                 self.readable

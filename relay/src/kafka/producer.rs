@@ -65,8 +65,8 @@ impl Producer {
     ) -> Result<Self, Problem> {
         let mut settings = ClientConfig::clone(&cluster.settings);
         if gives_up {
-            // The pause between them doubles from 5 ms.
-            settings.set("message.send.max.retries", "8");
+            // The pause between them doubles from 5 ms to 1 s, which makes about 3 s in all.
+            settings.set("message.send.max.retries", "10");
         }
         if let Some(id) = transactional_id {
             settings

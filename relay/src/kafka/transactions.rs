@@ -93,6 +93,10 @@ fn failure(context: &ProducerContext, what: &str, name: &str, error: &KafkaError
             "Grant Write on the transactional id {name}, Read on the group of that name, and Read on the topics."
         )),
         (Code::OperationTimedOut | Code::BrokerTransportFailure, _) => context.unreachable(cause),
+        (Code::ConcurrentTransactions, _) => Problem::new(
+            Reason::TopicUnavailable,
+            "Kafka cannot end the last transaction, since one of its topics takes no writes",
+        ),
         _ => Problem::new(Reason::TransactionFailed, cause),
     }
 }

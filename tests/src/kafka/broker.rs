@@ -111,6 +111,13 @@ impl Broker {
         self.process = None;
     }
 
+    /// Has it hand its partitions over and exit.
+    pub(super) async fn shut_down(&mut self) -> Result<()> {
+        self.signal(Signal::SIGTERM)?;
+        let process = self.process.take().context("Kafka is stopped")?;
+        process.exited(2 * DEADLINE).await.map(drop)
+    }
+
     pub(super) fn signal(&self, signal: Signal) -> Result<()> {
         self.process.as_ref().context("Kafka is stopped")?.signal(signal)
     }

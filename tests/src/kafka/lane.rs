@@ -38,9 +38,9 @@ impl Lanes {
         doors.iter().enumerate().map(route).collect::<Result<_>>().map(Self)
     }
 
-    /// One listener that clients reach directly, and that is not for lease.
-    pub(super) fn direct(door: Door) -> Result<Self> {
-        let mut lanes = Self::reserve(&[door])?;
+    /// Clients reach the first listener directly, so only the others are for lease.
+    pub(super) fn first_direct(doors: &[Door]) -> Result<Self> {
+        let mut lanes = Self::reserve(doors)?;
         lanes.0[0].outer = None;
         Ok(lanes)
     }

@@ -92,6 +92,11 @@ impl Kafka {
         broker.launch().await
     }
 
+    /// Shuts down the last broker of a [`replicated`](Self::replicated) Kafka, which leaves two replicas in sync.
+    pub async fn shut_down_last(&mut self) -> Result<()> {
+        self.others.last_mut().context("there is only one broker")?.shut_down().await
+    }
+
     /// Strikes a lone private broker off its own list, until it is started again. It then answers as one
     /// may that has only just started: with its topics, and no brokers.
     pub async fn unregister(&mut self) -> Result<()> {

@@ -176,8 +176,9 @@ impl Kafka {
     /// A private broker with no authorizer, which frees a deleted topic's disk at once.
     pub async fn with_tls() -> Result<(Self, TlsListener)> {
         let (authority, scratch) = (Authority::new("cluster")?, Scratch::new("kafka")?);
-        let (identity, lanes) =
-            (authority.server(&[&host().to_string()])?, Lanes::direct(Door::Tls)?);
+        let identity = authority.server(&[&host().to_string()])?;
+        let lanes =
+            Lanes::first_direct(&[Door::Tls, Door::Open, Door::Open, Door::Open, Door::Open])?;
         scratch.write("right.pem", keystore(&identity))?;
         let route = &lanes.routes()[0];
         let bootstrap = route.inner.address().to_string();

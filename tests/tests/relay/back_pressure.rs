@@ -50,11 +50,21 @@ async fn a_quota_and_a_slow_link_keep_events_flowing_and_are_named() -> Result<(
 
 #[tokio::test]
 async fn a_topic_with_too_few_replicas_is_named_and_a_healthy_one_gets_no_repeats() -> Result<()> {
-    let scenario = async |guarantee: &str| {
-        let mut stage = Stage::new(NEWEST_POSTGRES, Table::Created).await?;
+    // A broker asks for no more replicas than the topic has, so one of three must be away.
+    let (postgres, kafka) =
+        tokio::try_join!(Postgres::start(NEWEST_POSTGRES, &[]), Kafka::replicated())?;
+    let mut stage = Stage::on(postgres, kafka, Table::Created).await?;
+    let (sick, client) = (Outbox::unique("sick"), stage.postgres.client().await?);
+    stage.kafka.create_topic(&sick.topic(), 1, &[]).await?;
+    stage.spec(json!({"delivery": {"guarantee": "ExactlyOnce"}}));
+    let relay = stage.stream().await?;
+    stage.flows(&relay).await?;
+    stage.stop(relay).await?;
+    stage.kafka.shut_down_last().await?;
+
+    for guarantee in ["ExactlyOnce", "AtLeastOnce"] {
         stage.spec(json!({"delivery": {"guarantee": guarantee}}));
-        let (sick, client) = (Outbox::unique("sick"), stage.postgres.client().await?);
-        stage.kafka.create_topic(&sick.topic(), 1, &[("min.insync.replicas", "2")]).await?;
+        stage.kafka.configure_topic(&sick.topic(), "min.insync.replicas", "3").await?;
         let relay = stage.stream().await?;
         stage.flows(&relay).await?;
         sick.insert(&client, "key").await?;
@@ -67,9 +77,10 @@ async fn a_topic_with_too_few_replicas_is_named_and_a_healthy_one_gets_no_repeat
         stage.heartbeats(2).await?;
         assert_eq!(reasons_since_streaming(&relay), reasons);
 
-        stage.kafka.configure_topic(&sick.topic(), "min.insync.replicas", "1").await?;
+        stage.kafka.configure_topic(&sick.topic(), "min.insync.replicas", "2").await?;
         sick.delivered(&client, &stage.kafka).await?.exactly_once()?;
-        stage.flows(&relay).await?.exactly_once()
-    };
-    tokio::try_join!(scenario("AtLeastOnce"), scenario("ExactlyOnce")).map(drop)
+        stage.flows(&relay).await?.exactly_once()?;
+        stage.stop(relay).await?;
+    }
+    Ok(())
 }

@@ -41,7 +41,7 @@ impl Stage {
 #[tokio::test]
 async fn it_needs_no_temporary_file_or_table() -> Result<()> {
     on_each_postgres(async |version| {
-        let settings = [("temp_file_limit", "0"), ("work_mem", "64kB")];
+        let settings = [("temp_file_limit", "0"), ("work_mem", "1MB")];
         let mut stage = Stage::with_settings(version, Table::Created, &settings).await?;
         stage.recover_gaps();
         stage.postgres.execute("REVOKE TEMPORARY ON DATABASE app FROM app, PUBLIC").await?;

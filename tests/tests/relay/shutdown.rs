@@ -126,6 +126,8 @@ async fn a_smart_shutdown_ends_once_the_application_has_left_and_its_last_event_
         stage.postgres.stopped(DEADLINE / 3).await?;
 
         stage.postgres.start_again().await?;
+        // Either may win the lease.
+        drop(follower);
         stage.flows(&leader).await?.at_least_once()
     })
     .await

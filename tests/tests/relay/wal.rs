@@ -161,9 +161,10 @@ async fn a_halted_pipeline_has_confirmed_what_came_before_and_decodes_nothing_ag
         postgres
             .until(&slot_is(&format!("confirmed_flush_lsn >= '{before_bad}' AND NOT active")))
             .await?;
-        postgres.set("log_replication_commands", "on").await?;
+        let streams = || postgres.log().matches("starting logical decoding").count();
+        let before = streams();
         stage.heartbeats(3).await?;
-        assert_eq!(postgres.log().matches("START_REPLICATION").count(), 0);
+        assert_eq!(streams(), before);
 
         stage.kafka.configure_topic(&topic, "max.message.bytes", "3000000").await?;
         stage.flows(&relay).await?.exactly_once()

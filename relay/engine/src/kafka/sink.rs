@@ -37,6 +37,8 @@ pub struct KafkaSink<'a, E: Environment> {
     answered_at: Option<Instant>,
     /// Since when this producer has found no broker that answers.
     unreachable_since: Option<Instant>,
+    /// Why the last transaction failed, if for a topic that takes no writes. Until that does, no other can begin.
+    unavailable_topic: Option<Problem>,
 }
 
 impl<'a, E: Environment> KafkaSink<'a, E> {
@@ -59,6 +61,7 @@ impl<'a, E: Environment> KafkaSink<'a, E> {
             transactions: None,
             answered_at: None,
             unreachable_since: None,
+            unavailable_topic: None,
         })
     }
 
@@ -228,6 +231,9 @@ impl<'a, E: Environment> KafkaSink<'a, E> {
     }
 
     fn conclude(&mut self, outcome: Result<Outcome, Problem>, preparing: bool) {
+        if outcome.is_ok() {
+            self.unavailable_topic = None;
+        }
         match outcome {
             Ok(Outcome::Unchanged) => {}
             Ok(Outcome::Committed) => {
@@ -241,7 +247,11 @@ impl<'a, E: Environment> KafkaSink<'a, E> {
                     self.dispatcher.fail(Problem::new(Reason::TransactionFailed, cause));
                 }
             }
-            Err(problem) => self.dispatcher.fail(problem),
+            Err(problem) => {
+                let earlier = self.unavailable_topic.clone();
+                self.dispatcher
+                    .fail(earlier.filter(|it| it.reason == problem.reason).unwrap_or(problem));
+            }
         }
     }
 
@@ -254,11 +264,11 @@ impl<'a, E: Environment> KafkaSink<'a, E> {
     }
 
     fn replace_producer(&mut self) -> Result<(), Problem> {
-        let needs = self.dispatcher.needs();
+        let (needs, is_transactional) = (self.dispatcher.needs(), self.transactions.is_some());
         self.producer = self.broker.producer(ProducerSettings {
             batch_bytes: needs.batch_bytes.unwrap_or(usize::MAX).min(self.batch_bytes).max(1),
             transactional_id: self.transactions.as_mut().map(TransactionManager::start_over),
-            gives_up: needs.gives_up,
+            gives_up: needs.gives_up || is_transactional,
         })?;
         self.dispatcher.start_over(self.clock.now());
         (self.lookup, self.unreachable_since) = (None, None);
@@ -287,7 +297,9 @@ impl<'a, E: Environment> KafkaSink<'a, E> {
 
     /// Waits until [`KafkaSink::is_prepared`]. A producer that has failed is replaced.
     pub async fn prepare(&mut self) -> Result<(), Problem> {
-        if self.dispatcher.failure().is_some() {
+        if let Some(failure) = self.dispatcher.failure() {
+            self.unavailable_topic =
+                Some(failure.clone()).filter(|it| it.reason == Reason::TopicUnavailable);
             // The rest of a refused batch are to be sent singly too.
             self.take_reports(self.clock.now());
             // A topic's size limit applies to whole batches.

@@ -23,8 +23,8 @@ pub struct ProducerSettings<'a> {
     pub batch_bytes: usize,
     /// It is also the consumer group.
     pub transactional_id: Option<&'a str>,
-    /// It reports an error that persists for a second or so, where others try again for good. That can leave a hole
-    /// before later records, so it is given only one at a time.
+    /// It reports an error that persists for a few seconds, where others try again for good. That can leave a hole
+    /// before later records, so outside a transaction it is given only one at a time.
     pub gives_up: bool,
 }
 
