@@ -20,11 +20,14 @@ pub struct Recovery {
     pub new_slot: Option<NewSlot>,
     /// Present once the rows are counted. From then on they are sent, whatever becomes of the slot.
     pub scan: Option<RecoveryScan>,
+    /// An earlier scan was given up, so the new slot may have collected events for long.
+    #[serde(default)]
+    pub has_started_over: bool,
 }
 
 impl Recovery {
     pub fn new(rows: Rows) -> Self {
-        Self { rows, failures: 0, task: None, new_slot: None, scan: None }
+        Self { rows, failures: 0, task: None, new_slot: None, scan: None, has_started_over: false }
     }
 
     /// Why it does not go on.

@@ -40,11 +40,12 @@ pub struct Reader {
 
 impl Reader {
     pub async fn open(statements: &mut Statements<'_>, query: ScanQuery) -> Result<(Self, Layout)> {
-        // Each statement is short, but its answer may be long on its way.
+        // Each statement is short, but its answer may be long on its way. A recovery waits for Kafka without end.
         let settings = format!(
             "SET statement_timeout = 0; SET constraint_exclusion = {};
-             SELECT set_config('idle_session_timeout', '1h', false), current_setting('track_commit_timestamp')",
-            if query.time.is_some() { "on" } else { "partition" }
+             SELECT set_config('idle_session_timeout', '{}', false), current_setting('track_commit_timestamp')",
+            if query.time.is_some() { "on" } else { "partition" },
+            if query.recovery.is_some() { "0" } else { "1h" },
         );
         let [_, tracks_commit_time] = statements.connection.row(&settings).await?;
         let by_commit_time = tracks_commit_time == "on" && query.recovery.is_some();

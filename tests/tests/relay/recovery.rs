@@ -125,6 +125,7 @@ async fn events_that_waited_in_a_physical_backup_arrive_after_its_restore() -> R
 }
 
 #[tokio::test]
+#[ignore = "waits for 10 minutes, in make test-long"]
 async fn a_recovery_that_kafka_stalls_for_long_lets_go_of_its_snapshot_and_goes_on() -> Result<()> {
     let mut stage = recovering_stage(NEWEST_POSTGRES, Table::Own).await?;
     let lane = stage.kafka_lane().await?;
@@ -139,7 +140,11 @@ async fn a_recovery_that_kafka_stalls_for_long_lets_go_of_its_snapshot_and_goes_
     relay.stopped_by(Reason::KafkaUnreachable).await?;
     let no_snapshot = "SELECT count(backend_xmin) = 0 FROM pg_stat_activity
                        WHERE application_name = 'outbox-relay'";
-    stage.postgres.until(no_snapshot).await?;
+    eventually("the snapshot is given up", 12 * DEADLINE, || async {
+        anyhow::ensure!(stage.postgres.value::<bool>(no_snapshot).await?, "it is held");
+        Ok(())
+    })
+    .await?;
     lane.heal();
 
     stage.flows(&relay).await?.at_least_once()

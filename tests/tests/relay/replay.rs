@@ -278,3 +278,23 @@ async fn a_replay_goes_on_from_a_mark_of_format_1_and_its_command_outlasts_a_cut
     assert_eq!(stage.replayed(&stage.outbox.topic()).await?.len(), 3);
     Ok(())
 }
+
+#[tokio::test]
+async fn a_replay_says_so_while_its_table_has_another_name() -> Result<()> {
+    let mut stage = Stage::new(NEWEST_POSTGRES, Table::Created).await?;
+    let (lane, _relay) = (stage.kafka_lane().await?, stage.stream().await?);
+    stage.write_padded(3000, 1000).await?;
+    stage.delivered().await?;
+    lane.throttle(300_000);
+
+    let trouble = async {
+        stage.task_has("old", "events > 0").await?;
+        stage.migrate("ALTER TABLE outbox_events RENAME TO other").await?;
+        stage.task_has("old", "message LIKE '%outbox_events%'").await?;
+        lane.heal();
+        stage.migrate("ALTER TABLE other RENAME TO outbox_events").await
+    };
+    let (finished, ()) = tokio::try_join!(stage.replay(&["--name=old", EVER]), trouble)?;
+    assert_names(&finished.stdout, "3000 events sent");
+    Ok(())
+}

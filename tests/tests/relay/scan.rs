@@ -250,3 +250,22 @@ async fn it_waits_at_a_bad_event_with_no_repeats_until_the_row_is_mended() -> Re
     stage.migrate(&mend).await?;
     stage.flows(&relay).await?.at_least_once()
 }
+
+#[tokio::test]
+async fn the_first_slot_is_kept_when_existing_rows_start_over_for_a_mended_row() -> Result<()> {
+    let mut stage = Stage::new(NEWEST_POSTGRES, Table::Own).await?;
+    stage.spec(json!({"outbox": {"existingRows": "Publish"}}));
+    let client = stage.postgres.client().await?;
+    let odd = Outbox { aggregate_type: "no topic".into(), ..stage.outbox.clone() };
+    let bad = odd.insert(&client, "key").await?;
+    let relay = stage.start()?;
+    relay.stopped_by(Reason::BadEvent).await?;
+
+    let fleeting = stage.outbox.insert(&client, "key").await?;
+    stage
+        .migrate(&format!("DELETE FROM outbox_events WHERE id IN ('{fleeting}', '{bad}')"))
+        .await?;
+    let records = stage.kafka.wait_for(&stage.outbox.topic(), 1).await?;
+    assert_eq!(records[0].header("id"), Some(fleeting.as_str()));
+    Ok(())
+}

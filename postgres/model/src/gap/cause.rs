@@ -77,7 +77,7 @@ impl fmt::Display for GapCause {
             ),
             Self::SlotUnreadable(error) => write!(f, "the slot cannot be read ({error})"),
             Self::FirstSlotLost => {
-                f.write_str("the first slot was lost or moved before its messages were sent")
+                f.write_str("the first slot was lost or moved before its events were sent")
             }
             Self::ExistingRowsUnsent => f.write_str("the table's existing rows have not been sent"),
             Self::RowsPrecedeFirstSlot => {

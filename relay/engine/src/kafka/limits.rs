@@ -75,7 +75,6 @@ struct Topic {
     too_large: Precedent<usize>,
     too_late: Precedent<i64>,
     too_early: Precedent<i64>,
-    keyless: Precedent<()>,
     minds_timestamps: bool,
     /// How far ahead of our clock the timestamps were that it has taken.
     taken_offsets: Option<RangeInclusive<i64>>,
@@ -153,7 +152,8 @@ impl Limits {
             Objection::Size => topic.too_large = culprit.bytes.map(|bytes| (bytes, now)),
             Objection::Timestamp if is_ahead => topic.too_late = timestamp.map(|it| (it, now)),
             Objection::Timestamp => topic.too_early = timestamp.map(|it| (it, now)),
-            Objection::Other => topic.keyless = (!culprit.has_key).then_some(((), now)),
+            // Nothing tells which other records it would hold for.
+            Objection::Other => {}
         }
     }
 
@@ -246,7 +246,7 @@ impl Topic {
         fn standing<T>(precedent: Precedent<T>, now: Instant) -> Option<T> {
             precedent.filter(|(_, at)| now - *at < PRECEDENT).map(|(value, _)| value)
         }
-        let Traits { bytes, timestamp, has_key } = traits;
+        let Traits { bytes, timestamp, .. } = traits;
         if let Some((bytes, _)) =
             bytes.zip(standing(self.too_large, now)).filter(|(own, refused)| own >= refused)
         {
@@ -258,12 +258,8 @@ impl Topic {
         let is_early = timestamp
             .zip(standing(self.too_early, now))
             .is_some_and(|(own, refused)| own <= refused);
-        if is_late || is_early {
-            return Some((Objection::Timestamp, "has a timestamp out of bounds".into()));
-        }
-        standing(self.keyless, now)
-            .filter(|()| !has_key)
-            .map(|()| (Objection::Other, "has no key".into()))
+        (is_late || is_early)
+            .then(|| (Objection::Timestamp, "has a timestamp out of bounds".into()))
     }
 }
 
@@ -303,6 +299,14 @@ mod tests {
             [false, true]
         );
         assert_eq!(limits.judge("t", record(200, None), now + PRECEDENT), Verdict::Doubtful);
+    }
+
+    #[test]
+    fn a_refusal_for_no_known_cause_stands_for_no_other_record() {
+        let (mut limits, now) = (Limits::default(), Instant::now());
+        let keyless = Traits { has_key: false, ..record(200, None) };
+        limits.refused("t", Objection::Other, Some(keyless), now);
+        assert_eq!(limits.judge("t", keyless, now), Verdict::Doubtful);
     }
 
     #[test]

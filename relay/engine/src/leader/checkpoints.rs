@@ -68,9 +68,15 @@ impl Checkpoints {
         self.progress.recovery.get_or_insert(Recovery::new(rows)).rows = rows;
     }
 
-    pub fn set_scan(&mut self, scan: Option<RecoveryScan>) {
+    pub fn set_scan(&mut self, scan: RecoveryScan) {
         if let Some(recovery) = &mut self.progress.recovery {
-            recovery.scan = scan;
+            recovery.scan = Some(scan);
+        }
+    }
+
+    pub fn start_scan_over(&mut self) {
+        if let Some(recovery) = &mut self.progress.recovery {
+            (recovery.scan, recovery.has_started_over) = (None, true);
         }
     }
 

@@ -61,7 +61,7 @@ pub fn decide(
             NextAction::Adopt(slot.and_then(|slot| slot.confirmed).unwrap_or_default())
         }
         (None, Some(_))
-            if pipeline.message_prefix().is_some() && observed.lacks_new_slot(progress) =>
+            if needs_first_slot(pipeline, progress) && observed.lacks_new_slot(progress) =>
         {
             NextAction::OpenGap(GapCause::FirstSlotLost)
         }
@@ -91,15 +91,22 @@ pub fn require_ready(pipeline: &Pipeline, observed: &ObservedState) -> Result<()
     Ok(())
 }
 
+/// Whether the first slot may hold events that the table lacks: logical messages, or rows that came and went during
+/// an earlier scan.
+fn needs_first_slot(pipeline: &Pipeline, progress: &Progress) -> bool {
+    let has_started_over = progress.recovery.as_ref().is_some_and(|it| it.has_started_over);
+    !progress.started && (pipeline.message_prefix().is_some() || has_started_over)
+}
+
 /// Where to stream the old slot from after a recovery, or `None` to replace it. It is kept in two cases, because it
-/// may hold events that the table lacks: a task has overruled a halt, or it is the first slot of a pipeline with
-/// logical messages.
+/// may hold events that the table lacks: a task has overruled a halt, or it is a first slot that is
+/// [needed](needs_first_slot).
 pub fn kept_slot(
     pipeline: &Pipeline,
     progress: &Progress,
     observed: &ObservedState,
 ) -> Option<Lsn> {
-    if !progress.started && pipeline.message_prefix().is_some() {
+    if needs_first_slot(pipeline, progress) {
         return observed.resume_lsn(progress);
     }
     let recovery = progress.recovery.as_ref().filter(|recovery| recovery.rows != Rows::None)?;

@@ -114,9 +114,7 @@ impl Recoverer {
             Outcome::Sent => finish(leader, sink, plan.restart, rows).await,
             Outcome::Lacks(_) => leader.progress.record(Checkpoints::miss_rows).await,
             // Only a new snapshot has the row as it is now, and a journal has its say on that.
-            Outcome::BadRowMended => {
-                leader.progress.record(|checkpoints| checkpoints.set_scan(None)).await
-            }
+            Outcome::BadRowMended => leader.progress.record(Checkpoints::start_scan_over).await,
             Outcome::Interrupted => Ok(()),
         }
     }
@@ -200,7 +198,7 @@ impl Recoverer {
             lacks_rows: false,
             restart,
         };
-        progress.record(|checkpoints| checkpoints.set_scan(Some(plan))).await?;
+        progress.record(|checkpoints| checkpoints.set_scan(plan)).await?;
 
         // With no journal, nothing says that the application leaves its rows alone. With a finding, it does not.
         let earlier_finding = before.gap.and_then(|gap| gap.finding);

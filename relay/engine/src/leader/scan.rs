@@ -18,8 +18,6 @@ use crate::{
 
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 const LOCK_PAUSE: Duration = Duration::from_secs(1);
-/// A snapshot holds back vacuum, so it is given up when one page takes longer than this.
-const LONGEST_HELD_PAUSE: Duration = Duration::from_secs(30);
 
 /// Lists the rows of `scope` that follow `cursor`.
 pub(super) async fn survey<E: Environment>(
@@ -177,7 +175,7 @@ impl<'a, E: Environment> Pages<'_, 'a, E> {
             tokio::select! {
                 biased;
                 () = sending_has_ended.notified() => {}
-                () = clock.sleep(LONGEST_HELD_PAUSE) => self.let_go().await?,
+                () = clock.sleep(E::SCAN_SIZES.longest_held_pause) => self.let_go().await?,
             }
         }
         Ok(next)

@@ -37,11 +37,18 @@ pub struct ScanSizes {
     pub listing_rows: usize,
     /// The memory for listed rows.
     pub sort_bytes: usize,
+    /// A snapshot holds back vacuum, so it is given up when one page takes longer than this.
+    pub longest_held_pause: Duration,
 }
 
 impl ScanSizes {
-    pub const USUAL: Self =
-        Self { page_rows: 5000, page_bytes: 2 << 20, listing_rows: 32_768, sort_bytes: 8 << 20 };
+    pub const USUAL: Self = Self {
+        page_rows: 5000,
+        page_bytes: 2 << 20,
+        listing_rows: 32_768,
+        sort_bytes: 8 << 20,
+        longest_held_pause: Duration::from_secs(600),
+    };
 }
 
 pub(crate) struct Page {
@@ -52,8 +59,8 @@ pub(crate) struct Page {
     pub end: Cursor,
     /// How many rows have been removed or changed since the survey, and were missed just now.
     pub missing: u64,
-    /// Rows have been found that the survey did not see. They may be on this page or a later one.
-    pub found_more: bool,
+    /// Stretches were listed again, so this page or a later one may have rows that the survey did not see.
+    pub may_have_more: bool,
 }
 
 pub(crate) struct Scan {
@@ -63,10 +70,13 @@ pub(crate) struct Scan {
     unlisted: VecDeque<Stretch>,
     is_located: bool,
     sorter: Sorter,
+    /// Since the last page.
+    has_listed_again: bool,
     cursor: Cursor,
     /// How many rows the next page is to have.
     page_rows: usize,
-    asked_at: Option<Instant>,
+    /// When the last page was asked for, and how many rows it had.
+    last_page: Option<(Instant, usize)>,
     /// How many rows past the cursor the survey has found, and the earliest time of any row.
     pub found: u64,
     pub oldest: Option<Timestamp>,
@@ -107,9 +117,10 @@ impl Scan {
             layout,
             unlisted: VecDeque::new(),
             is_located: false,
+            has_listed_again: false,
             sorter: Sorter::new(after, sizes.sort_bytes),
             page_rows: FIRST_PAGE_ROWS.min(sizes.page_rows),
-            asked_at: None,
+            last_page: None,
             found: 0,
             oldest: None,
         })
@@ -144,13 +155,12 @@ impl Scan {
         reader: &mut impl TableReader,
         now: Instant,
     ) -> Result<Option<Page>> {
-        if let Some(elapsed) = self.asked_at.replace(now).map(|then| now - then)
-            && elapsed > PAGE_TIME
-        {
-            let share = PAGE_TIME.div_duration_f64(elapsed);
-            self.page_rows = ((self.page_rows as f64 * share) as usize).max(1);
+        if let Some((then, rows)) = self.last_page.take() {
+            let timely = rows as f64 * PAGE_TIME.div_duration_f64(now - then);
+            self.page_rows = self.page_rows.min(timely as usize).max(1);
         }
         while let Some(due) = self.sorter.due() {
+            self.has_listed_again = true;
             let listing = reader.list(&due, self.sizes.listing_rows).await?;
             self.sorter.add_again(&due[..listing.stretches], listing.rows);
         }
@@ -166,13 +176,15 @@ impl Scan {
         }
         self.cursor.file = self.layout.files.get(&self.cursor.place.leaf).copied();
 
-        let (listed, (missed, found_more)) = (slots.len(), self.sorter.take_surprises());
+        let (listed, missed) = (slots.len(), self.sorter.take_missed());
         let rows = Vec::from_iter(slots.into_iter().flatten());
         let bytes: usize = rows.iter().map(|row| row.body().len()).sum();
         let fitting = self.sizes.page_bytes / 8 * 7 * listed / bytes.max(1);
         self.page_rows = fitting.clamp(1, self.sizes.page_rows.min(2 * self.page_rows));
+        self.last_page = Some((now, listed.max(1)));
         let missing = missed + (listed - rows.len()) as u64;
-        let page = Page { rows, versions, end: self.cursor.clone(), missing, found_more };
+        let may_have_more = std::mem::take(&mut self.has_listed_again);
+        let page = Page { rows, versions, end: self.cursor.clone(), missing, may_have_more };
         Ok((listed > 0 || missing > 0).then_some(page))
     }
 }

@@ -26,8 +26,8 @@ pub(super) struct Sorter {
     ready: usize,
     /// By leaf and first block, with the block where each ends.
     stretches: BTreeMap<(u32, u32), (u32, Option<Deferred>)>,
-    /// How many deferred rows were not found again, and whether others were.
-    surprises: (u64, bool),
+    /// How many deferred rows were not found again.
+    missed: u64,
 }
 
 fn key(row: &ListedRow) -> (&Rank, Place) {
@@ -42,7 +42,7 @@ fn memory(row: &ListedRow) -> usize {
 impl Sorter {
     pub fn new(after: Option<(Rank, Place)>, budget: usize) -> Self {
         let (rows, stretches) = Default::default();
-        Self { after, budget, rows, ready: 0, stretches, surprises: (0, false) }
+        Self { after, budget, rows, ready: 0, stretches, missed: 0 }
     }
 
     /// Takes the first listing of `stretches`, and gives how many of its rows are still to be given.
@@ -69,8 +69,7 @@ impl Sorter {
             Some(self.stretches.get_mut(&(*leaf, blocks.start))?.1.take()?.rows)
         });
         let (expected, found) = (expected.sum::<u64>(), self.keep_earliest(rows));
-        self.surprises.0 += expected.saturating_sub(found);
-        self.surprises.1 |= found > expected;
+        self.missed += expected.saturating_sub(found);
     }
 
     fn deferred_at(&mut self, place: Place) -> Option<&mut Option<Deferred>> {
@@ -139,9 +138,9 @@ impl Sorter {
         self.rows.drain(..count)
     }
 
-    /// How many rows have gone since they were first listed, and whether any have come, since the last call.
-    pub fn take_surprises(&mut self) -> (u64, bool) {
-        std::mem::take(&mut self.surprises)
+    /// How many rows have been found to be gone since the last call.
+    pub fn take_missed(&mut self) -> u64 {
+        std::mem::take(&mut self.missed)
     }
 }
 
@@ -181,7 +180,7 @@ mod tests {
             }
             let count = sorter.next(30).len();
             if count == 0 {
-                assert_eq!(sorter.take_surprises(), (0, false));
+                assert_eq!(sorter.take_missed(), 0);
                 return (sorted, listed);
             }
             sorted.extend(sorter.take(count).map(|row| values[row.place.block as usize]));

@@ -74,8 +74,13 @@ impl Environment for Surroundings {
     type Store = Session;
     type Broker = Cluster;
 
-    const SCAN_SIZES: ScanSizes =
-        ScanSizes { page_rows: PAGE_ROWS, page_bytes: 700, listing_rows: 6, sort_bytes: 800 };
+    const SCAN_SIZES: ScanSizes = ScanSizes {
+        page_rows: PAGE_ROWS,
+        page_bytes: 700,
+        listing_rows: 6,
+        sort_bytes: 800,
+        longest_held_pause: std::time::Duration::from_secs(20),
+    };
 
     fn clock(&self) -> &Run {
         &self.world.run

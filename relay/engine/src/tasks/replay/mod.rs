@@ -114,7 +114,10 @@ impl<E: Environment> Replayer<'_, '_, E> {
         let (mut reader, mut sink) = (store.reader().await?, relay.sink(&session.secrets)?);
         loop {
             match self.scan(&mut reader, &table, &mut sender, &mut sink).await {
-                Err(error) if scan::is_table_changed(&error) => clock.sleep(POLL).await,
+                Err(error) if scan::is_table_changed(&error) => {
+                    self.leader.require_table().await?;
+                    clock.sleep(POLL).await;
+                }
                 outcome => break outcome?,
             }
         }
@@ -141,7 +144,7 @@ impl<E: Environment> Replayer<'_, '_, E> {
                     continue;
                 }
             };
-            if page.found_more {
+            if page.may_have_more {
                 self.await_stream().await?;
             }
             self.send(&page.rows, sender, sink).await?;
