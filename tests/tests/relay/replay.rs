@@ -281,7 +281,7 @@ async fn a_replay_goes_on_from_a_mark_of_format_1_and_its_command_outlasts_a_cut
 
 #[tokio::test]
 async fn a_replay_says_so_while_its_table_has_another_name() -> Result<()> {
-    let mut stage = Stage::new(NEWEST_POSTGRES, Table::Created).await?;
+    let mut stage = Stage::new(NEWEST_POSTGRES, Table::Own).await?;
     let (lane, _relay) = (stage.kafka_lane().await?, stage.stream().await?);
     stage.write_padded(3000, 1000).await?;
     stage.delivered().await?;
