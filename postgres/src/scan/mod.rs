@@ -5,6 +5,7 @@
 
 mod commit_order;
 mod leaves;
+mod places;
 mod query;
 mod reader;
 mod statements;

@@ -11,6 +11,7 @@ use serde::Deserialize;
 use super::{
     Ask, Leaf, NO_TEMPORARY_FILES, ScanQuery, Statements,
     commit_order::{CommitOrder, Transaction},
+    places,
     query::Narrowing,
     statements::{Cells, in_blocks, number, rewritten},
 };
@@ -20,6 +21,8 @@ const STRETCH_BLOCKS: u32 = 128;
 const STRETCHES_PER_ROUND_TRIP: usize = 4;
 /// One step through an index. Where more rows than this share a value, all of the leaf is read.
 const INDEX_STEP_ROWS: u64 = 65_536;
+/// An index is of no more use once it has led to one in this many of a leaf's stretches.
+const INDEX_SHARE: usize = 16;
 const BY_INDEX: &str = "SET LOCAL enable_indexscan = on; SET LOCAL enable_seqscan = off;
     SET LOCAL enable_bitmapscan = off; SET LOCAL enable_sort = off;";
 /// A float has all of its digits, and is much cheaper than `extract`.
@@ -103,7 +106,7 @@ impl Reader {
             found.extend(step.stretches.into_iter().flatten());
             if step.rows < INDEX_STEP_ROWS {
                 numbers = std::mem::take(found);
-            } else if step.highest != *from {
+            } else if step.highest != *from && found.len() * INDEX_SHARE < numbers.len() {
                 // The rows of that key are read again, since some may have been cut off.
                 *from = step.highest;
                 return Ok(Some(Vec::new()));
@@ -174,25 +177,28 @@ impl Reader {
     }
 
     /// Gives `each` the row at each of `places`, which are sorted, with its `xmin`. Where there is none, it gives nothing.
+    /// It may give some of their neighbours too.
     pub async fn fetch(
         &mut self,
         statements: &mut Statements<'_>,
         places: &[Place],
         mut each: impl FnMut(Place, u32, Frame),
     ) -> Result<()> {
-        let values = format!("{}, outbox.tableoid, outbox.ctid, outbox.xmin", self.query.columns);
-        let mut queries = Vec::new();
+        let values = format!("{}, outbox.ctid, outbox.xmin", self.query.columns);
+        let (mut queries, mut leaves) = (Vec::new(), Vec::new());
         for places in places.chunk_by(|one, next| one.leaf == next.leaf) {
-            let tids =
-                places.iter().map(|Place { block, item, .. }| format!("\"({block},{item})\""));
-            let condition = format!("outbox.ctid = ANY ('{}')", super::array(tids));
             let leaf = find(&mut self.leaves, places[0].leaf)?;
-            queries.push(leaf.select(statements, &self.query.table, &values, &condition).await?);
+            for condition in places::conditions(places) {
+                queries
+                    .push(leaf.select(statements, &self.query.table, &values, &condition).await?);
+                leaves.push(leaf.oid);
+            }
         }
         let mut cells = Cells::default();
-        let give = |_, row: Frame| {
-            let [leaf, tid, xmin] = cells.last(&row)?;
-            let (place, writer) = (place(number(leaf)?, tid)?, number(xmin)?);
+        let give = |index: usize, row: Frame| {
+            let [tid, xmin] = cells.last(&row)?;
+            let (place, writer) =
+                (place(leaves.get(index).map_or(0, |it| *it), tid)?, number(xmin)?);
             each(place, writer, row);
             Ok(())
         };

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::stage::*;
 
-/// No page of events with [`PADDING`] has more.
+/// About the most events with [`PADDING`] that a page has on the slow way to Kafka.
 const PAGE: usize = 2000;
 const PADDING: usize = 1000;
 const HOLDS_SNAPSHOT: &str =

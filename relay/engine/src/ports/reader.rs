@@ -15,6 +15,6 @@ pub trait TableReader {
     /// Lists its rows in one or more of `stretches`, from the first, and stops soon after it has `enough`.
     async fn list(&mut self, stretches: &[Stretch], enough: usize) -> Result<Listing>;
 
-    /// Gives `each` the row at each of the sorted `places`, if there is one, with its `xmin`.
+    /// Gives `each` the row at each of the sorted `places`, if there is one, with its `xmin`. It may give others too.
     async fn fetch(&mut self, places: &[Place], each: impl FnMut(Place, u32, Frame)) -> Result<()>;
 }

@@ -43,8 +43,8 @@ pub struct ScanSizes {
 
 impl ScanSizes {
     pub const USUAL: Self = Self {
-        page_rows: 5000,
-        page_bytes: 2 << 20,
+        page_rows: 16_000,
+        page_bytes: 4 << 20,
         listing_rows: 32_768,
         sort_bytes: 8 << 20,
         longest_held_pause: Duration::from_secs(600),
@@ -195,7 +195,7 @@ pub(crate) async fn is_unchanged(
     (place, writer): (Place, u32),
 ) -> Result<bool> {
     let mut is_there = false;
-    match reader.fetch(&[place], |_, found, _| is_there = found == writer).await {
+    match reader.fetch(&[place], |at, found, _| is_there |= (at, found) == (place, writer)).await {
         Err(error) if is_table_changed(&error) => Ok(false),
         Err(error) if met_lock(&error) => Ok(true),
         outcome => outcome.map(|()| is_there),
