@@ -174,6 +174,10 @@ fn strike(fault: Fault, world: &World) -> bool {
             postgres.standbys.iter_mut().for_each(|standby| standby.away_until = end());
         }
         Fault::LoseStandby => postgres.standbys[run.below(2)].away_until = end(),
+        Fault::AdvanceSlot if run.one_in(4) => {
+            postgres.advances_slot_before_stream = true;
+            postgres.backends.sender.into_iter().for_each(|pid| postgres.backends.end(pid));
+        }
         Fault::DropSlot | Fault::InvalidateSlot | Fault::AdvanceSlot => {
             // Whoever does it ends the sender first, and may then come just before the next.
             if let Some(pid) = postgres.backends.sender {
@@ -246,7 +250,13 @@ fn strike(fault: Fault, world: &World) -> bool {
         Fault::LoseReport => kafka.loses_report = true,
         Fault::LoseAnswer => kafka.loses_answer = true,
         Fault::HoldRecords if run.one_in(2) => kafka.loses_request = true,
-        Fault::HoldRecords => kafka.omits_topics_until = end(),
+        Fault::HoldRecords => {
+            kafka.omits_topics_until = end();
+            // That matters most to a relay that knows no topic yet.
+            if run.one_in(2) {
+                host.killed_at.set(Some(run.now()));
+            }
+        }
     }
     true
 }

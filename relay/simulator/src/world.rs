@@ -95,7 +95,7 @@ impl World {
         (postgres.silent_until, kafka.down_until) = (now, now);
         (postgres.slow_until, postgres.unreadable_until, kafka.throttled_until) = (now, now, now);
         (postgres.locked_until, kafka.under_replicated_until) = (now, now);
-        kafka.transaction_stuck_until = now;
+        (kafka.transaction_stuck_until, postgres.advances_slot_before_stream) = (now, false);
         postgres.heal_standbys();
         (kafka.refuses, kafka.loses_report, kafka.loses_answer) = (None, false, false);
         (kafka.omits_topics_until, kafka.loses_request) = (now, false);

@@ -100,6 +100,8 @@ pub struct Postgres {
     pub unreadable_until: Instant,
     /// Until then, someone has the table locked.
     pub locked_until: Instant,
+    /// Someone does so between the relay's last look at the slot and its next stream.
+    pub advances_slot_before_stream: bool,
     /// A slot is being made.
     pub is_making_slot: bool,
 }
@@ -142,6 +144,7 @@ impl Postgres {
             slow_until: run.now(),
             unreadable_until: run.now(),
             locked_until: run.now(),
+            advances_slot_before_stream: false,
             is_making_slot: false,
             run,
         }

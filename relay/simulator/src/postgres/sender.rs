@@ -26,6 +26,12 @@ impl Sender {
     /// Where the slot is past `from`, the stream starts there without a word.
     pub fn start(postgres: &mut Postgres, pid: i32, from: Lsn) -> Result<Self> {
         postgres.require_idle_slot()?;
+        let flushed = postgres.flushed();
+        if let Some(slot) = &mut postgres.slot
+            && std::mem::take(&mut postgres.advances_slot_before_stream)
+        {
+            (slot.confirmed, slot.is_foreign) = (flushed, true);
+        }
         let refusal = |code| Error::server(code, "the slot cannot be read");
         let Slot { confirmed, is_blind, .. } = match postgres.slot {
             None => return Err(refusal(SqlState::UNDEFINED_OBJECT)),
