@@ -7,7 +7,7 @@ use outbox_tests::*;
 use serde_json::json;
 
 use crate::{
-    gauges::resident_mebibytes,
+    gauges::anonymous_mebibytes,
     rig::{Bench, PADDING, Rig},
 };
 
@@ -35,7 +35,7 @@ pub async fn measure(bench: &Bench) -> Result<()> {
         }
         rig.postgres.execute(&rig.writing(500, 10, PADDING)).await?;
         tokio::time::sleep(PAUSE).await;
-        highest = highest.max(resident_mebibytes(relay.process().id())?);
+        highest = highest.max(anonymous_mebibytes(relay.process().id())?);
         if began.elapsed().as_secs() >= 60 * minute {
             eprintln!("minute {minute}: {highest:.1} MiB after {turn} faults");
             if minute.is_multiple_of(NOTED_EVERY_MINUTES) {

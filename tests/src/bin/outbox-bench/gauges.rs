@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use outbox_tests::{DEADLINE, Kafka, eventually};
 use rdkafka::{
     ClientConfig, Message, Offset, TopicPartitionList,
@@ -39,9 +39,12 @@ pub fn peak_mebibytes(pid: i32) -> Result<f64> {
     Ok(outbox_tests::peak_memory(pid)? as f64 / f64::from(1 << 20))
 }
 
-pub fn resident_mebibytes(pid: i32) -> Result<f64> {
-    let pages = fs::read_to_string(format!("/proc/{pid}/statm"))?;
-    Ok(pages.split(' ').nth(1).context("a malformed statm")?.parse::<f64>()? / 256.0)
+/// Resident memory less the pages of files, which the kernel takes back as it likes.
+pub fn anonymous_mebibytes(pid: i32) -> Result<f64> {
+    let counts = fs::read_to_string(format!("/proc/{pid}/statm"))?;
+    let pages = counts.split_whitespace().map(str::parse).collect::<Result<Vec<f64>, _>>()?;
+    let [_, resident, of_files, ..] = pages[..] else { bail!("a malformed statm") };
+    Ok((resident - of_files) / 256.0)
 }
 
 pub fn millis(span: Duration) -> f64 {

@@ -86,7 +86,7 @@ const TABLES: &[(&str, &[(&str, &str)])] = &[
             ("parking repeats", "Repeats, % of the good events"),
         ],
     ),
-    ("churn", &[("churn memory", "Resident MiB")]),
+    ("churn", &[("churn memory", "Anonymous resident memory, MiB")]),
     ("operator", &[("operator", "With 200 pipelines")]),
 ];
 
