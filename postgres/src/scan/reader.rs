@@ -25,6 +25,8 @@ const INDEX_STEP_ROWS: u64 = 65_536;
 const INDEX_SHARE: usize = 16;
 const BY_INDEX: &str = "SET LOCAL enable_indexscan = on; SET LOCAL enable_seqscan = off;
     SET LOCAL enable_bitmapscan = off; SET LOCAL enable_sort = off;";
+/// The relay gives up a snapshot after a pause of ten minutes. The server does so for one that is frozen.
+const KEEP_SNAPSHOT: &str = "SET LOCAL idle_in_transaction_session_timeout = '11min'";
 /// A float has all of its digits, and is much cheaper than `extract`.
 const COMMIT_MICROS: &str =
     "(greatest(date_part('epoch', pg_xact_commit_timestamp(outbox.xmin)), 0) * 1e6)::bigint";
@@ -51,6 +53,9 @@ impl Reader {
             if query.recovery.is_some() { "0" } else { "1h" },
         );
         let [_, tracks_commit_time] = statements.connection.row(&settings).await?;
+        if statements.holds_snapshot {
+            statements.connection.run(KEEP_SNAPSHOT).await?;
+        }
         let by_commit_time = tracks_commit_time == "on" && query.recovery.is_some();
         let scope = query.recovery.as_ref();
         let until = scope.map(|scope| &scope.until).filter(|_| !statements.holds_snapshot);
