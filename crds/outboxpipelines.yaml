@@ -30,6 +30,10 @@ spec:
       name: Failover
       priority: 1
       type: string
+    - jsonPath: .status.tables.streamed
+      name: Tables
+      priority: 1
+      type: integer
     - jsonPath: .status.slot
       name: Slot
       priority: 1
@@ -489,13 +493,14 @@ spec:
                 properties:
                   create:
                     default: false
-                    description: >-
-                      Makes the table, partitioned by time, if it does not exist. A table of that
-                      shape also gets a journal.
+                    description: |-
+                      Makes the table, partitioned by time, if it does not exist. A table of that shape also gets a journal.
+                      With tables, it takes exact names.
                     type: boolean
                   existingRows:
                     description: |-
-                      What to do with the rows that are in the table when the first slot is made: Publish or Skip.
+                      What to do with the rows that are in the table when the first slot is made, or when an edit of tables
+                      brings it in: Publish or Skip.
                       Unset: Publish if the table was absent or empty when first seen; otherwise the pipeline stalls and asks.
                     enum:
                     - Publish
@@ -512,6 +517,16 @@ spec:
                     minLength: 1
                     nullable: true
                     type: string
+                  messagePrefixes:
+                    description: "Instead of messagePrefix: prefixes, or patterns in which * stands for any text. It may be changed."
+                    items:
+                      maxLength: 255
+                      minLength: 1
+                      type: string
+                    maxItems: 64
+                    minItems: 1
+                    nullable: true
+                    type: array
                   orderColumn:
                     description: "The column that orders rows when the table is read again. Unset: seq, or else timeColumn."
                     maxLength: 63
@@ -545,12 +560,24 @@ spec:
                     type: string
                   table:
                     description: |-
-                      The table, in public unless written as schema.table. Case matters. Immutable.
-                      Unset: the events are logical messages alone.
+                      The table, in public unless written as schema.table. Case matters. Immutable, but tables may take its place.
+                      With neither, the events are logical messages alone.
                     maxLength: 260
                     minLength: 1
                     nullable: true
                     type: string
+                  tables:
+                    description: |-
+                      Instead of table: names, or patterns in which * stands for any text, such as tenant_*.outbox. It may be
+                      changed. A table that comes to match is streamed with all of its rows. Up to 2000 tables may match.
+                    items:
+                      maxLength: 260
+                      minLength: 1
+                      type: string
+                    maxItems: 2000
+                    minItems: 1
+                    nullable: true
+                    type: array
                   timeColumn:
                     description: |-
                       The column that says when a row was written, for partitions and retention.
@@ -560,16 +587,22 @@ spec:
                     type: string
                 type: object
                 x-kubernetes-validations:
-                - message: table is immutable
+                - message: table is immutable, and only tables may take its place
                   rule: >-
-                    has(self.table) == has(oldSelf.table) && (!has(self.table) || self.table ==
-                    oldSelf.table)
-                - message: give table, messagePrefix or both
-                  rule: has(self.table) || has(self.messagePrefix)
+                    (has(self.table) || has(self.tables)) == (has(oldSelf.table) ||
+                    has(oldSelf.tables)) && (!has(self.table) || (has(oldSelf.table) && self.table == oldSelf.table))
+                - message: give table, messagePrefix or both, or their lists tables and messagePrefixes
+                  rule: >-
+                    has(self.table) || has(self.tables) || has(self.messagePrefix) ||
+                    has(self.messagePrefixes)
                 - message: create, timeColumn, orderColumn, retention and partitions need a table
                   rule: >-
-                    has(self.table) || !(self.create || has(self.timeColumn) ||
+                    has(self.table) || has(self.tables) || !(self.create || has(self.timeColumn) ||
                     has(self.orderColumn) || has(self.retention) || has(self.partitions))
+                - message: give table or tables, and not both
+                  rule: "!(has(self.table) && has(self.tables))"
+                - message: give messagePrefix or messagePrefixes, and not both
+                  rule: "!(has(self.messagePrefix) && has(self.messagePrefixes))"
               postgres:
                 description: The database that holds the outbox.
                 properties:
@@ -880,8 +913,8 @@ spec:
               record:
                 default: {}
                 description: |-
-                  How a row becomes a Kafka record. $(column) stands for a column's value, and $$ for $.
-                  status.record shows the defaults in force.
+                  How a row becomes a Kafka record. $(column) stands for a column's value, $(@schema) and $(@table) for
+                  the names of its outbox table, and $$ for $. status.record shows the defaults in force.
                 properties:
                   debezium:
                     additionalProperties:
@@ -1184,7 +1217,7 @@ spec:
                 - servers
                 type: object
               gap:
-                description: Present while the slot may have missed events.
+                description: Present while the slot may have missed events, be it of one table alone.
                 nullable: true
                 properties:
                   cause:
@@ -1362,6 +1395,45 @@ spec:
                 description: The replication slot.
                 nullable: true
                 type: string
+              tables:
+                description: "With outbox.tables: how many tables there are, and the first few that need a person."
+                nullable: true
+                properties:
+                  problems:
+                    description: Up to 10 tables that something is wrong with.
+                    items:
+                      properties:
+                        gap:
+                          description: The id of the table's own gap, if it has one.
+                          nullable: true
+                          type: string
+                        message:
+                          description: The cause and the remedy.
+                          type: string
+                        reason:
+                          description: One of the reasons that a condition can have.
+                          type: string
+                        table:
+                          description: The table, as schema.table.
+                          type: string
+                      required:
+                      - message
+                      - reason
+                      - table
+                      type: object
+                    type: array
+                  streamed:
+                    description: How many tables the relay takes events of.
+                    format: int64
+                    type: integer
+                  waiting:
+                    description: How many others match, or have left with a gap.
+                    format: int64
+                    type: integer
+                required:
+                - streamed
+                - waiting
+                type: object
               undeliveredSince:
                 description: |-
                   Events committed since this time, by the database's clock, may still wait for Kafka. Absent while

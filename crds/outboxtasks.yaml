@@ -39,7 +39,9 @@ spec:
                 nullable: true
                 properties:
                   gap:
-                    description: The id that the pipeline shows in status.gap.id.
+                    description: >-
+                      The id that the pipeline shows in status.gap.id, or for one table in
+                      status.tables.problems.
                     maxLength: 63
                     minLength: 1
                     type: string
@@ -68,7 +70,9 @@ spec:
                 nullable: true
                 properties:
                   gap:
-                    description: The id that the pipeline shows in status.gap.id.
+                    description: >-
+                      The id that the pipeline shows in status.gap.id, or for one table in
+                      status.tables.problems.
                     maxLength: 63
                     minLength: 1
                     type: string
@@ -90,6 +94,12 @@ spec:
                       Only the events with this record key. With record.debezium, the text of the
                       key's column.
                     maxLength: 1024
+                    nullable: true
+                    type: string
+                  table:
+                    description: "Only the events of this table, written as in outbox.table. Unset: those of each table in turn."
+                    maxLength: 260
+                    minLength: 1
                     nullable: true
                     type: string
                   to:

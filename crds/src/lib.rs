@@ -13,6 +13,7 @@ pub mod definition;
 mod duration;
 pub mod manifest;
 mod names;
+mod patterns;
 mod pipeline;
 mod problem;
 mod reason;
@@ -27,7 +28,8 @@ pub mod yaml;
 
 pub use duration::Duration;
 pub use names::{Identifier, SlotName, TableName};
-pub use pipeline::{Owner, Pipeline};
+pub use patterns::{Pattern, TablePattern};
+pub use pipeline::{MAX_TABLES, Owner, Pipeline};
 pub use problem::Problem;
 pub use reason::Reason;
 pub use record::{ID_HEADER, RESEND_HEADER, valid_topic};

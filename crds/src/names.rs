@@ -2,14 +2,25 @@
 
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 /// PostgreSQL cuts a longer name in silence.
 const MAX_BYTES: usize = 63;
 
 /// The name of a schema, table, column or publication, exactly as the catalog holds it.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String")]
 pub struct Identifier(String);
+
+/// For a name that the server gave. In another encoding than UTF-8 it may have more bytes here than there.
+impl TryFrom<String> for Identifier {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        if name.is_empty() || name.contains('\0') { Self::new(&name) } else { Ok(Self(name)) }
+    }
+}
 
 impl Identifier {
     pub fn new(name: &str) -> Result<Self, String> {
@@ -88,35 +99,55 @@ impl fmt::Display for SlotName {
 }
 
 /// A table and its schema.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct TableName {
     pub schema: Identifier,
     pub name: Identifier,
 }
 
 impl TableName {
+    pub fn new(schema: &str, name: &str) -> Result<Self, String> {
+        Ok(Self { schema: Identifier::new(schema)?, name: Identifier::new(name)? })
+    }
+
     /// Reads `table` or `schema.table`. Case is kept; a part needs double quotes only if it holds a dot or a quote.
     pub fn parse(text: &str) -> Result<Self, String> {
-        let malformed = || format!("{text:?} is neither table nor schema.table");
-        let mut parts = Vec::new();
-        let mut part = String::new();
-        let mut quoted = false;
-        let mut chars = text.chars().peekable();
-        while let Some(c) = chars.next() {
-            match c {
-                '"' if quoted && chars.next_if_eq(&'"').is_some() => part.push('"'),
-                '"' => quoted = !quoted,
-                '.' if !quoted => parts.push(std::mem::take(&mut part)),
-                c => part.push(c),
-            }
-        }
-        let schema = match parts.as_slice() {
-            [] if !quoted => "public",
-            [schema] if !quoted => schema,
-            _ => return Err(malformed()),
-        };
-        Ok(Self { schema: Identifier::new(schema)?, name: Identifier::new(&part)? })
+        let [schema, name] = split_table(text)?;
+        Self::new(&schema.join("*"), &name.join("*"))
     }
+
+    /// Schema and name, to look up in the catalog.
+    pub fn parts(&self) -> [&str; 2] {
+        [self.schema.as_str(), self.name.as_str()]
+    }
+
+    /// `schema.table`, with no quotes.
+    pub fn path(&self) -> String {
+        self.parts().join(".")
+    }
+}
+
+/// Gives the schema and the name, each cut at the stars that stand outside quotes.
+pub(crate) fn split_table(text: &str) -> Result<[Vec<String>; 2], String> {
+    let (mut parts, mut pieces, mut piece) = (Vec::new(), Vec::new(), String::new());
+    let mut quoted = false;
+    let mut chars = text.chars().chain(['.']).peekable();
+    while let Some(c) = chars.next() {
+        match c {
+            '"' if quoted && chars.next_if_eq(&'"').is_some() => piece.push('"'),
+            '"' => quoted = !quoted,
+            '*' | '.' if !quoted => pieces.push(std::mem::take(&mut piece)),
+            c => piece.push(c),
+        }
+        if c == '.' && !quoted {
+            parts.push(std::mem::take(&mut pieces));
+        }
+    }
+    if parts.len() == 1 {
+        parts.insert(0, vec!["public".into()]);
+    }
+    let parts = parts.try_into().ok().filter(|_| !quoted);
+    parts.ok_or_else(|| format!("{text:?} is neither table nor schema.table"))
 }
 
 impl fmt::Display for TableName {

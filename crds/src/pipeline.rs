@@ -3,9 +3,15 @@
 use std::fmt;
 
 use crate::{
-    Identifier, OutboxPipeline, Problem, Reason, Reference, SlotName, TableName,
-    spec::{NEEDS_TABLE, NO_SOURCE, OnGap, PipelineSpec},
+    Identifier, OutboxPipeline, Pattern, Problem, Reason, Reference, SlotName, TableName,
+    TablePattern,
+    spec::{NEEDS_TABLE, NO_SOURCE, OnGap, PREFIX_OR_PREFIXES, PipelineSpec, TABLE_OR_TABLES},
 };
+
+/// How many tables one pipeline streams.
+pub const MAX_TABLES: usize = 2000;
+/// How many entries of a list may have a star.
+const MAX_PATTERNS: usize = 64;
 
 /// Whose a pipeline row is.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -28,8 +34,10 @@ pub struct Pipeline {
     pub slot: SlotName,
     pub publication: Identifier,
     pub state_schema: Identifier,
-    /// `None` where the events are logical messages alone.
+    /// `outbox.table`, which stands for one table for good. Another under that name is a gap.
     pub table: Option<TableName>,
+    /// `outbox.table` or `outbox.tables`. Empty where the events are logical messages alone.
+    pub tables: Vec<TablePattern>,
     pub spec: PipelineSpec,
 }
 
@@ -54,6 +62,11 @@ impl Pipeline {
         let derived = SlotName::derive(&owner.namespace, &owner.name);
         let postgres = &spec.postgres;
         let at = |field| move |why| Problem::invalid(field, why);
+        let table = spec.outbox.table.as_deref().map(TableName::parse);
+        let table = table.transpose().map_err(at("outbox.table"))?;
+        let patterns = spec.outbox.tables.iter().flatten().map(|text| TablePattern::parse(text));
+        let mut tables = patterns.collect::<Result<Vec<_>, _>>().map_err(at("outbox.tables"))?;
+        tables.extend(table.as_ref().map(TablePattern::from));
         Ok(Self {
             slot: SlotName::new(postgres.slot.as_deref().unwrap_or(derived.as_str()))
                 .map_err(at("postgres.slot"))?,
@@ -63,13 +76,8 @@ impl Pipeline {
             .map_err(at("postgres.publication"))?,
             state_schema: Identifier::new(&postgres.state_schema)
                 .map_err(at("postgres.stateSchema"))?,
-            table: spec
-                .outbox
-                .table
-                .as_deref()
-                .map(TableName::parse)
-                .transpose()
-                .map_err(at("outbox.table"))?,
+            table,
+            tables,
             owner,
             spec: spec.clone(),
         })
@@ -97,39 +105,102 @@ impl Pipeline {
             || outbox.retention.is_some()
             || outbox.partitions.is_some();
         let is_prefix =
-            |text: &str| (1..=255).contains(&text.chars().count()) && !text.contains('\0');
-        match (&self.table, self.message_prefix()) {
-            (None, None) => Err(Problem::invalid("outbox", NO_SOURCE)),
-            (None, _) if needs_table => Err(Problem::invalid("outbox", NEEDS_TABLE)),
-            (_, Some(prefix)) if !is_prefix(prefix) => Err(Problem::invalid(
-                "outbox.messagePrefix",
-                "it takes 1 to 255 characters, and no NUL",
-            )),
-            _ => Ok(()),
+            |text: &String| (1..=255).contains(&text.chars().count()) && !text.contains('\0');
+        let prefix = "it takes 1 to 255 characters, and no NUL";
+        let patterns = self.tables.iter().filter(|pattern| pattern.exact().is_none()).count();
+        let has_length = |list: &Option<Vec<String>>, most| {
+            list.as_ref().is_none_or(|list| (1..=most).contains(&list.len()))
+        };
+        let (field, why) = if outbox.table.is_some() && outbox.tables.is_some() {
+            ("outbox", TABLE_OR_TABLES.into())
+        } else if outbox.message_prefix.is_some() && outbox.message_prefixes.is_some() {
+            ("outbox", PREFIX_OR_PREFIXES.into())
+        } else if !has_length(&outbox.tables, MAX_TABLES) || patterns > MAX_PATTERNS {
+            let why = format!(
+                "it takes 1 to {MAX_TABLES} entries, up to {MAX_PATTERNS} of them with a *"
+            );
+            ("outbox.tables", why)
+        } else if !has_length(&outbox.message_prefixes, MAX_PATTERNS) {
+            ("outbox.messagePrefixes", format!("it takes 1 to {MAX_PATTERNS} entries"))
+        } else if self.tables.is_empty() && !self.has_messages() {
+            ("outbox", NO_SOURCE.into())
+        } else if self.tables.is_empty() && needs_table {
+            ("outbox", NEEDS_TABLE.into())
+        } else if outbox.create && patterns > 0 {
+            let why = "it takes exact names, and outbox.tables has a pattern. List the tables, or make them yourself";
+            ("outbox.create", why.into())
+        } else if !outbox.message_prefix.iter().all(is_prefix) {
+            ("outbox.messagePrefix", prefix.into())
+        } else if !outbox.message_prefixes.iter().flatten().all(is_prefix) {
+            ("outbox.messagePrefixes", prefix.into())
+        } else {
+            return Ok(());
+        };
+        Err(Problem::invalid(field, why))
+    }
+
+    /// Whether logical messages are events.
+    pub fn has_messages(&self) -> bool {
+        self.spec.outbox.message_prefix.is_some() || self.spec.outbox.message_prefixes.is_some()
+    }
+
+    /// `outbox.messagePrefix` or `outbox.messagePrefixes`.
+    pub fn message_prefixes(&self) -> Vec<Pattern> {
+        let outbox = &self.spec.outbox;
+        let patterns = outbox.message_prefixes.iter().flatten().map(|text| Pattern::new(text));
+        outbox.message_prefix.as_deref().map(Pattern::exactly).into_iter().chain(patterns).collect()
+    }
+
+    /// `outbox.tables` as written. With that, tables may come and go.
+    pub fn table_list(&self) -> &[String] {
+        self.spec.outbox.tables.as_deref().unwrap_or_default()
+    }
+
+    pub fn has_table_list(&self) -> bool {
+        !self.table_list().is_empty()
+    }
+
+    pub fn matches(&self, schema: &str, name: &str) -> bool {
+        self.tables.iter().any(|pattern| pattern.matches(schema, name))
+    }
+
+    /// The same pipeline, as far as it concerns one table of its list.
+    pub fn for_table(&self, name: &TableName) -> Self {
+        let mut spec = self.spec.clone();
+        spec.outbox.tables = Some(vec![name.to_string()]);
+        Self {
+            owner: self.owner.clone(),
+            slot: self.slot.clone(),
+            publication: self.publication.clone(),
+            state_schema: self.state_schema.clone(),
+            table: Some(name.clone()),
+            tables: vec![name.into()],
+            spec,
         }
     }
 
-    pub fn message_prefix(&self) -> Option<&str> {
-        self.spec.outbox.message_prefix.as_deref()
+    /// Whether it comes from [`Pipeline::for_table`].
+    pub fn is_for_table(&self) -> bool {
+        self.table.is_some() && self.has_table_list()
     }
 
-    /// Schema and name of the table, to look up in the catalog. With no table they are empty, and match nothing.
-    pub fn table_names(&self) -> [&str; 2] {
-        self.table.as_ref().map_or([""; 2], |table| [table.schema.as_str(), table.name.as_str()])
-    }
-
-    /// Names the table in a message.
+    /// Names the table or tables in a message.
     pub fn outbox(&self) -> String {
-        self.table.as_ref().map_or("the outbox".into(), TableName::to_string)
+        match &self.table {
+            Some(table) => table.to_string(),
+            None if self.has_table_list() => "the outbox tables".into(),
+            None => "the outbox".into(),
+        }
+    }
+
+    /// `delivery.onGap` with its default, for a gap of the slot. No table holds its messages.
+    pub fn on_gap(&self, has_journal: bool) -> OnGap {
+        if self.has_messages() { OnGap::Halt } else { self.on_gap_of_table(has_journal) }
     }
 
     /// `delivery.onGap` with its default, which is `Recover` where the table can prove a recovery.
-    pub fn on_gap(&self, has_journal: bool) -> OnGap {
-        let default = if has_journal { OnGap::Recover } else { OnGap::Halt };
-        match self.message_prefix() {
-            Some(_) => OnGap::Halt,
-            None => self.spec.delivery.on_gap.unwrap_or(default),
-        }
+    pub fn on_gap_of_table(&self, has_journal: bool) -> OnGap {
+        self.spec.delivery.on_gap.unwrap_or(if has_journal { OnGap::Recover } else { OnGap::Halt })
     }
 
     /// Whether the user has said that nothing but retention removes or changes rows.

@@ -26,6 +26,11 @@ impl Problem {
         Self::new(Reason::InvalidSpec, format!("spec.{field}: {why}"))
     }
 
+    pub fn no_table_matches() -> Self {
+        Self::new(Reason::TableMissing, "no table matches outbox.tables")
+            .with_remedy("Create one, or correct the list. Case matters.")
+    }
+
     pub fn with_remedy(self, remedy: impl Into<String>) -> Self {
         Self { remedy: Some(remedy.into()), ..self }
     }

@@ -114,6 +114,13 @@ reasons! {
         "Use an ordinary or partitioned table, with no UNLOGGED or foreign partition.";
     ExistingRows: Stalls, "The table held rows before the pipeline, and nothing says what to do with them.",
         "Set outbox.existingRows to Publish or Skip.";
+    IdsMayCollide: Stalls, "Several tables number their events each by itself, so consumers would take new events for repeats.",
+        "Set record.id to $(@schema).$(@table).$(id), or to $(id) if no two events share one.";
+    TooManyTables: Stalls, "More than 2,000 tables match outbox.tables, and no more than that are streamed.",
+        "Narrow the patterns, or divide the tables among several pipelines.";
+    TablesStreamed: Good, "Every table that matches is streamed.", "";
+    TableJoining: Waits, "A table has come to match, or is fit again, and is not streamed yet.",
+        "Its rows are sent once the transactions that were writing to it have ended.";
     OwnershipConflict: Stalls, "The slot, publication or pipeline row belongs to someone else.",
         "Choose another name, or stop its owner and set postgres.adopt: true.";
     AwaitingTakeover: Waits, "The pipeline row may be taken over, but its last owner is still alive.",
@@ -198,6 +205,8 @@ reasons! {
     WalWithinLimits: Good, "The slot keeps little WAL, and there is a cap on it.", "";
     WalUncapped: Waits, "Nothing limits the WAL that the slot may keep, so a long outage can fill the disk.",
         "Set max_slot_wal_keep_size.";
+    LastSlotTaken: Waits, "The server has no replication slot or WAL sender to spare, so no new standby or base backup could have one.",
+        "Raise max_replication_slots and max_wal_senders, or stream several tables with one pipeline's outbox.tables.";
     WalNearLimit: Waits, "The slot keeps more than half of max_slot_wal_keep_size.",
         "Remove what holds it back, or raise the limit.";
     WalPilingUp: Waits, "The slot keeps more than 10 GiB of WAL.", "Remove what holds it back.";

@@ -53,7 +53,10 @@ pub struct PipelineStatus {
     /// How rows are ordered when the table is read again, and whether that is sure to be commit order.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub recovery_order: Option<String>,
-    /// Present while the slot may have missed events.
+    /// With outbox.tables: how many tables there are, and the first few that need a person.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tables: Option<TablesStatus>,
+    /// Present while the slot may have missed events, be it of one table alone.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub gap: Option<GapStatus>,
     /// How many bad events are parked, counted up to 10,000.
@@ -127,6 +130,35 @@ pub struct LeaseRef {
     pub name: String,
 }
 
+#[derive(JsonSchema, Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TablesStatus {
+    /// How many tables the relay takes events of.
+    pub streamed: i64,
+    /// How many others match, or have left with a gap.
+    pub waiting: i64,
+    /// Up to 10 tables that something is wrong with.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub problems: Vec<TableProblem>,
+}
+
+impl TablesStatus {
+    pub const MAX_PROBLEMS: usize = 10;
+}
+
+#[derive(JsonSchema, Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TableProblem {
+    /// The table, as schema.table.
+    pub table: String,
+    /// One of the reasons that a condition can have.
+    #[schemars(with = "String")]
+    pub reason: Reason,
+    /// The cause and the remedy.
+    pub message: String,
+    /// The id of the table's own gap, if it has one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gap: Option<String>,
+}
+
 #[derive(JsonSchema, Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct GapStatus {
     /// What an OutboxTask names to close this gap.
@@ -169,6 +201,7 @@ pub enum ConditionType {
     WalHealthy,
     FailoverSafe,
     PartitionsReady,
+    TablesReady,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -271,6 +304,8 @@ pub struct RelayStatus {
     pub conditions: Vec<Condition>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub recovery_order: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tables: Option<TablesStatus>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub gap: Option<GapStatus>,
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -6,7 +6,7 @@ use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Problem, Reason};
+use crate::{Problem, Reason, TableName};
 
 const ONE_ACTION: &str =
     "give exactly one of recover, acceptGap, retryDeadLetters, replay and cancel";
@@ -71,6 +71,10 @@ pub struct Replay {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 249), regex(pattern = r"^[a-zA-Z0-9._-]+$"))]
     pub topic: Option<String>,
+    /// Only the events of this table, written as in outbox.table. Unset: those of each table in turn.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 260))]
+    pub table: Option<String>,
 }
 
 impl Replay {
@@ -87,6 +91,8 @@ impl Replay {
             ("replay.topic", "a topic has 1 to 249 of a-z, A-Z, 0-9, ., _ and -")
         } else if self.key.as_ref().is_some_and(|key| key.contains('\0')) {
             ("replay.key", "it may hold no NUL")
+        } else if self.table.as_deref().is_some_and(|name| TableName::parse(name).is_err()) {
+            ("replay.table", "write it as table or schema.table")
         } else {
             return Ok(());
         };
@@ -111,7 +117,7 @@ pub struct LetterRefs {
 
 #[derive(JsonSchema, Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct GapRef {
-    /// The id that the pipeline shows in status.gap.id.
+    /// The id that the pipeline shows in status.gap.id, or for one table in status.tables.problems.
     #[schemars(length(min = 1, max = 63))]
     pub gap: String,
 }

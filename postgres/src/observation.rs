@@ -1,20 +1,21 @@
-//! One pass over a pipeline's database. The operator and a relay without Kubernetes make the same one.
+//! What is found in a pipeline's database, and done there. The operator and a relay without Kubernetes do the same.
+
+use std::time::Duration;
 
 use outbox_crds::{
     Pipeline, Problem,
     spec::{OnGap, RecordSpec},
-    status::{Condition, DeadLetter},
+    status::{Condition, DeadLetter, TablesStatus},
 };
 use outbox_model::PipelineState;
 use outbox_wire::{ConnectOptions, Result, Session};
 
 use crate::{
     health::{failover, wal},
-    journal::Journal,
-    maintenance,
-    provision::{self, Inventory, Plan},
+    pass::Pass,
     state::dead_letters,
     stats::{SlotStats, Stats},
+    table_list::{self, TableList},
 };
 
 #[derive(Debug)]
@@ -37,20 +38,23 @@ pub struct Observation {
     /// `WalHealthy` and `FailoverSafe`, once the pipeline has its row, and `PartitionsReady` if it has
     /// partitions or retention to look after.
     pub conditions: Vec<Condition>,
+    /// Only with `outbox.tables`, which also has `TablesReady`.
+    pub tables: Option<TablesStatus>,
     pub stats: Stats,
 }
 
-/// Looks, and changes nothing.
+/// Looks, and changes nothing. It looks into as many tables of a list as `time` allows.
 pub async fn inspect(
     session: &Session,
     target: &ConnectOptions,
     pipeline: &Pipeline,
+    time: Duration,
 ) -> Result<Observation> {
     let owner = session.as_owner().await?;
     let owner = owner.as_ref().unwrap_or(session);
-    let seen = Inventory::read(owner, pipeline).await?;
-    let maintenance = maintenance::inspect(owner, pipeline, &seen).await;
-    conclude(session, target, pipeline, seen, maintenance).await
+    let pass = Pass::inspect(owner, pipeline).await?;
+    let list = table_list::inspect(owner, pipeline, &pass.seen, time).await?;
+    conclude(session, target, pipeline, pass, list).await
 }
 
 /// Makes or mends whatever is missing and may be made, removes what has expired, then looks again.
@@ -61,51 +65,19 @@ pub async fn maintain(
 ) -> Result<Observation> {
     let owner = session.as_owner().await?;
     let owner = owner.as_ref().unwrap_or(session);
-    let mut seen = Inventory::read(owner, pipeline).await?;
-    // Before the publication, so that the first slot finds the journal in place.
-    let mut installed = None;
-    if let Some(Ok(installation)) = Plan::new(pipeline, &seen).journal {
-        installed = Some(installation.run(owner, pipeline).await);
-        seen = Inventory::read(owner, pipeline).await?;
-    }
-    let steps = Plan::new(pipeline, &seen).steps;
-    let applied = provision::apply(owner, pipeline, steps.len()).await;
-    if !steps.is_empty() {
-        seen = Inventory::read(owner, pipeline).await?;
-    }
-    let mut maintenance = maintenance::maintain(owner, pipeline, &seen).await;
-    match installed {
-        Some(Ok(())) => {
-            maintenance.done.insert(0, format!("give {} its journal", pipeline.outbox()))
-        }
-        Some(Err(trouble)) => maintenance.warn(&trouble),
-        None => {}
-    }
-    let mut observation = conclude(session, target, pipeline, seen, maintenance).await?;
-    match applied {
-        Ok(()) => {
-            drop(observation.done.splice(..0, steps.iter().map(|step| step.describe(pipeline))))
-        }
-        Err(error) => observation.problems.insert(0, error.problem),
-    }
-    Ok(observation)
+    let pass = Pass::maintain(owner, pipeline).await?;
+    let list = table_list::maintain(owner, pipeline, &pass.seen).await?;
+    conclude(session, target, pipeline, pass, list).await
 }
 
 async fn conclude(
     session: &Session,
     target: &ConnectOptions,
     pipeline: &Pipeline,
-    mut seen: Inventory,
-    mut maintenance: maintenance::Outcome,
+    pass: Pass,
+    list: Option<TableList>,
 ) -> Result<Observation> {
-    let plan = Plan::new(pipeline, &seen);
-    match &plan.journal {
-        Some(Ok(installation)) => {
-            maintenance.pending.insert(0, format!("BEGIN;\n{}", installation.sql()))
-        }
-        Some(Err(trouble)) => maintenance.warn(trouble),
-        None => {}
-    }
+    let Pass { mut seen, mut findings } = pass;
     seen.row.take_if(|row| !row.belongs_to(&pipeline.owner));
     let mut conditions = Vec::new();
     if seen.row.is_some() {
@@ -116,28 +88,25 @@ async fn conclude(
         Some(row) if row.dead_letters > 0 => dead_letters::recent(session, pipeline).await?,
         _ => Vec::new(),
     };
-    conditions.extend(maintenance.condition);
-    let mut pending: Vec<String> = plan.steps.iter().map(|step| step.sql(pipeline)).collect();
-    // Only a pipeline that has its row, or is about to, looks after the table.
-    if seen.row.is_some() || !pending.is_empty() {
-        pending.extend(maintenance.pending);
-    }
+    let (tables, tables_ready) = list.map(|list| list.conclude(&seen, &mut findings)).unzip();
+    conditions.extend(findings.partitions_ready.into_iter().chain(tables_ready));
     let stats = seen.row.as_ref().map(|row| Stats {
         slot: seen.slot.as_ref().map(SlotStats::from),
         dead_letters: Some(row.dead_letters),
-        partitions: maintenance.stats,
+        partitions: findings.partitions,
+        tables: tables.as_ref().map(|tables| (tables.streamed, tables.waiting)),
     });
-    let on_gap = pipeline.on_gap(seen.journal == Journal::Recording);
     Ok(Observation {
-        problems: plan.problems,
-        pending,
-        done: maintenance.done,
+        problems: findings.problems,
+        pending: findings.pending,
+        done: findings.done,
+        on_gap: pipeline.on_gap(seen.has_journal(pipeline)),
         row: seen.row,
         letters,
-        record: plan.layout,
-        recovery_order: plan.recovery_order,
-        on_gap,
+        record: findings.record,
+        recovery_order: findings.recovery_order,
         conditions,
+        tables,
         stats: stats.unwrap_or_default(),
     })
 }

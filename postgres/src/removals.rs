@@ -1,31 +1,42 @@
 //! The record of what retention has removed.
 
 use outbox_crds::Pipeline;
-use outbox_model::Removals;
+use outbox_model::{Removals, TablePrint};
 use outbox_wire::{Result, Session, SqlState};
+
+use crate::state::STORED_TABLES;
 
 /// A relay may be about to store a fingerprint, so this many dropped partitions are remembered regardless.
 const RECENT: u32 = 100;
 
-/// Reads a record from a dump as absent.
-pub async fn read(session: &Session, pipeline: &Pipeline, table: u32) -> Result<Removals> {
+/// Gives each of `tables`, which are in order of OID, its record. One from a dump reads as absent.
+pub async fn read(session: &Session, pipeline: &Pipeline, tables: &mut [TablePrint]) -> Result<()> {
+    let oids = Vec::from_iter(tables.iter().filter_map(|table| table.oid));
+    if oids.is_empty() {
+        return Ok(());
+    }
     let schema = &pipeline.state_schema;
     let statement = format!(
-        "SELECT (SELECT max(highest_removed) FROM {schema}.removals kin WHERE writer = kin.xmin AND (outbox = {table}
-                OR outbox IN (SELECT relid::oid::bigint FROM pg_partition_ancestors({table}::oid))
-                OR {table} IN (SELECT relid::oid::bigint FROM pg_partition_ancestors(outbox::oid)))) AS highest,
-            coalesce(partitions, '{{}}') AS partitions,
-            EXISTS (SELECT FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+        "WITH kept AS (SELECT outbox::oid AS oid, highest_removed, partitions FROM {schema}.removals r WHERE writer = r.xmin),
+            asked AS (SELECT unnest($2::oid[]) AS oid),
+            kin AS (SELECT oid, max(highest_removed) AS highest FROM (SELECT oid, highest_removed FROM kept
+                UNION ALL SELECT relid, highest_removed FROM kept, pg_partition_ancestors(oid)
+                UNION ALL SELECT asked.oid, highest_removed FROM asked, pg_partition_ancestors(oid)
+                    JOIN kept ON kept.oid = relid) removed GROUP BY oid),
+            others AS MATERIALIZED (SELECT c.oid, relowner FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
                 JOIN pg_attribute ON attrelid = c.oid AND attname = 'highest_removed'
-                WHERE relname = 'removals' AND CASE
-                    WHEN nspname <> $1 AND has_table_privilege(relowner, {table}::oid, 'DELETE')
-                    THEN pg_relation_size(c.oid) > 0 END) AS elsewhere
-         FROM (SELECT) one LEFT JOIN {schema}.removals r ON outbox = {table} AND writer = r.xmin"
+                WHERE relname = 'removals' AND nspname <> $1)
+         SELECT highest, coalesce(partitions, '{{}}') AS partitions,
+            EXISTS (SELECT FROM others WHERE CASE WHEN has_table_privilege(relowner, asked.oid, 'DELETE')
+                THEN pg_relation_size(others.oid) > 0 END) AS elsewhere
+         FROM asked LEFT JOIN kin USING (oid) LEFT JOIN kept USING (oid) ORDER BY asked.oid"
     );
-    match session.row(&statement, &[&schema.as_str()]).await {
-        Err(error) if error.is(SqlState::UNDEFINED_TABLE) => Ok(Removals::default()),
-        read => read,
-    }
+    let records: Vec<Removals> = match session.rows(&statement, &[&schema.as_str(), &oids]).await {
+        Err(error) if error.is(SqlState::UNDEFINED_TABLE) => return Ok(()),
+        read => read?,
+    };
+    tables.iter_mut().zip(records).for_each(|(table, record)| table.removals = record);
+    Ok(())
 }
 
 /// The statement that goes in the same transaction as a removal. `highest` is an SQL expression.
@@ -40,8 +51,7 @@ pub fn record(pipeline: &Pipeline, table: u32, highest: &str, dropped: Option<u3
                 CASE WHEN kept.writer = kept.xmin THEN kept.highest_removed END),
             partitions = ARRAY(SELECT gone FROM unnest(kept.partitions) WITH ORDINALITY AS u (gone, place)
                 WHERE kept.writer = kept.xmin AND (place > cardinality(kept.partitions) - {RECENT}
-                    OR EXISTS (SELECT FROM {schema}.pipelines
-                        WHERE fingerprint #> '{{tables,0,partitions}}' @> to_jsonb(gone)))
+                    OR EXISTS (SELECT FROM {schema}.pipelines, {STORED_TABLES} WHERE print -> 'partitions' @> to_jsonb(gone)))
                 ORDER BY place) || excluded.partitions"
     )
 }

@@ -2,14 +2,17 @@
 
 use jiff::Timestamp;
 use outbox_model::Slot;
+use serde::{Deserialize, Serialize};
 
 /// Empty until the pipeline has claimed its row.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Stats {
     pub slot: Option<SlotStats>,
     pub dead_letters: Option<i64>,
-    /// Only where partitions are managed.
+    /// Only where partitions are managed. Of several tables, the one whose partitions end first.
     pub partitions: Option<PartitionStats>,
+    /// Of `outbox.tables`: how many are streamed, and how many wait.
+    pub tables: Option<(i64, i64)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,7 +37,7 @@ impl From<&Slot> for SlotStats {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PartitionStats {
     /// The first moment, from now on, that no partition but the default one covers.
     pub horizon: Timestamp,

@@ -1,7 +1,7 @@
 //! What deleting a pipeline does in its database. The table and the row stay, so it can be applied again.
 
-use outbox_crds::{Pipeline, Reason, spec::DeletionPolicy};
-use outbox_model::{HaltCause, Lsn, ObservedState, PipelineState, Proof, Rows, Timeline};
+use outbox_crds::{Pipeline, Reason, TableName, spec::DeletionPolicy};
+use outbox_model::{HaltCause, Lsn, ObservedState, PipelineState, Progress, Rows, Timeline};
 use outbox_wire::{Result, Session};
 
 use crate::{
@@ -38,12 +38,14 @@ pub async fn undelivered(
     let slot = slot::read(session, &pipeline.slot).await?;
     let slot = slot.filter(|slot| slot.fits && slot.invalidated.is_none());
     if !progress.started {
-        if pipeline.message_prefix().is_some() && row.owns_slot() && slot.is_some() {
+        if pipeline.has_messages() && row.owns_slot() && slot.is_some() {
             return Ok(Undelivered::OnlyInSlot("its messages wait behind the existing rows"));
         }
-        let owed = now.table().is_some()
-            && row.existing_rows(pipeline) != Ok(Rows::None)
-            && scan::has_rows(session, &pipeline.outbox()).await.unwrap_or(true);
+        let is_skipped = row.existing_rows(pipeline) == Ok(Rows::None);
+        let names =
+            now.tables.iter().filter(|it| it.oid.is_some() && !is_skipped).map(|it| &it.name);
+        let owed = any_has_rows(session, names.collect()).await
+            || owes_rows(session, pipeline, progress).await;
         let why = "the pipeline never sent the rows that it found";
         return Ok(if owed { Undelivered::NotInSlot(why) } else { Undelivered::None });
     }
@@ -55,68 +57,86 @@ pub async fn undelivered(
     let observed =
         ObservedState { candidate: candidate.clone(), slot: Some(slot.clone()), timeline };
     let gap = !progress.is_whole() || observed.gap(progress).is_some();
+    let spent = |owes_rows| match owes_rows {
+        true => Undelivered::NotInSlot("some tables are not streamed, and have rows or a gap"),
+        false => Undelivered::None,
+    };
     if !gap && progress.delivered >= Some(until) {
-        return Ok(Undelivered::None);
+        return Ok(spent(owes_rows(session, pipeline, progress).await));
     }
     // With no relay, `delivered` stands still while the WAL goes on, whether or not there are events in it.
     if slot.active_pid.is_none() {
-        let (from, table) = (progress.delivered.unwrap_or_default(), now.table().filter(|_| !gap));
         // The inserts into a child by inheritance come under its own OID.
-        let table = table.filter(|_| candidate.partitioned || now.partitions().is_empty());
-        if is_spent(session, pipeline, from, until, table).await.unwrap_or(false) {
+        let has_own_oids =
+            candidate.tables().all(|(table, seen)| seen.partitioned || table.partitions.is_empty());
+        let tables =
+            Some(progress.oids()).filter(|oids| !gap && has_own_oids && *oids == now.oids());
+        let from = progress.delivered.unwrap_or_default();
+        if is_spent(session, pipeline, from, until, tables).await.unwrap_or(false) {
             return Ok(if gap {
                 Undelivered::NotInSlot("a gap is open")
             } else {
-                Undelivered::None
+                spent(owes_rows(session, pipeline, progress).await)
             });
         }
     }
-    let cause = match (
-        progress.why_unsafe_to_recover(pipeline, now),
-        Proof::since_checkpoint(progress, now),
-    ) {
-        (None, Some(proof)) => match journal::prove_briefly(session, pipeline, &proof).await {
-            Ok(cause) => cause.filter(|cause| progress.halts_for(pipeline, *cause)),
+    let cause = match progress.why_unsafe_to_recover(pipeline, now) {
+        None => match journal::first_finding(session, pipeline, progress, now).await {
             Err(error) if error.problem.reason == Reason::DatabaseBusy => {
                 Some(HaltCause::JournalTooLong)
             }
-            Err(error) => return Err(error),
+            finding => finding?,
         },
-        (cause, _) => cause,
+        cause => cause,
     };
     Ok(cause.map_or(Undelivered::Rereadable, |cause| Undelivered::OnlyInSlot(cause.describe())))
 }
 
-/// Whether the slot is sure to hold no event committed from `from` to `until`: no message with the pipeline's
-/// prefix and, if it names a table, no insert into `table` or else any.
+async fn any_has_rows(session: &Session, tables: Vec<&TableName>) -> bool {
+    for table in tables {
+        if scan::has_rows(session, table).await.unwrap_or(true) {
+            return true;
+        }
+    }
+    false
+}
+
+/// Whether Kafka may lack events of a table that waits.
+async fn owes_rows(session: &Session, pipeline: &Pipeline, progress: &Progress) -> bool {
+    let owed = progress.waiting().iter().filter(|table| table.rows(pipeline) != Ok(Rows::None));
+    let names = Vec::from_iter(owed.map(|table| &table.print.name));
+    progress.waiting().iter().any(|table| table.gap.is_some()) || any_has_rows(session, names).await
+}
+
+/// Whether the slot is sure to hold no event committed from `from` to `until`: no message with a prefix of the
+/// pipeline's and, if it has tables, no insert into `tables` or else any.
 async fn is_spent(
     session: &Session,
     pipeline: &Pipeline,
     from: Lsn,
     until: Lsn,
-    table: Option<u32>,
+    tables: Option<Vec<u32>>,
 ) -> Result<bool> {
     // An Insert message begins with `I` and the table's OID.
-    let insert = pipeline.table.as_ref().map(|_| {
-        b"I".iter()
-            .copied()
-            .chain(table.into_iter().flat_map(u32::to_be_bytes))
-            .collect::<Vec<u8>>()
-    });
+    let tables =
+        tables.map(|oids| Vec::from_iter(oids.iter().map(|oid| oid.to_be_bytes().to_vec())));
     // A transactional message begins with `M`, 1, a position of 8 bytes and its prefix.
-    let prefix = pipeline.message_prefix().map(|prefix| [prefix.as_bytes(), b"\0"].concat());
+    let prefixes = pipeline.message_prefixes();
+    let prefixes =
+        Vec::from_iter(prefixes.iter().map(|it| [it.like().as_bytes(), b"\0%"].concat()));
     let expression = format!(
         r"SELECT coalesce(sum(messages) < {PEEK} AND NOT bool_or(events AND ends > '{from}'), true)
          FROM (SELECT count(*) AS messages, max(lsn) AS ends,
-                   bool_or((substr(data, 1, length($3::bytea)) = $3
-                       OR substr(data, 1, 2) = '\x4d01' AND substr(data, 11, length($4::bytea)) = $4) IS TRUE) AS events
+                   bool_or({} AND substr(data, 1, 1) = 'I' AND (substr(data, 2, 4) = ANY ($3::bytea[])) IS NOT FALSE
+                       OR substr(data, 1, 2) = '\x4d01' AND substr(data, 11, 1024) LIKE ANY ($4::bytea[])) AS events
                FROM pg_logical_slot_peek_binary_changes($1, '{until}', {PEEK},
                    'proto_version', '1', 'publication_names', $2::text, 'messages', '{}')
                GROUP BY xid::text) transactions",
-        prefix.is_some()
+        !pipeline.tables.is_empty(),
+        pipeline.has_messages()
     );
     let (slot, publication) = (pipeline.slot.as_str(), pipeline.publication.to_string());
-    session.value(&expression, &[&slot, &publication, &insert, &prefix]).await
+    session.value(&expression, &[&slot, &publication, &tables, &prefixes]).await
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

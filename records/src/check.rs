@@ -18,10 +18,12 @@ pub fn check(pipeline: &Pipeline) -> Result<(), Problem> {
 /// `spec` on `table`, with the defaults in force.
 pub fn resolve(spec: &RecordSpec, table: &Table) -> Result<RecordSpec, Problem> {
     if let Some(mapping) = Mapping::of(spec)? {
+        mapping.require_routed(&table.name)?;
         return require_suitable(table, &mapping).map(|()| spec.clone());
     }
     let names: Vec<&str> = table.streamed().map(|column| column.name.as_str()).collect();
-    let layout = Layout::resolve(spec, |name| names.contains(&name))?;
+    let unbound = Layout::resolve(spec, |name| names.contains(&name))?;
+    let layout = unbound.clone().bound_to(table);
     let is_generated = |name: &str| table.column(name).is_some_and(|column| column.generated);
     if let Some((field, name)) = layout.columns().into_iter().find(|(_, name)| is_generated(name)) {
         let cause =
@@ -31,7 +33,7 @@ pub fn resolve(spec: &RecordSpec, table: &Table) -> Result<RecordSpec, Problem> 
     layout.require(&names)?;
     layout.refuse_lookalikes(|name| table.column(name).is_some())?;
     layout.require_types(|name| table.type_of(name))?;
-    Ok(layout.to_spec())
+    Ok(unbound.to_spec())
 }
 
 /// `spec` for logical messages. Any message may have any member, so all defaults are in force.
@@ -43,11 +45,21 @@ pub fn resolve_for_messages(spec: &RecordSpec) -> Result<RecordSpec, Problem> {
 }
 
 /// What the key is made of, unless records have none.
-pub fn key_parts(spec: &RecordSpec) -> Result<Option<Vec<Part>>, Problem> {
+pub fn key_parts(spec: &RecordSpec, table: &Table) -> Result<Option<Vec<Part>>, Problem> {
     Ok(match Mapping::of(spec)? {
         Some(mapping) => Some(vec![Part::Column(mapping.router.key)]),
-        None => Layout::resolve(spec, |_| false)?.key.map(|key| key.parts().to_vec()),
+        None => {
+            Layout::resolve(spec, |_| false)?.bound_to(table).key.map(|key| key.parts().to_vec())
+        }
     })
+}
+
+/// Where the default id of `table` is a number: what counts it up. Tables with different counters can repeat an id.
+pub fn id_counter(spec: &RecordSpec, table: &Table) -> Option<String> {
+    let id = table.column("id").filter(|_| spec.id.is_none() && spec.debezium.is_none())?;
+    let sequence = id.declared.default.clone().filter(|default| default.contains("nextval("));
+    let is_number = matches!(&*id.type_name, "int2" | "int4" | "int8" | "numeric");
+    sequence.or_else(|| is_number.then(|| table.name.to_string()))
 }
 
 fn require_suitable(table: &Table, mapping: &Mapping) -> Result<(), Problem> {

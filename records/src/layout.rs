@@ -5,6 +5,8 @@ use outbox_crds::{
     spec::{Format, RecordSpec},
 };
 
+use outbox_model::Table;
+
 use crate::{Template, lookalike::Lookalike};
 
 const DEFAULT_HEADERS: [(&str, &str); 2] =
@@ -100,13 +102,24 @@ impl Layout {
             lookalikes,
         };
         layout.refuse_lookalikes(|name| DEFAULT_COLUMNS.contains(&name))?;
-        if layout.id.columns().next().is_none() {
+        if !layout.id.varies_by_row() {
             let why =
                 "it names no column, so consumers would take every event for a repeat of the first";
             return Err(Problem::invalid("record.id", why)
                 .with_remedy("Write $(column), with a column that tells the events apart."));
         }
         Ok(layout)
+    }
+
+    /// For the rows of `table`.
+    pub fn bound_to(mut self, table: &Table) -> Self {
+        let headers = self.headers.iter_mut().map(|(_, template)| template);
+        for template in
+            [&mut self.topic, &mut self.id].into_iter().chain(&mut self.key).chain(headers)
+        {
+            template.bind(&table.name, |name| table.column(name).is_some());
+        }
+        self
     }
 
     /// Names the first text that was surely meant as a reference, since it has the name of a column.
@@ -283,8 +296,12 @@ mod tests {
 
     #[test]
     fn a_constant_id_is_refused() {
-        let problem = resolve(json!({"id": "order"}), &[]).unwrap_err();
-        assert!(problem.cause.contains("record.id") && problem.cause.contains("names no column"));
+        for id in ["order", "$(@schema).$(@table)"] {
+            let problem = resolve(json!({"id": id}), &[]).unwrap_err();
+            assert!(
+                problem.cause.contains("record.id") && problem.cause.contains("names no column")
+            );
+        }
     }
 
     #[test]

@@ -11,7 +11,7 @@ mod record;
 mod template;
 mod time;
 
-pub use check::{check, key_parts, resolve, resolve_for_messages};
+pub use check::{check, id_counter, key_parts, resolve, resolve_for_messages};
 use layout::Layout;
 pub use mapper::{Mapper, Origin};
 pub use message::MessageMapper;

@@ -35,12 +35,14 @@ impl Mapper {
         table: Option<&Table>,
     ) -> Result<Self, Problem> {
         if let Some(mapping) = Mapping::of(spec)? {
+            table.map_or(Ok(()), |table| mapping.require_routed(&table.name))?;
             return Ok(Self(Style::Debezium(
                 Box::new(Encoder::new(mapping, columns, table)?),
                 Headers::default(),
             )));
         }
         let layout = Layout::resolve(spec, |name| columns.iter().any(|found| found.name == name))?;
+        let layout = table.into_iter().fold(layout, Layout::bound_to);
         // Judged by the present, so that to change a column's type mends the backlog too.
         layout.require_types(|name| table?.type_of(name))?;
         layout.refuse_lookalikes(|name| table.is_some_and(|table| table.column(name).is_some()))?;
@@ -63,6 +65,17 @@ impl Mapper {
                     Origin::Table { resend: None } => {}
                 }
                 Ok(Record { topic, id, key, value, timestamp, partition, headers })
+            }
+        }
+    }
+
+    /// Gives back the memory that a large event took.
+    pub fn shrink(&mut self) {
+        match &mut self.0 {
+            Style::Native(mapper) => mapper.shrink(),
+            Style::Debezium(encoder, headers) => {
+                encoder.shrink();
+                *headers = Headers::default();
             }
         }
     }

@@ -88,6 +88,10 @@ impl Native {
         })
     }
 
+    pub fn shrink(&mut self) {
+        self.out = Buffers::default();
+    }
+
     pub fn id(&self, row: Row<'_>) -> Option<Vec<u8>> {
         let mut id = Vec::new();
         render(row, &self.id, &mut id).then_some(id)

@@ -2,6 +2,11 @@
 
 use std::fmt;
 
+use outbox_crds::TableName;
+
+/// A logical message has no table, so there these are members like any other.
+const TABLE_REFERENCES: [&str; 2] = ["@schema", "@table"];
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Part {
     Text(String),
@@ -40,6 +45,23 @@ impl Template {
         parts.push(Part::Text(text + rest));
         parts.retain(|part| !matches!(part, Part::Text(text) if text.is_empty()));
         Ok(Self(parts))
+    }
+
+    /// Puts the names of the table in the place of `$(@schema)` and `$(@table)`, unless a column is called so.
+    pub fn bind(&mut self, table: &TableName, has_column: impl Fn(&str) -> bool) {
+        for part in &mut self.0 {
+            if let Part::Column(name) = part
+                && let Some(index) = TABLE_REFERENCES.iter().position(|known| known == name)
+                && !has_column(name)
+            {
+                *part = Part::Text(table.parts()[index].into());
+            }
+        }
+    }
+
+    /// Whether it can differ between two rows of one table.
+    pub fn varies_by_row(&self) -> bool {
+        self.columns().any(|name| !TABLE_REFERENCES.contains(&name))
     }
 
     pub fn parts(&self) -> &[Part] {

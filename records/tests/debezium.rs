@@ -54,7 +54,7 @@ fn spec(properties: &[&str]) -> RecordSpec {
 
 impl Event<'_> {
     fn send(self, properties: &[&str]) -> Result<Sent, String> {
-        let mut table = Table { path: "public.outbox".into(), ..Table::default() };
+        let mut table = Table::named(1, outbox_crds::TableName::parse("outbox")?);
         for name in ["id", "aggregatetype", "aggregateid", "payload", "c"] {
             let kind = if name == "c" { self.kind } else { "text" };
             let (kind, modifier) = kind.split_once(" /").unwrap_or((kind, "-1"));

@@ -45,6 +45,7 @@ async fn passes(
         shared.set_health(
             observation.conditions,
             observation.recovery_order,
+            observation.tables,
             observation.row.as_ref(),
         );
         tokio::select! {

@@ -51,6 +51,12 @@ use crate::status::PipelineStatus;
         priority = "1",
         json_path = r#".status.conditions[?(@.type=="FailoverSafe")].reason"#
     ),
+    printcolumn(
+        name = "Tables",
+        type_ = "integer",
+        priority = "1",
+        json_path = ".status.tables.streamed"
+    ),
     printcolumn(name = "Slot", type_ = "string", priority = "1", json_path = ".status.slot"),
     printcolumn(name = "Leader", type_ = "string", priority = "1", json_path = ".status.leader"),
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
@@ -70,8 +76,8 @@ pub struct PipelineSpec {
     pub postgres: PostgresSpec,
     /// The table that the application inserts events into, or the logical messages that it emits.
     pub outbox: OutboxSpec,
-    /// How a row becomes a Kafka record. $(column) stands for a column's value, and $$ for $.
-    /// status.record shows the defaults in force.
+    /// How a row becomes a Kafka record. $(column) stands for a column's value, $(@schema) and $(@table) for
+    /// the names of its outbox table, and $$ for $. status.record shows the defaults in force.
     #[serde(default)]
     pub record: RecordSpec,
     /// The cluster that receives the events.

@@ -20,7 +20,7 @@ const FRESH_FOR: Duration = Duration::from_secs(60);
 
 type Read = fn(&Stats) -> Option<i64>;
 
-const FIGURES: [(&str, &str, Read); 7] = [
+const FIGURES: [(&str, &str, Read); 9] = [
     ("pipeline_slot_active", "1 if a process reads the slot.", |it| Some(it.slot?.active.into())),
     ("pipeline_slot_lag_bytes", "WAL past the slot's confirmed position.", |it| {
         Some(it.slot?.lag_bytes)
@@ -35,6 +35,12 @@ const FIGURES: [(&str, &str, Read); 7] = [
     }),
     ("pipeline_partition_ahead_seconds", "How far ahead partitions should reach.", |it| {
         Some(it.partitions?.ahead_seconds)
+    }),
+    ("pipeline_tables_streamed", "Tables of outbox.tables that are streamed.", |it| {
+        Some(it.tables?.0)
+    }),
+    ("pipeline_tables_waiting", "Tables of outbox.tables that are not streamed.", |it| {
+        Some(it.tables?.1)
     }),
 ];
 

@@ -155,7 +155,7 @@ fn judge(
         Problem::new(Reason::UndeliveredEvents, cause).with_remedy(remedy)
     };
     let resend = |remedy| {
-        if pipeline.table.is_some() { remedy } else { "The application has to emit them again." }
+        if pipeline.tables.is_empty() { "The application has to emit them again." } else { remedy }
     };
     let may_drain = waited < DRAIN_PATIENCE && !forced && !pipeline.spec.suspend;
     match undelivered {
@@ -204,7 +204,11 @@ fn final_event(pipeline: &Pipeline, outcome: Outcome) -> Problem {
     let (reason, cause) = match outcome {
         Outcome::NotOurs => (Reason::Deleted, "the pipeline held nothing in the database".into()),
         Outcome::Removed => {
-            let table = if pipeline.table.is_some() { ", and the table stays" } else { "" };
+            let table = match &pipeline.table {
+                Some(_) => ", and the table stays",
+                None if pipeline.has_table_list() => ", and the tables stay",
+                None => "",
+            };
             (Reason::Deleted, format!("the slot {slot} is gone{table}"))
         }
         Outcome::Retained { slot_left: false } => (Reason::Deleted, "there was no slot".into()),

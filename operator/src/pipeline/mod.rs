@@ -13,7 +13,7 @@ mod moves;
 pub mod relays;
 mod status;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use kube::{
@@ -136,7 +136,7 @@ impl Reconcile<'_> {
         };
         let (session, target) = (&database.session, &database.target);
         if !self.has_finalizer() {
-            match observation::inspect(session, target, pipeline).await {
+            match observation::inspect(session, target, pipeline, Duration::ZERO).await {
                 Ok(seen) if seen.row.is_some() || !seen.pending.is_empty() => {
                     self.set_finalizer(true).await?;
                 }

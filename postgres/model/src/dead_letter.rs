@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use outbox_crds::TableName;
 use serde::Deserialize;
 
 /// Values in PostgreSQL's text form, by column.
@@ -14,6 +15,8 @@ pub struct DeadLetter {
     /// What is wrong with it, as a sentence that names it.
     pub reason: String,
     pub body: DeadLetterBody,
+    /// That of a row, if it is known.
+    pub table: Option<TableName>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

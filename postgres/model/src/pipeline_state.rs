@@ -2,7 +2,7 @@
 
 use crate::{Lease, Progress, Report, Rows};
 use jiff::{SignedDuration, Timestamp};
-use outbox_crds::{Owner, Pipeline, Problem, Reason, status::Fork};
+use outbox_crds::{Owner, Pipeline, Problem, status::Fork};
 use serde::Deserialize;
 use std::time::Duration;
 
@@ -77,15 +77,13 @@ impl PipelineState {
     /// Which rows precede the first slot.
     pub fn existing_rows(&self, pipeline: &Pipeline) -> Result<Rows, Problem> {
         use outbox_crds::spec::ExistingRows::{Publish, Skip};
-        let Some(table) = &pipeline.table else { return Ok(Rows::None) };
+        let first = self.progress.tables().first().map(|table| &table.name);
+        let Some(table) = pipeline.table.as_ref().or(first) else { return Ok(Rows::None) };
         match pipeline.spec.outbox.existing_rows {
             Some(Skip) => Ok(Rows::None),
             Some(Publish) => Ok(Rows::All),
             None if self.found_empty => Ok(Rows::All),
-            None => Err(Problem::new(
-                Reason::ExistingRows,
-                format!("{table} already held rows when the pipeline first saw it"),
-            )),
+            None => Err(crate::waiting::existing_rows_problem(table)),
         }
     }
 }

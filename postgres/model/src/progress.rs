@@ -1,9 +1,15 @@
 //! What the holder of the lease keeps in the pipeline's row.
 
-use outbox_crds::{Pipeline, spec::OnGap, status::Activity};
+use outbox_crds::{
+    Pipeline, Problem, TableName,
+    status::{Activity, GapStatus},
+};
 use serde::{Deserialize, Serialize};
 
-use crate::{Fingerprint, Gap, HaltCause, Lsn, NewSlot, Recovery, RecoveryScan, Snapshot};
+use crate::{
+    Fingerprint, Gap, HaltCause, Lsn, NewSlot, PipelineState, Proof, Recovery, RecoveryScan, Rows,
+    Snapshot, TableCheckpoint, TablePrint, WaitingTable,
+};
 
 /// How far delivery has come. Only the holder of the lease changes it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -30,44 +36,129 @@ impl Progress {
         self.delivered.is_some() && self.gap.is_none() && self.recovery.is_none()
     }
 
-    /// Why reading the table again might not find all that a lost slot held, given the catalog as it is `now`.
-    /// With none, the journal's [`Proof`](crate::Proof) has the last word.
+    /// Whether the scan in hand is for waiting tables, and the slot is whole.
+    pub fn is_joining(&self) -> bool {
+        self.scan().is_some_and(|scan| scan.restart.is_none())
+    }
+
+    /// Fails if the row is of several tables, and `pipeline` has `outbox.table`.
+    pub fn require_kind_of(&self, pipeline: &Pipeline) -> Result<(), Problem> {
+        let had_list = self.fingerprint.as_ref().is_some_and(|it| !it.table_list.is_empty());
+        if had_list && !pipeline.has_table_list() {
+            return Err(Problem::invalid(
+                "outbox",
+                "the pipeline has had tables, and keeps that field",
+            )
+            .with_remedy("Set outbox.tables again. It may list one table."));
+        }
+        Ok(())
+    }
+
+    /// The OIDs of the streamed tables.
+    pub fn oids(&self) -> Vec<u32> {
+        self.fingerprint.as_ref().map(Fingerprint::oids).unwrap_or_default()
+    }
+
+    pub fn tables(&self) -> &[TablePrint] {
+        self.fingerprint.as_ref().map_or(&[], |stored| &stored.tables)
+    }
+
+    pub fn waiting(&self) -> &[WaitingTable] {
+        self.fingerprint.as_ref().map_or(&[], |stored| &stored.waiting)
+    }
+
+    pub fn waiting_table(&self, oid: u32) -> Option<&WaitingTable> {
+        self.fingerprint.as_ref()?.waiting_table(oid)
+    }
+
+    /// The checkpoint of the table that is `now`, if that is streamed or was.
+    pub fn checkpoint_of(&self, now: &TablePrint) -> Option<TableCheckpoint<'_>> {
+        let stored = self.fingerprint.as_ref()?;
+        match stored.waiting_table(now.id()) {
+            Some(waiting) => waiting.checkpoint(),
+            None => Some(TableCheckpoint {
+                snapshot: self.snapshot.as_ref(),
+                table: stored.successor(now)?,
+            }),
+        }
+    }
+
+    /// The gap of the slot, or else that of the first table with one.
+    pub fn first_gap(&self) -> Option<GapStatus> {
+        let of_table = |table: &WaitingTable| {
+            let GapStatus { id, cause } = table.gap.as_ref()?.status();
+            Some(GapStatus { id, cause: format!("{}: {cause}", table.print.name) })
+        };
+        self.gap.as_ref().map(Gap::status).or_else(|| self.waiting().iter().find_map(of_table))
+    }
+
+    /// Why reading the tables again might not find all that a lost slot held, given the catalog as it is `now`.
+    /// With none, each journal's [`Proof`](crate::Proof) has the last word.
     pub fn why_unsafe_to_recover(
         &self,
         pipeline: &Pipeline,
         now: &Fingerprint,
     ) -> Option<HaltCause> {
-        let finding = self.gap.as_ref().and_then(|gap| gap.finding);
-        if pipeline.message_prefix().is_some() {
-            return Some(HaltCause::Messages);
-        } else if let Some(finding) = finding.filter(|it| self.halts_for(pipeline, *it)) {
-            return Some(finding);
-        } else if self.delivered.is_none() {
-            return Some(HaltCause::Dump);
+        match self.tables_unsafe_to_recover(pipeline, now) {
+            Err(cause) => Some(cause),
+            Ok(tables) => tables.first().map(|(_, cause)| *cause),
         }
-        let (Some(checkpoint), Some(then)) = (&self.snapshot, &self.fingerprint) else {
-            return Some(HaltCause::NoCheckpoint);
-        };
-        let unproven = if !then.has_journal() {
-            Some(HaltCause::NoJournal)
-        } else if !now.has_journal_of(then) {
-            Some(HaltCause::JournalInterrupted)
-        } else {
-            now.has_changed_column_of(then).then_some(HaltCause::ColumnChanged)
-        };
-        let may_recover = pipeline.spec.outbox.create || then.has_journal();
-        (now.loss_since(then))
-            .or(now.removals.went_past(checkpoint).then_some(HaltCause::RetentionWentPast))
-            .or((pipeline.on_gap(may_recover) == OnGap::Halt).then_some(HaltCause::OnGapHalt))
-            .or(unproven.filter(|cause| self.halts_for(pipeline, *cause)))
     }
 
-    /// An explicit `onGap: Recover` waives the journal's proof, except on a table of `outbox.create` that had a journal.
-    pub fn halts_for(&self, pipeline: &Pipeline, cause: HaltCause) -> bool {
-        let had_journal = self.fingerprint.as_ref().is_some_and(Fingerprint::has_journal);
-        let is_vouched_for =
-            pipeline.vouches_for_table() && !(pipeline.spec.outbox.create && had_journal);
-        !(cause.is_lack_of_proof() && is_vouched_for)
+    /// The same for each table by itself. The error is a cause that holds for all.
+    pub fn tables_unsafe_to_recover(
+        &self,
+        pipeline: &Pipeline,
+        now: &Fingerprint,
+    ) -> Result<Vec<(u32, HaltCause)>, HaltCause> {
+        let finding = self.gap.as_ref().and_then(|gap| gap.finding);
+        let had_journal = self.tables().iter().any(TablePrint::has_journal);
+        if pipeline.has_messages() {
+            return Err(HaltCause::Messages);
+        } else if let Some(finding) = finding.filter(|it| it.halts(pipeline, had_journal)) {
+            return Err(finding);
+        } else if self.delivered.is_none() {
+            return Err(HaltCause::Dump);
+        }
+        let (Some(snapshot), Some(then)) = (&self.snapshot, &self.fingerprint) else {
+            return Err(HaltCause::NoCheckpoint);
+        };
+        if now.has_lost_prefix_of(then) {
+            return Err(HaltCause::EarlierPrefix);
+        }
+        let judge = |table: &TablePrint| {
+            let checkpoint = TableCheckpoint { snapshot: Some(snapshot), table };
+            let is_same = now.publication == then.publication;
+            Some((
+                table.id(),
+                checkpoint.why_unsafe_to_recover(pipeline, now.successor(table), is_same)?,
+            ))
+        };
+        Ok(then.tables.iter().filter_map(judge).collect())
+    }
+
+    /// Whether what was found in the table that is `now` stands against its recovery.
+    pub fn halts_for(&self, pipeline: &Pipeline, now: &TablePrint, finding: HaltCause) -> bool {
+        match self.waiting_table(now.id()) {
+            Some(waiting) => waiting.halts_for(pipeline, finding),
+            None => {
+                let had_journal = self.checkpoint_of(now).is_some_and(|it| it.table.has_journal());
+                self.task().is_none() && finding.halts(pipeline, had_journal)
+            }
+        }
+    }
+
+    /// What the journal of the table that is `now` can prove before `rows` are sent.
+    pub fn proof(&self, state: &PipelineState, rows: Rows, now: &TablePrint) -> Option<Proof> {
+        match (rows, self.waiting_table(now.id())) {
+            (Rows::None, _) => None,
+            (_, Some(waiting)) => waiting.proof(now),
+            (Rows::SinceCheckpoint, _) => self.checkpoint_of(now)?.proof(now),
+            (Rows::All, _) if state.found_empty && !self.started && now.has_journal() => {
+                self.fingerprint.as_ref()?.first_seen.clone().map(Proof::BeforeFirstSlot)
+            }
+            (Rows::All, _) => None,
+        }
     }
 
     /// The task that has asked for the recovery in hand.
@@ -107,9 +198,10 @@ pub struct SourceOffset {
     pub unix_millis: i64,
     /// The event's place in its transaction, from 1.
     pub index: u64,
-    /// A hash of the prefix whose messages `index` counts, or 0.
+    /// A hash of the prefixes whose messages `index` counts, or 0. Its complement if `index` counts an event that the
+    /// next stream may lack.
     pub prefix: u32,
-    /// Where the last dead letter before it was written. If that is lost, nothing may be skipped.
+    /// Where the last dead letter before it was written, or that a table waits. If that is lost, nothing may be skipped.
     pub letter: Option<SentLsn>,
 }
 
@@ -125,6 +217,9 @@ pub struct Report {
     pub undelivered_since: Option<i64>,
     /// `None` if it knows of no standby.
     pub standby_wait: Option<StandbyWait>,
+    /// What the first few waiting tables wait for.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tables: Vec<(TableName, Problem)>,
 }
 
 /// Whether `standbys.wait: Auto` holds events for an asynchronous standby. The next holder of the lease goes

@@ -1,35 +1,53 @@
-//! What a journal is asked to prove before a recovery is trusted.
+//! Whether a table can stand in for the slot, and what its journal is asked to prove before that is trusted.
 
-use crate::{Fingerprint, PipelineState, Progress, Rows, Snapshot};
+use outbox_crds::{Pipeline, spec::OnGap};
+
+use crate::{HaltCause, Snapshot, TablePrint};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Proof {
     /// That the table has, unchanged, every row that the checkpoint with this snapshot does not cover.
     SinceCheckpoint(Snapshot),
-    /// That a table which was empty at this snapshot has lost no row while there was no slot yet.
+    /// That a table which was empty at this snapshot has lost no row while it was not streamed yet.
     BeforeFirstSlot(Snapshot),
 }
 
-impl Proof {
-    /// `None` if no journal has recorded all the time since the checkpoint.
-    pub fn since_checkpoint(progress: &Progress, now: &Fingerprint) -> Option<Self> {
-        progress.fingerprint.as_ref().filter(|then| now.has_journal_of(then))?;
-        progress.snapshot.clone().map(Self::SinceCheckpoint)
+/// One table at a checkpoint.
+#[derive(Clone, Copy)]
+pub struct TableCheckpoint<'a> {
+    /// Kafka has every event visible in this.
+    pub snapshot: Option<&'a Snapshot>,
+    pub table: &'a TablePrint,
+}
+
+impl TableCheckpoint<'_> {
+    /// Why reading the table again might not find all that Kafka lacks, given how it is `now`. With none, the journal's
+    /// [`Proof`] has the last word.
+    pub(crate) fn why_unsafe_to_recover(
+        self,
+        pipeline: &Pipeline,
+        now: Option<&TablePrint>,
+        is_same_publication: bool,
+    ) -> Option<HaltCause> {
+        let Some(checkpoint) = self.snapshot else { return Some(HaltCause::NoCheckpoint) };
+        let (Some(now), then) = (now, self.table) else { return Some(HaltCause::TableLeft) };
+        let unproven = if !then.has_journal() {
+            Some(HaltCause::NoJournal)
+        } else if !now.has_journal_of(then) {
+            Some(HaltCause::JournalInterrupted)
+        } else {
+            now.has_changed_column_of(then).then_some(HaltCause::ColumnChanged)
+        };
+        let on_gap = pipeline.on_gap_of_table(pipeline.spec.outbox.create || then.has_journal());
+        (now.loss_since(then, is_same_publication))
+            .or(now.removals.went_past(checkpoint).then_some(HaltCause::RetentionWentPast))
+            .or((on_gap == OnGap::Halt).then_some(HaltCause::OnGapHalt))
+            .or(unproven.filter(|cause| cause.halts(pipeline, then.has_journal())))
     }
 
-    /// The proof for a recovery that sends `rows`, if one can be had.
-    pub fn of_recovery(
-        rows: Rows,
-        state: &PipelineState,
-        progress: &Progress,
-        now: &Fingerprint,
-    ) -> Option<Self> {
-        match rows {
-            Rows::SinceCheckpoint => Self::since_checkpoint(progress, now),
-            Rows::All if state.found_empty && !progress.started && now.has_journal() => {
-                progress.fingerprint.as_ref()?.first_seen.clone().map(Self::BeforeFirstSlot)
-            }
-            Rows::All | Rows::None => None,
-        }
+    /// `None` if no journal has recorded all the time since.
+    pub fn proof(self, now: &TablePrint) -> Option<Proof> {
+        let snapshot = self.snapshot.filter(|_| now.has_journal_of(self.table));
+        snapshot.cloned().map(Proof::SinceCheckpoint)
     }
 }

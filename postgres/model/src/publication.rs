@@ -36,13 +36,4 @@ impl Publication {
     pub fn has_changes(&self) -> bool {
         self.operations.iter().any(|kind| kind == "update" || kind == "delete")
     }
-
-    /// Whether every insert reaches the stream, whole and under the name of the table or a child.
-    pub fn carries(&self, partitioned: bool) -> bool {
-        self.has_table
-            && self.has_inserts()
-            && !self.filtered
-            && (self.via_root || !partitioned)
-            && self.missing_children.is_empty()
-    }
 }

@@ -3,7 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    CheckpointCandidate, Cursor, Fingerprint, HaltCause, Lsn, RecoveryScope, Snapshot, Timeline,
+    CheckpointCandidate, Cursor, Fingerprint, HaltCause, Lsn, RecoveryScope, Snapshot, TablePrint,
+    Timeline,
 };
 
 /// After this many tries in a row that got no further, none is made unasked, since each burdens the database.
@@ -59,23 +60,49 @@ pub enum Rows {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RecoveryScan {
-    pub scope: RecoveryScope,
+    /// The tables that have rows yet to send. The last is read first.
+    pub tables: Vec<TableScan>,
     /// Every row's commit precedes this.
     pub end: Lsn,
-    /// How many rows the new slot's snapshot had.
-    pub total: u64,
-    /// Kafka has acknowledged all that is not parked, up to here.
+    /// How many rows were sent of the tables that are done.
+    pub earlier_rows: u64,
+    /// In the table that is being read, Kafka has acknowledged all that is not parked, up to here.
     pub cursor: Option<Cursor>,
     /// A row was removed or changed before its turn.
     pub lacks_rows: bool,
-    /// What follows the last row.
-    pub restart: Restart,
+    /// What follows the last row. `None` if the slot is whole, and these are waiting tables that join.
+    pub restart: Option<Restart>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TableScan {
+    /// As it was when the recovery began.
+    pub table: TablePrint,
+    pub scope: RecoveryScope,
+    /// How many rows the recovery's snapshot had.
+    pub total: u64,
 }
 
 impl RecoveryScan {
+    /// It leaves out the tables that have no rows to send.
+    pub fn new(mut tables: Vec<TableScan>, end: Lsn, restart: Option<Restart>) -> Self {
+        tables.retain(|table| table.total > 0);
+        Self { tables, end, earlier_rows: 0, cursor: None, lacks_rows: false, restart }
+    }
+
     /// How many rows are sent or parked.
     pub fn done(&self) -> u64 {
-        self.cursor.as_ref().map_or(0, |cursor| cursor.rows)
+        self.earlier_rows + self.cursor.as_ref().map_or(0, |cursor| cursor.rows)
+    }
+
+    pub fn total(&self) -> u64 {
+        self.earlier_rows + self.tables.iter().map(|table| table.total).sum::<u64>()
+    }
+
+    /// Goes on to the next table, and gives the one that was being read.
+    pub fn end_table(&mut self) -> Option<TableScan> {
+        (self.earlier_rows, self.cursor) = (self.done(), None);
+        self.tables.pop()
     }
 }
 

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use outbox_crds::{Pipeline, Problem, Reason, task::Replay};
 use serde::{Deserialize, Serialize};
 
-use crate::{CheckpointCandidate, Column, Fingerprint, HaltCause, Progress, Rows, Snapshot, Table};
+use crate::{CheckpointCandidate, Column, HaltCause, Progress, Rows, Snapshot, Table, TablePrint};
 
 /// The built-in types that `ORDER BY` refuses.
 const UNORDERED: [&str; 12] = [
@@ -51,7 +51,7 @@ impl ScanColumns {
 #[derive(Clone, Copy)]
 pub enum Selection<'a> {
     /// With the catalog as it was when the recovery began.
-    Recovery(&'a RecoveryScope, &'a Fingerprint),
+    Recovery(&'a RecoveryScope, &'a TablePrint),
     /// With the end of its range: the request's, or else the time at which that was recorded.
     Replay(&'a Replay, Timestamp),
 }
@@ -61,7 +61,8 @@ pub enum Selection<'a> {
 pub struct RecoveryScope {
     /// The checkpoint, or `None` for all rows.
     pub since: Option<Snapshot>,
-    /// That of the new slot. Unlike an ordinary snapshot it lists savepoints, so it can judge a row by its `xmin`.
+    /// That of the new slot, which lists savepoints and so can judge a row by its `xmin`. That of a table which joins
+    /// does not, so once it is no longer held, only `tx` tells that a row came too late.
     pub until: Snapshot,
     /// The leaves that brought rows with them, and so are read whole.
     pub joined: Vec<u32>,
@@ -76,18 +77,18 @@ impl RecoveryScope {
     pub fn new(
         progress: &Progress,
         rows: Rows,
-        candidate: &CheckpointCandidate,
+        (candidate, now): (&CheckpointCandidate, &TablePrint),
         proof: Option<Option<HaltCause>>,
         until: Snapshot,
     ) -> Self {
-        let now = &candidate.fingerprint;
-        let since = progress.snapshot.clone().filter(|_| rows == Rows::SinceCheckpoint);
-        let was_interrupted =
-            |then: &Fingerprint| since.is_some() && then.has_journal() && !now.has_journal_of(then);
-        let is_journaled = now.has_journal()
-            && !progress.fingerprint.as_ref().is_some_and(was_interrupted)
-            && proof != Some(Some(HaltCause::RowsUnrecorded));
-        let joined = candidate.joined_with_rows();
+        let checkpoint = progress.checkpoint_of(now).filter(|_| rows == Rows::SinceCheckpoint);
+        let since = checkpoint.and_then(|checkpoint| checkpoint.snapshot).cloned();
+        let was_interrupted = checkpoint.is_some_and(|then| {
+            since.is_some() && then.table.has_journal() && !now.has_journal_of(then.table)
+        });
+        let is_journaled =
+            now.has_journal() && !was_interrupted && proof != Some(Some(HaltCause::RowsUnrecorded));
+        let joined = candidate.joined_with_rows(now);
         Self { since, until, joined, is_journaled, is_proven: proof == Some(None) }
     }
 }

@@ -26,6 +26,17 @@ impl Snapshot {
         xid < self.xmin || (xid < self.xmax && self.running.binary_search(&xid).is_err())
     }
 
+    /// The same for an id of 32 bits, as the stream gives it.
+    pub fn sees_short(&self, xid: u32) -> bool {
+        let behind = (self.xmax as u32).wrapping_sub(xid).cast_signed();
+        behind > 0 && self.sees(self.xmax.saturating_sub(behind.unsigned_abs().into()))
+    }
+
+    /// Whether the top-level transaction `xid` had begun and not ended.
+    pub fn has_running(&self, xid: u64) -> bool {
+        self.running.binary_search(&xid).is_ok()
+    }
+
     /// Whether it sees all that `other` does.
     pub fn covers(&self, other: &Self) -> bool {
         self.running.iter().copied().chain(self.xmax..other.xmax).all(|xid| !other.sees(xid))

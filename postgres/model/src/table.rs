@@ -3,10 +3,11 @@
 use outbox_crds::{Problem, Reason, TableName};
 use serde::Deserialize;
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 pub struct Table {
-    /// `schema.table`, with no quotes.
-    pub path: String,
+    pub oid: u32,
+    #[serde(flatten)]
+    pub name: TableName,
     pub partitioned: bool,
     /// The name of the table, if it is no table, or of whichever part of it writes no WAL.
     pub unlogged: Option<String>,
@@ -15,6 +16,8 @@ pub struct Table {
     pub owned: bool,
     /// Its owner, quoted, unless that is this role.
     pub other_owner: Option<String>,
+    /// The role that has read this, quoted.
+    pub reader: String,
     pub readable: bool,
     pub columns: Vec<Column>,
 }
@@ -51,17 +54,34 @@ pub struct Domain {
     pub nullable: bool,
 }
 
-/// What a relation in the stream is to the outbox.
+/// What a relation in the stream is to the pipeline.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 pub enum Kinship {
-    Child,
+    /// It is this outbox table, or lies below it.
+    Of(u32),
     Unrelated,
     Dropped,
-    /// The transaction that wrote to it is not visible yet, and may have made it a child.
+    /// The transaction that wrote to it is not visible yet, and may have made it one of ours.
     Undecided,
 }
 
 impl Table {
+    /// One that nothing else is known of.
+    pub fn named(oid: u32, name: TableName) -> Self {
+        Self {
+            oid,
+            name,
+            partitioned: false,
+            unlogged: None,
+            identified: false,
+            owned: false,
+            other_owner: None,
+            reader: String::new(),
+            readable: true,
+            columns: Vec::new(),
+        }
+    }
+
     pub fn missing(name: &TableName) -> Problem {
         Problem::new(Reason::TableMissing, format!("there is no table {name}"))
     }
@@ -84,6 +104,29 @@ impl Table {
         .with_remedy(format!(
             "If a new table is to take its place, create that. To move it back, run: {sql}"
         ))
+    }
+
+    /// Fails if no stream has all of its rows, or no recovery could read them.
+    pub fn require_usable(&self) -> Result<(), Problem> {
+        let Self { name, reader: role, .. } = self;
+        if let Some(part) = &self.unlogged {
+            let cause = format!(
+                "{name} cannot be streamed, because {part} is unlogged, foreign or no table"
+            );
+            return Err(Problem::new(Reason::TableUnsupported, cause).with_remedy(format!(
+                "Use ordinary tables, and detach a foreign one. For an unlogged one, run: ALTER TABLE {part} SET LOGGED;"
+            )));
+        }
+        if !self.readable {
+            let cause =
+                format!("the role {role} may not read every row of {name}, as a recovery must");
+            return Err(Problem::new(Reason::PrivilegeMissing, cause).with_remedy(format!(
+                "Run GRANT USAGE ON SCHEMA {} TO {role}; GRANT SELECT ON {name} TO {role}. \
+                 Under row-level security it also needs BYPASSRLS.",
+                name.schema
+            )));
+        }
+        Ok(())
     }
 
     pub fn column(&self, name: &str) -> Option<&Column> {

@@ -29,6 +29,12 @@ pub struct ReplayProgress {
     pub bad: u64,
     /// What was wrong with the last bad event.
     pub last_bad: String,
-    /// Kafka has acknowledged all that is not bad, up to this row.
+    /// The table that it has come to, in order of OID.
+    #[serde(default)]
+    pub table: u32,
+    /// How many events of the tables before that were found, and gone when their turn came.
+    #[serde(default)]
+    pub gone: u64,
+    /// In that table, Kafka has acknowledged all that is not bad, up to this row.
     pub cursor: Option<Cursor>,
 }

@@ -1,26 +1,24 @@
 //! Reads a checkpoint candidate, in one snapshot.
 
-use outbox_crds::Pipeline;
-use outbox_model::{CheckpointCandidate, Fingerprint, Lsn, Progress};
-use outbox_wire::{Result, Session};
+use std::sync::Arc;
 
-use super::{
-    publication,
-    table::{self, OID},
-    unstreamed,
-};
+use outbox_crds::Pipeline;
+use outbox_model::{CheckpointCandidate, Lsn, Progress, Sighting, TablePrint};
+use outbox_wire::{Result, Session};
+use serde::Deserialize;
+
+use super::{list_tables, publication, table, unstreamed};
 use crate::{catalog, journal, removals};
 
-/// `$1` to `$4` are schema, table, publication and journal.
-fn statement(version: u32) -> String {
-    let ours = "pg_publication p WHERE pubname = $3";
+/// Holds if a transaction that may still be open, or not visible yet, has set the `xmax` of a catalog row.
+const IN_FLUX: &str = "age(xmax) BETWEEN 0 AND age(pg_snapshot_xmin(pg_current_snapshot())::xid)";
+const OURS: &str = "pg_publication p WHERE pubname = $1";
+
+/// Selects the `print` and the `sighting` of the table `outbox`.
+fn look_at_table(version: u32) -> String {
     let entries = format!(
-        "SELECT e.* FROM pg_publication p, LATERAL ({}) e WHERE pubname = $3",
-        publication::entries(
-            version,
-            "(SELECT oid FROM outbox)",
-            "(SELECT relnamespace FROM outbox)"
-        )
+        "SELECT e.* FROM pg_publication p, LATERAL ({}) e WHERE pubname = $1",
+        publication::entries(version, "outbox.oid", "outbox.relnamespace")
     );
     let created_by = |table: &str| {
         format!(
@@ -28,48 +26,72 @@ fn statement(version: u32) -> String {
         )
     };
     format!(
-        "WITH RECURSIVE outbox AS (SELECT oid, xmax, relkind, relnamespace FROM pg_class WHERE oid = {OID}),
-            entries AS ({entries}),
-            tree (oid, link) AS (SELECT oid, 0::bigint FROM outbox UNION ALL
+        "WITH RECURSIVE entries AS ({entries}),
+            tree (oid, link) AS (SELECT outbox.oid, 0::bigint WHERE outbox.oid IS NOT NULL UNION ALL
                 SELECT inhrelid, link + i.xmin::text::bigint FROM tree JOIN pg_inherits i ON inhparent = tree.oid
                 WHERE NOT inhdetachpending),
-            family AS (SELECT c.oid, link, relkind, relpersistence, relfilenode, reltoastrelid,
-                    link > 0 AND NOT relispartition AS is_child
-                FROM (SELECT oid, sum(link) AS link FROM tree GROUP BY oid) tree JOIN pg_class c USING (oid))
-         SELECT pg_current_snapshot() AS snapshot, pg_current_wal_insert_lsn() AS lsn,
-            json_build_object(
-                'publication', (SELECT ARRAY[oid::bigint, xmin::text::bigint] FROM {ours}),
-                'tables', json_build_array(json_build_object(
-                    'schema', $1::name, 'name', $2::name, 'oid', (SELECT oid::bigint FROM outbox),
-                    'unlogged', EXISTS (SELECT FROM family WHERE {unlogged}),
-                    'entries', ARRAY(SELECT oid::bigint FROM entries ORDER BY 1),
-                    'partitions', ARRAY(SELECT oid::bigint FROM family WHERE link > 0 ORDER BY 1),
-                    'created_by', {table_created_by},
-                    'moved_by', (SELECT d.xmin::text::bigint FROM outbox JOIN pg_depend d ON objid = outbox.oid
-                        WHERE (classid, refclassid) = ('pg_class'::regclass, 'pg_namespace'::regclass)
-                            AND (SELECT bool_and(by_schema) FROM entries)),
-                    'columns', ARRAY(SELECT json_build_array(atttypid::bigint, xmin::text::bigint) FROM pg_attribute
-                        WHERE attrelid = (SELECT oid FROM outbox) AND attnum > 0 ORDER BY attnum),
-                    'journal', ({journal}),
-                    'leaves', ARRAY(SELECT json_build_array(oid::bigint,
-                            link + CASE WHEN is_child THEN (SELECT coalesce(sum(xmin::text::bigint), 0)
-                                FROM pg_publication_rel WHERE prrelid = family.oid AND prpubid = (SELECT oid FROM {ours}))
-                                ELSE 0 END,
-                            CASE reltoastrelid WHEN 0 THEN json_build_object('file', relfilenode::bigint)
-                                ELSE json_build_object('toast', {toast_created_by}) END)
-                        FROM family WHERE relkind = 'r' ORDER BY oid)))
-            ) AS fingerprint,
-            EXISTS (SELECT FROM (SELECT xmax FROM {ours} UNION ALL SELECT xmax FROM entries
-                    UNION ALL SELECT xmax FROM outbox
-                    UNION ALL SELECT r.xmax FROM family JOIN pg_publication_rel r ON prrelid = family.oid WHERE is_child) catalog
-                WHERE age(xmax) BETWEEN 0 AND age(pg_snapshot_xmin(pg_current_snapshot())::xid)) AS in_flux,
-            (SELECT to_json(publication) FROM ({publication}) publication) AS publication,
-            EXISTS (SELECT FROM outbox WHERE relkind = 'p') AS partitioned",
+            family AS (SELECT tree.oid, link, c.*, link > 0 AND NOT relispartition AS is_child
+                FROM (SELECT oid, sum(link) AS link FROM tree GROUP BY oid) tree,
+                    LATERAL (SELECT relkind, relpersistence, relfilenode, reltoastrelid, relispartition
+                        FROM pg_class WHERE oid = tree.oid OFFSET 0) c)
+         SELECT json_build_object(
+                'schema', outbox.schema, 'name', outbox.name, 'oid', outbox.oid::bigint,
+                'unlogged', EXISTS (SELECT FROM family WHERE {unlogged}),
+                'entries', ARRAY(SELECT oid::bigint FROM entries ORDER BY 1),
+                'partitions', ARRAY(SELECT oid::bigint FROM family WHERE link > 0 ORDER BY 1),
+                'created_by', {table_created_by},
+                'moved_by', (SELECT d.xmin::text::bigint FROM pg_depend d
+                    WHERE (classid, objid, refclassid) = ('pg_class'::regclass, outbox.oid, 'pg_namespace'::regclass)
+                        AND (SELECT bool_and(by_schema) FROM entries)),
+                'columns', ARRAY(SELECT json_build_array(atttypid::bigint, xmin::text::bigint) FROM pg_attribute
+                    WHERE attrelid = outbox.oid AND attnum > 0 ORDER BY attnum),
+                'journal', CASE WHEN outbox.relhastriggers THEN ({journal}) END,
+                'leaves', ARRAY(SELECT json_build_array(oid::bigint,
+                        link + CASE WHEN is_child THEN (SELECT coalesce(sum(xmin::text::bigint), 0)
+                            FROM pg_publication_rel WHERE prrelid = family.oid AND prpubid = (SELECT oid FROM {OURS}))
+                            ELSE 0 END,
+                        CASE reltoastrelid WHEN 0 THEN json_build_object('file', relfilenode::bigint)
+                            ELSE json_build_object('toast', {toast_created_by}) END)
+                    FROM family WHERE relkind = 'r' ORDER BY oid)
+            ) AS print,
+            json_strip_nulls(json_build_object(
+                'in_flux', EXISTS (SELECT FROM (SELECT xmax FROM entries UNION ALL SELECT outbox.xmax
+                        UNION ALL SELECT (SELECT xmax FROM pg_publication_rel
+                            WHERE prrelid = family.oid AND prpubid = (SELECT oid FROM {OURS})) FROM family WHERE is_child) catalog
+                    WHERE {IN_FLUX}),
+                'partitioned', outbox.relkind = 'p',
+                'is_listed', has_table,
+                'is_published', outbox.oid IS NOT NULL AND has_table AND 'insert' = ANY (operations) AND NOT filtered
+                    AND (via_root OR outbox.relkind <> 'p') AND cardinality(missing_children) = 0
+                    AND NOT EXISTS (SELECT FROM family WHERE {unlogged}),
+                'is_born_published', (SELECT xmin::text::bigint FROM pg_publication_rel
+                    WHERE prrelid = outbox.oid AND prpubid = (SELECT oid FROM {OURS})) = {table_created_by},
+                'missing_children', ARRAY(SELECT child -> 'oid' FROM unnest(missing_children) child)
+            )) AS sighting
+         FROM (SELECT) one LEFT JOIN LATERAL ({publication} OFFSET 0) publication ON true",
         unlogged = table::IS_UNLOGGED,
-        table_created_by = created_by("(SELECT oid FROM outbox)"),
+        table_created_by = created_by("outbox.oid"),
         toast_created_by = created_by("reltoastrelid"),
-        journal = journal::version("(SELECT oid FROM outbox)", "SELECT oid FROM family", "$4"),
-        publication = publication::statement(version),
+        journal = journal::version("outbox.oid", "SELECT oid FROM family"),
+        publication = publication::statement(version, "$1", "outbox.oid", "outbox.relnamespace"),
+    )
+}
+
+/// `$1` is the publication. `outboxes` gives a `schema`, a `name` and the row `c` of `pg_class` for each table.
+fn statement(version: u32, outboxes: Option<&str>) -> String {
+    let tables = outboxes.map_or("'[]'::json".into(), |outboxes| {
+        format!(
+            "(SELECT coalesce(json_agg(json_build_array(print, sighting) ORDER BY outbox.oid), '[]')
+              FROM (SELECT schema, name, c.oid, c.xmax, relkind, relnamespace, relhastriggers FROM {outboxes} OFFSET 0) outbox,
+                LATERAL ({}) look)",
+            look_at_table(version)
+        )
+    });
+    format!(
+        "SELECT pg_current_snapshot() AS snapshot, pg_current_wal_insert_lsn() AS lsn,
+            json_build_object('publication', (SELECT ARRAY[oid::bigint, xmin::text::bigint] FROM {OURS}),
+                'tables', '[]'::json) AS fingerprint,
+            EXISTS (SELECT FROM {OURS} AND {IN_FLUX}) AS in_flux, '[]'::json AS sightings, {tables} AS tables"
     )
 }
 
@@ -83,22 +105,51 @@ pub async fn unix_micros(session: &Session) -> Result<i64> {
     session.value("(extract(epoch FROM clock_timestamp()) * 1000000)::bigint", &[]).await
 }
 
-/// Reads the catalog alone, which takes no lock that an application could hold.
-pub async fn read_candidate(session: &Session, pipeline: &Pipeline) -> Result<CheckpointCandidate> {
-    let ([schema, table], name) = (pipeline.table_names(), pipeline.publication.as_str());
-    let journal = journal::name_in_catalog(pipeline);
-    let mut candidate: CheckpointCandidate =
-        session.row(&statement(session.version()), &[&schema, &table, &name, &journal]).await?;
-    candidate.unexamined = true;
-    candidate.fingerprint.prefix = pipeline.message_prefix().map(String::from);
-    if pipeline.table.is_none() {
-        // Messages pass whatever the publication says. It only has to exist.
-        candidate.fingerprint.tables.clear();
-        candidate.fingerprint.publication.iter_mut().for_each(|(_, version)| *version = 0);
+/// Of the table that has the name in `outbox.table`, or else of those of `oids` that exist and match.
+///
+/// It reads the catalog alone, which takes no lock that an application could hold.
+pub async fn read_candidate(
+    session: &Session,
+    pipeline: &Pipeline,
+    oids: &[u32],
+) -> Result<CheckpointCandidate> {
+    #[derive(Deserialize)]
+    struct Read {
+        #[serde(flatten)]
+        candidate: CheckpointCandidate,
+        tables: Vec<(TablePrint, Sighting)>,
     }
+    let (version, publication) = (session.version(), pipeline.publication.as_str());
+    let Read { mut candidate, mut tables } = match &pipeline.table {
+        Some(table) => {
+            let by_name = "(SELECT $2::name, $3::name) AS given (schema, name)
+                LEFT JOIN pg_namespace n ON nspname = schema
+                LEFT JOIN pg_class c ON (relname, relnamespace) = (name, n.oid)";
+            let [schema, name] = table.parts();
+            session.row(&statement(version, Some(by_name)), &[&publication, &schema, &name]).await?
+        }
+        None if oids.is_empty() => session.row(&statement(version, None), &[&publication]).await?,
+        None => {
+            let by_oid = "pg_class c JOIN pg_namespace n ON n.oid = relnamespace,
+                LATERAL (SELECT nspname, relname) AS found (schema, name) WHERE c.oid = ANY ($2)";
+            session.row(&statement(version, Some(by_oid)), &[&publication, &oids]).await?
+        }
+    };
+    tables.retain(|(TablePrint { name, .. }, _)| {
+        pipeline.table.is_some() || pipeline.matches(name.schema.as_str(), name.name.as_str())
+    });
+    let (mut prints, sightings): (Vec<_>, _) = tables.into_iter().unzip();
     // Read second, so that it knows of every partition that we had dropped by the first read.
-    if let Some(table) = candidate.fingerprint.table() {
-        candidate.fingerprint.removals = removals::read(session, pipeline, table).await?;
+    removals::read(session, pipeline, &mut prints).await?;
+    (candidate.sightings, candidate.unexamined) = (sightings, true);
+    let (fingerprint, outbox) = (&mut candidate.fingerprint, &pipeline.spec.outbox);
+    fingerprint.tables = Arc::new(prints);
+    fingerprint.table_list = pipeline.table_list().to_vec();
+    fingerprint.prefix.clone_from(&outbox.message_prefix);
+    fingerprint.prefixes = outbox.message_prefixes.clone().unwrap_or_default();
+    if pipeline.tables.is_empty() {
+        // Messages pass whatever the publication says. It only has to exist.
+        fingerprint.publication.iter_mut().for_each(|(_, version)| *version = 0);
     }
     Ok(candidate)
 }
@@ -109,7 +160,7 @@ pub async fn read_examined_candidate(
     pipeline: &Pipeline,
     stored: &Progress,
 ) -> Result<CheckpointCandidate> {
-    let mut candidate = read_candidate(session, pipeline).await?;
+    let mut candidate = read_candidate(session, pipeline, &stored.oids()).await?;
     if stored.is_whole() {
         examine(&mut candidate, session, pipeline, stored).await?;
     }
@@ -124,27 +175,38 @@ pub async fn examine(
     pipeline: &Pipeline,
     stored: &Progress,
 ) -> Result<()> {
-    if stored.fingerprint.as_ref().and_then(Fingerprint::table) == candidate.fingerprint.table() {
-        candidate.unstreamed = unstreamed::find(session, pipeline, candidate, stored).await?;
-    } else {
+    let is_replaced = pipeline.table.is_some() && stored.oids() != candidate.fingerprint.oids();
+    if is_replaced {
         candidate.moved_to = catalog::present_table_name(session, stored).await?;
+    } else {
+        let mut found = Vec::new();
+        for table in candidate.tables() {
+            found.extend(unstreamed::find(session, pipeline, table, stored).await?);
+        }
+        candidate.unstreamed = found;
     }
     candidate.unexamined = false;
     Ok(())
 }
 
-/// Differs from one call to the next if the table's columns, triggers or partitions have changed.
+/// Differs from one call to the next if the columns, triggers or partitions of a table have changed, or which
+/// tables there are.
 pub async fn table_definition(
     candidate: &CheckpointCandidate,
     session: &Session,
+    pipeline: &Pipeline,
 ) -> Result<String> {
-    let table = candidate.fingerprint.table();
-    let parents = Vec::from_iter(table.iter().chain(candidate.fingerprint.partitions()).copied());
+    let listed = list_tables(session, pipeline).await?;
+    let (mut tables, prints) = (candidate.fingerprint.oids(), &candidate.fingerprint.tables);
+    let mut parents = Vec::from_iter(prints.iter().flat_map(TablePrint::family));
+    for oids in [&mut tables, &mut parents] {
+        oids.extend(listed.iter().map(|table| table.oid));
+    }
     let versions = "SELECT encode(sha256(coalesce(string_agg(version, ' ' ORDER BY version), '')::bytea), 'hex')
         FROM (SELECT inhrelid || ':' || xmin FROM pg_inherits WHERE inhparent = ANY ($1)
-            UNION ALL SELECT attnum || ':' || xmin FROM pg_attribute WHERE attrelid = $2
-            UNION ALL SELECT oid || ':' || xmin FROM pg_trigger WHERE tgrelid = $2
+            UNION ALL SELECT attnum || ':' || xmin FROM pg_attribute WHERE attrelid = ANY ($2)
+            UNION ALL SELECT oid || ':' || xmin FROM pg_trigger WHERE tgrelid = ANY ($2)
             UNION ALL SELECT oid || ':' || xmin FROM pg_publication_rel WHERE prrelid = ANY ($1)
         ) catalog (version)";
-    session.value(versions, &[&parents, &table]).await
+    session.value(versions, &[&parents, &tables]).await
 }

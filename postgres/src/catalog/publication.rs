@@ -1,13 +1,13 @@
 //! Reads the publication.
 
-use outbox_crds::Pipeline;
+use outbox_crds::{Pipeline, TableName};
 use outbox_model::Publication;
 use outbox_wire::{Result, Session};
 
 use super::table::{IS_IDENTIFIED, OID, partitions};
 
 /// The catalog rows, as `oid`, `xmax`, `by_schema` and `filtered`, by which publication `p` names a table or its schema.
-pub(super) fn entries(version: u32, table: &str, schema: &str) -> String {
+pub(crate) fn entries(version: u32, table: &str, schema: &str) -> String {
     let by_name = |filtered: &str| {
         format!(
             "SELECT oid, xmax, false AS by_schema, {filtered} AS filtered FROM pg_publication_rel
@@ -24,8 +24,8 @@ pub(super) fn entries(version: u32, table: &str, schema: &str) -> String {
     }
 }
 
-/// Selects a [`Publication`]. `$1` to `$3` are schema, table and publication.
-pub(super) fn statement(version: u32) -> String {
+/// Selects a [`Publication`]. The three arguments are SQL for its name, and the OIDs of a table and its schema.
+pub(super) fn statement(version: u32, name: &str, table: &str, schema: &str) -> String {
     format!(
         "SELECT pg_has_role(pubowner, 'USAGE') AS owned, pubviaroot AS via_root,
             array_remove(ARRAY[CASE WHEN pubinsert THEN 'insert' END, CASE WHEN pubupdate THEN 'update' END,
@@ -38,10 +38,10 @@ pub(super) fn statement(version: u32) -> String {
                 ORDER BY c.oid) AS missing_children
          FROM pg_publication p,
             LATERAL (SELECT count(*) AS entries, bool_or(filtered) AS filtered FROM ({of_table}) entries) found
-         WHERE pubname = $3",
-        children = partitions(),
+         WHERE pubname = {name}",
+        children = partitions(table),
         of_child = entries(version, "c.oid", "c.relnamespace"),
-        of_table = entries(version, OID, "(SELECT oid FROM pg_namespace WHERE nspname = $1)"),
+        of_table = entries(version, table, schema),
     )
 }
 
@@ -49,6 +49,12 @@ pub async fn read_publication(
     session: &Session,
     pipeline: &Pipeline,
 ) -> Result<Option<Publication>> {
-    let ([schema, table], name) = (pipeline.table_names(), pipeline.publication.as_str());
-    session.optional(&statement(session.version()), &[&schema, &table, &name]).await
+    let [schema, table] = pipeline.table.as_ref().map_or([""; 2], TableName::parts);
+    let statement = statement(
+        session.version(),
+        "$3",
+        OID,
+        "(SELECT oid FROM pg_namespace WHERE nspname = $1)",
+    );
+    session.optional(&statement, &[&schema, &table, &pipeline.publication.as_str()]).await
 }

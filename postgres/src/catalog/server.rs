@@ -1,7 +1,7 @@
 //! The server's settings, the role's rights, and the transactions that hold things back.
 
 use outbox_crds::{Pipeline, Problem, Reason};
-use outbox_model::{Synchronous, Writer};
+use outbox_model::{OpenWriters, Slot, Synchronous, Writer};
 use outbox_wire::{Result, Session};
 use serde::Deserialize;
 
@@ -18,6 +18,7 @@ pub struct Server {
     pub(crate) table_schema: Option<bool>,
     pub(crate) wal_level: String,
     pub(crate) free_slots: i64,
+    pub(crate) free_senders: i64,
     pub(crate) wal_cap_bytes: Option<i64>,
     pub(crate) slot_idle_limit_seconds: Option<i64>,
     pub(crate) synchronized_standby_slots: Option<String>,
@@ -37,6 +38,7 @@ impl Server {
                 ({may_create_in} = $1) AS state_schema, ({may_create_in} = $2) AS table_schema,
                 current_setting('wal_level') AS wal_level,
                 current_setting('max_replication_slots')::int - (SELECT count(*) FROM pg_replication_slots) AS free_slots,
+                current_setting('max_wal_senders')::int - (SELECT count(*) FROM pg_stat_get_wal_senders()) AS free_senders,
                 nullif(pg_size_bytes(current_setting('max_slot_wal_keep_size')), -1) AS wal_cap_bytes,
                 (SELECT nullif(setting::bigint, 0) FROM pg_settings
                  WHERE name = 'idle_replication_slot_timeout') AS slot_idle_limit_seconds,
@@ -45,9 +47,24 @@ impl Server {
                 current_setting('application_name') AS application_name,
                 current_setting('synchronous_standby_names') AS synchronous_standby_names"
         );
-        session
-            .row(&statement, &[&pipeline.state_schema.as_str(), &pipeline.table_names()[0]])
-            .await
+        let table_schema = pipeline.table.as_ref().map(|table| table.schema.as_str());
+        session.row(&statement, &[&pipeline.state_schema.as_str(), &table_schema]).await
+    }
+
+    /// A warning if the pipeline has taken the last slot or WAL sender, or is about to.
+    pub fn last_slot_taken(&self, slot: Option<&Slot>) -> Option<Problem> {
+        let is_streaming = slot.is_some_and(|slot| slot.active_pid.is_some());
+        let what = if self.free_slots <= i64::from(slot.is_none()) {
+            "slot that max_replication_slots"
+        } else if self.free_senders <= i64::from(!is_streaming) {
+            "WAL sender that max_wal_senders"
+        } else {
+            return None;
+        };
+        Some(Problem::new(
+            Reason::LastSlotTaken,
+            format!("the pipeline takes the last {what} allows"),
+        ))
     }
 
     /// Fails if commits would wait for the relay, and so for Kafka.
@@ -71,6 +88,20 @@ pub async fn oldest_writer(session: &Session) -> Result<Option<Writer>> {
             AS writers (pid, name, database, role, xid, began)
         WHERE (began > now() - interval '1s') IS NOT TRUE ORDER BY age(xid) DESC LIMIT 1";
     session.optional(statement, &[]).await
+}
+
+/// A transaction keeps its locks until it is visible. Of its ids, the oldest is that of the whole.
+pub async fn open_writers(session: &Session, relations: &[u32]) -> Result<OpenWriters> {
+    let locks = "WITH locks AS MATERIALIZED (SELECT * FROM pg_locks WHERE granted)
+        SELECT ARRAY(SELECT DISTINCT ON (relation, virtualtransaction) json_build_array(relation::bigint, xid::text::bigint)
+            FROM locks JOIN (SELECT virtualtransaction, transactionid AS xid FROM locks
+                WHERE locktype = 'transactionid' AND mode = 'ExclusiveLock') writers USING (virtualtransaction)
+            WHERE locktype = 'relation' AND relation = ANY ($1)
+                AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+                AND mode IN ('RowExclusiveLock', 'AccessExclusiveLock')
+            ORDER BY relation, virtualtransaction, age(xid) DESC)";
+    let locks = session.value(locks, &[&relations]).await?;
+    Ok(OpenWriters { locks, lsn: session.value("pg_current_wal_insert_lsn()", &[]).await? })
 }
 
 #[cfg(test)]

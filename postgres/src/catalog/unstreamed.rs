@@ -6,7 +6,7 @@
 
 use outbox_crds::Pipeline;
 use outbox_model::{
-    CheckpointCandidate, Fingerprint, GapCause, Leaf, Progress, Storage, Unstreamed,
+    GapCause, Leaf, Progress, Sighting, Storage, TableCheckpoint, TablePrint, Unstreamed,
 };
 use outbox_wire::{Result, Session, SqlState};
 use serde::Deserialize;
@@ -59,8 +59,8 @@ struct OldestRow {
 struct Examination<'a> {
     session: &'a Session,
     pipeline: &'a Pipeline,
-    now: &'a Fingerprint,
-    stored: &'a Fingerprint,
+    now: &'a TablePrint,
+    stored: &'a TablePrint,
     /// Every transaction below this had ended at the checkpoint.
     horizon: Option<u64>,
     /// The leaves that were written to while unlogged, if a journal can tell.
@@ -70,26 +70,24 @@ struct Examination<'a> {
 pub(super) async fn find(
     session: &Session,
     pipeline: &Pipeline,
-    candidate: &CheckpointCandidate,
+    (now, sighting): (&TablePrint, &Sighting),
     progress: &Progress,
 ) -> Result<Vec<Unstreamed>> {
-    let (now, Some(stored)) = (&candidate.fingerprint, &progress.fingerprint) else {
+    let Some(TableCheckpoint { snapshot, table: stored }) = progress.checkpoint_of(now) else {
         return Ok(Vec::new());
     };
-    let changed =
-        now.leaves().unwrap_or_default().iter().filter(|it| stored.leaf(it.oid) != Some(**it));
+    let changed = now.leaves.iter().flatten().filter(|it| stored.leaf(it.oid) != Some(**it));
     let changed = Vec::from_iter(changed.map(|leaf| leaf.oid));
     if changed.is_empty() || now.is_rebuilt_since(stored) {
         return Ok(Vec::new());
     }
-    let unlogged = match progress.snapshot.as_ref().filter(|_| now.has_journal_of(stored)) {
-        Some(checkpoint) => journal::unlogged_since(session, pipeline, checkpoint).await?,
+    let unlogged = match snapshot.filter(|_| now.has_journal_of(stored)) {
+        Some(checkpoint) => journal::unlogged_since(session, &now.name, checkpoint).await?,
         None => None,
     };
-    let horizon = progress.snapshot.as_ref().map(|checkpoint| checkpoint.xmin);
+    let horizon = snapshot.map(|checkpoint| checkpoint.xmin);
     let examination = Examination { session, pipeline, now, stored, horizon, unlogged };
-    let unpublished = candidate.publication.iter().flat_map(|found| &found.missing_children);
-    let unpublished = Vec::from_iter(unpublished.map(|child| child.oid));
+    let unpublished = &sighting.missing_children;
     let mut found = Vec::new();
     for suspect in examination.suspects(&changed).await? {
         let (oid, name) = (suspect.oid, suspect.name.clone());
@@ -98,7 +96,7 @@ pub(super) async fn find(
             Err(error) if error.is(SqlState::QUERY_CANCELED) => Some(suspect.joined_with_rows()),
             judged => judged.map_err(|error| error.during(format_args!("looking at {name}")))?,
         };
-        found.extend(cause.map(|cause| Unstreamed { oid, cause }));
+        found.extend(cause.map(|cause| Unstreamed { table: now.id(), oid, cause }));
     }
     Ok(found)
 }
@@ -161,7 +159,7 @@ impl Examination<'_> {
             newest = widened("xmin"),
         );
         let publication = self.pipeline.publication.as_str();
-        self.session.rows(&statement, &[&oids, &self.now.table(), &publication]).await
+        self.session.rows(&statement, &[&oids, &self.now.oid, &publication]).await
     }
 
     async fn judge(&self, suspect: &Suspect, is_unpublished: bool) -> Result<Option<GapCause>> {
@@ -169,7 +167,7 @@ impl Examination<'_> {
         let known = self.stored.leaf(leaf.oid);
         let has_joined = match known {
             Some(known) => known.link != leaf.link,
-            None if self.stored.leaves().is_some() => true,
+            None if self.stored.leaves.is_some() => true,
             // Format 1 has only the OIDs, and left a later child out of the publication.
             None if !self.stored.has_partition(leaf.oid) => suspect.joined.is_some(),
             None => suspect.is_child && suspect.joined.map(|it| it.0) >= self.horizon,
@@ -218,7 +216,7 @@ impl Examination<'_> {
         }
         // A higher transaction id does not prove a later write.
         if let (Some(tx), Some(_)) = (tx, &self.unlogged) {
-            return Ok(!journal::has_insert(self.session, self.pipeline, &tx, suspect.oid).await?);
+            return Ok(!journal::has_insert(self.session, &self.now.name, &tx, suspect.oid).await?);
         }
         Ok(if is_new {
             // It may be that of a savepoint between `CREATE TABLE` and `ATTACH`.
@@ -256,7 +254,7 @@ impl Examination<'_> {
     ) -> Result<Option<OldestRow>> {
         let source = match suspect.readable {
             true => format!("ONLY {}", suspect.name),
-            false => self.pipeline.outbox(),
+            false => self.now.name.to_string(),
         };
         let statement = format!(
             "SELECT json_build_array(writer, command) AS written, tx FROM (

@@ -9,7 +9,7 @@ use outbox_model::{HaltCause, Replication, Slot};
 use outbox_wire::{ConnectOptions, Result, Session};
 use serde::Deserialize;
 
-use crate::{catalog::ReplicationReader, journal::Journal, provision::Inventory, slot};
+use crate::{catalog::ReplicationReader, provision::Inventory, slot};
 
 /// What one standby says of itself. The primary cannot tell whether a copy is usable.
 struct Copy {
@@ -78,16 +78,16 @@ fn judge(
     let lacking = copies.iter().find_map(Copy::lack);
     let halts = progress.filter(|progress| progress.started).map_or_else(
         || {
-            (pipeline.on_gap(seen.journal == Journal::Recording) == OnGap::Halt)
+            (pipeline.on_gap(seen.has_journal(pipeline)) == OnGap::Halt)
                 .then_some(HaltCause::OnGapHalt)
         },
         |progress| progress.why_unsafe_to_recover(pipeline, progress.fingerprint.as_ref()?),
     );
     if let (Some(lack), Some(halts)) = (&lacking, halts) {
         let problem = Problem::new(Reason::EventsCouldBeLost, format!("{lack}, and {halts}"));
-        return match pipeline.message_prefix() {
-            Some(_) => problem.with_remedy("Synchronize the slot to the standbys."),
-            None => problem,
+        return match pipeline.has_messages() {
+            true => problem.with_remedy("Synchronize the slot to the standbys."),
+            false => problem,
         };
     }
     let held_by_server = seen.slot.as_ref().is_some_and(|slot| slot.failover)

@@ -50,6 +50,7 @@ fn judge(server: &Server, slot: Option<&Slot>) -> Problem {
         _ if slot.retained_bytes > PILE_BYTES => {
             (Reason::WalPilingUp, "the slot keeps more than 10 GiB of WAL".into())
         }
+        _ if let Some(warning) = server.last_slot_taken(Some(slot)) => return warning,
         (None, _) => (Reason::WalUncapped, Reason::WalUncapped.meaning().into()),
         (Some((_, cap)), _) => {
             (Reason::WalWithinLimits, format!("the slot keeps less than half of {cap}"))
@@ -76,8 +77,13 @@ mod tests {
     #[test]
     fn warns_well_before_a_limit_and_when_there_is_none() {
         let reason = |wal_cap_bytes, retained_bytes, idle_seconds| {
-            let server =
-                Server { wal_cap_bytes, slot_idle_limit_seconds: Some(60), ..Server::default() };
+            let server = Server {
+                wal_cap_bytes,
+                slot_idle_limit_seconds: Some(60),
+                free_slots: 1,
+                free_senders: 2,
+                ..Server::default()
+            };
             judge(&server, Some(&Slot { retained_bytes, idle_seconds, ..Slot::default() })).reason
         };
         assert_eq!(reason(Some(100), 50, Some(30)), Reason::WalWithinLimits);

@@ -1,6 +1,6 @@
 //! Makes the journal and its triggers, or mends them.
 
-use outbox_crds::{Pipeline, Problem, Reason, TableName};
+use outbox_crds::{Problem, Reason, TableName};
 use outbox_wire::Session;
 use postgres_protocol::escape::escape_literal;
 
@@ -59,16 +59,16 @@ ALTER TABLE {outbox} ENABLE ALWAYS TRIGGER outbox_journal;"
 /// so without it an outbox that was given away could get none. No other role may, since it runs as its own owner.
 pub(crate) async fn grant_to_owner(
     session: &Session,
-    pipeline: &Pipeline,
+    outbox: &TableName,
 ) -> outbox_wire::Result<()> {
     let statement = format!(
         "SELECT format('GRANT EXECUTE ON FUNCTION %s TO %s', f.oid::regprocedure, relowner::regrole)
          FROM pg_class c JOIN pg_proc f ON (pronamespace, proname, pronargs) = (relnamespace, $3::name, 0)
          WHERE c.oid = {OID} AND pg_has_role(proowner, 'USAGE') AND NOT has_function_privilege(relowner, f.oid, 'EXECUTE')"
     );
-    let ([schema, table], function) = (pipeline.table_names(), super::name_in_catalog(pipeline));
+    let ([schema, table], function) = (outbox.parts(), super::name(outbox).name);
     let grant: String = session
-        .value(&format!("coalesce(({statement}), '')"), &[&schema, &table, &function])
+        .value(&format!("coalesce(({statement}), '')"), &[&schema, &table, &function.as_str()])
         .await?;
     if grant.is_empty() { Ok(()) } else { session.batch(&grant).await }
 }
@@ -108,11 +108,11 @@ impl Installation {
         )
     }
 
-    pub async fn run(&self, session: &Session, pipeline: &Pipeline) -> Result<(), Problem> {
+    pub async fn run(&self, session: &Session) -> Result<(), Problem> {
         let work = async {
             session.batch(&format!("SELECT pg_advisory_xact_lock({})", provision::LOCK)).await?;
             // Another pass may have had the lock.
-            if Journal::read(session, pipeline).await? == self.found {
+            if Journal::read(session, &self.outbox).await? == self.found {
                 session.batch(&self.sql()).await?;
             }
             Ok(())

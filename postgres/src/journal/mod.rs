@@ -21,7 +21,7 @@ use serde::Deserialize;
 
 use crate::catalog::{OID, partitions};
 
-pub use self::proof::{prove, prove_briefly};
+pub use self::proof::{first_finding, prove};
 pub(crate) use self::{
     install::{Installation, ddl, grant_to_owner},
     proof::{has_insert, has_insert_since, unlogged_since},
@@ -33,38 +33,35 @@ pub(crate) fn name(outbox: &TableName) -> TableName {
     TableName { schema: outbox.schema.clone(), name: outbox.name.with_suffix("_journal") }
 }
 
-/// Quoted, with its schema.
-pub(crate) fn name_in_sql(pipeline: &Pipeline) -> String {
-    pipeline.table.as_ref().map(|outbox| name(outbox).to_string()).unwrap_or_default()
-}
-
-/// With no table it is empty, and matches nothing.
-pub(crate) fn name_in_catalog(pipeline: &Pipeline) -> String {
-    pipeline.table.as_ref().map(|outbox| name(outbox).name.as_str().into()).unwrap_or_default()
-}
-
 /// Holds if the relation `j` has the journal's columns.
-const HAS_COLUMNS: &str =
+pub(crate) const HAS_COLUMNS: &str =
     "ARRAY(SELECT attname FROM pg_attribute WHERE attrelid = j.oid AND attnum > 0 ORDER BY attnum)
     = '{position,tx,kind,relation,rows}'";
 
+/// Holds if `j` has the [`name`] of the journal of `own`. One that would be too long is cut, and ends in a hash.
+const HAS_NAME: &str = "(j.relname::text = own.relname || '_journal' OR right(j.relname, 17)
+    = '_' || left(encode(sha256(convert_to(own.relname, 'UTF8')), 'hex'), 8) || '_journal')";
+
 /// Selects a text that changes whenever a write could have gone unrecorded, and nothing unless all writes are
-/// recorded now and the role can read the records. `$1` is the schema, and `family` selects the outbox's OID
-/// and all below it.
+/// recorded now and the role can read the records. `family` selects the OID `outbox` and all below it.
 ///
 /// A partition's trigger comes with the partition, and counts only once it has been altered. The row of the
 /// journal's type follows its name and owner, and unlike that in `pg_class` outlasts `VACUUM FULL` and `GRANT`.
-pub(crate) fn version(outbox: &str, family: &str, name: &str) -> String {
+pub(crate) fn version(outbox: &str, family: &str) -> String {
     format!(
         "SELECT concat_ws(' ', (SELECT xmin FROM pg_type WHERE oid = j.reltype), f.xmin, at_commit.xmin, triggers.versions)
-         FROM pg_class j JOIN pg_namespace n ON n.oid = j.relnamespace
-         JOIN pg_proc f ON (pronamespace, proname, pronargs) = (n.oid, j.relname, 0)
-         JOIN pg_trigger at_commit ON (tgrelid, tgname, tgfoid) = (j.oid, 'outbox_commit', f.oid),
+         FROM pg_class own JOIN pg_namespace n ON n.oid = own.relnamespace
+         JOIN pg_trigger on_write ON (on_write.tgrelid, on_write.tgname) = (own.oid, 'outbox_journal')
+         JOIN pg_proc f ON (f.oid, pronamespace) = (on_write.tgfoid, n.oid)
+         JOIN pg_class j ON (j.relname, j.relnamespace) = (proname, n.oid)
+         JOIN pg_trigger at_commit ON (at_commit.tgrelid, at_commit.tgname, at_commit.tgfoid) = (j.oid, 'outbox_commit', f.oid),
          LATERAL (SELECT bool_and(t.tgenabled IS NOT DISTINCT FROM 'A') AS enabled,
                 string_agg(DISTINCT t.xmin::text, ' ') FILTER (WHERE (t.xmin = i.xmin) IS NOT TRUE) AS versions
-            FROM ({family}) family (oid) LEFT JOIN pg_inherits i ON inhrelid = family.oid
-            LEFT JOIN pg_trigger t ON (t.tgrelid, t.tgname, t.tgfoid) = (family.oid, 'outbox_journal', f.oid)) triggers
-         WHERE nspname = $1 AND j.relname = {name} AND j.relpersistence = 'p' AND {HAS_COLUMNS}
+            FROM ({family}) family (oid)
+            LEFT JOIN LATERAL (SELECT xmin FROM pg_inherits WHERE inhrelid = family.oid OFFSET 0) i ON true
+            LEFT JOIN LATERAL (SELECT xmin, tgenabled FROM pg_trigger
+                WHERE (tgrelid, tgname, tgfoid) = (family.oid, 'outbox_journal', f.oid) OFFSET 0) t ON true) triggers
+         WHERE own.oid = {outbox} AND {HAS_NAME} AND j.relpersistence = 'p' AND {HAS_COLUMNS}
             AND triggers.enabled AND at_commit.tgenabled = 'O'
             AND EXISTS (SELECT FROM pg_attribute WHERE (attrelid, attname, atttypid) = ({outbox}, 'tx', 'xid8'::regtype))
             AND strpos(translate(prosrc, '\"', ''), translate(nspname || '.' || j.relname, '\"', '')) > 0
@@ -85,23 +82,24 @@ pub(crate) enum Journal {
 }
 
 impl Journal {
-    pub async fn read(session: &Session, pipeline: &Pipeline) -> Result<Self> {
+    pub async fn read(session: &Session, outbox: &TableName) -> Result<Self> {
         let expression = format!(
             "coalesce((SELECT CASE WHEN NOT {HAS_COLUMNS} THEN 'NameTaken'
                     WHEN EXISTS ({}) THEN 'Recording' ELSE 'Interrupted' END
                 FROM pg_class j JOIN pg_namespace n ON n.oid = relnamespace WHERE nspname = $1 AND relname = $3), 'Absent')",
-            version(OID, &format!("SELECT {OID} UNION ({})", partitions()), "$3")
+            version(OID, &format!("SELECT {OID} UNION ({})", partitions(OID)))
         );
-        let [schema, table] = pipeline.table_names();
-        session.value(&expression, &[&schema, &table, &name_in_catalog(pipeline)]).await
+        let [schema, table] = outbox.parts();
+        session.value(&expression, &[&schema, &table, &name(outbox).name.as_str()]).await
     }
 
     /// A publication that would take in a new journal, unless the database has no slot but the pipeline's to read it.
     pub async fn would_be_published_by(
         session: &Session,
         pipeline: &Pipeline,
+        outbox: &TableName,
     ) -> Result<Option<String>> {
-        let [schema, _] = pipeline.table_names();
+        let schema = outbox.schema.as_str();
         let has_schemas =
             session.value("to_regclass('pg_publication_namespace') IS NOT NULL", &[]).await?;
         let by_schema = match has_schemas {

@@ -2,12 +2,11 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use outbox_crds::Pipeline;
-use outbox_model::{HaltCause, Proof, Snapshot};
+use outbox_crds::{Pipeline, TableName};
+use outbox_model::{Fingerprint, HaltCause, Progress, Proof, Snapshot};
 use outbox_wire::{Result, Session};
 use serde::Deserialize;
 
-use super::name_in_sql;
 use crate::{
     scan::{self, Ask, Leaf, NO_TEMPORARY_FILES, Statements},
     xid::{NEXT_XID, hides},
@@ -52,11 +51,11 @@ struct Recorded {
 /// Compares the journal with the table, one leaf at a time, in the snapshot of the transaction that is open.
 async fn compare(
     connection: &mut impl Ask,
-    pipeline: &Pipeline,
+    outbox: &TableName,
     proof: &Proof,
 ) -> Result<Option<HaltCause>> {
     let (Proof::SinceCheckpoint(since) | Proof::BeforeFirstSlot(since)) = proof;
-    let (table, journal) = (pipeline.outbox(), name_in_sql(pipeline));
+    let (table, journal) = (outbox.to_string(), super::name(outbox).to_string());
     let settings =
         format!("{NO_TEMPORARY_FILES} SET LOCAL enable_sort = off; SET LOCAL enable_hashagg = on;");
     let entries = count(
@@ -113,14 +112,14 @@ async fn compare(
 /// Gives why the proof fails, if it does. It may take any time, and sees the snapshot that is held, if one is.
 pub async fn prove(
     Statements { connection, holds_snapshot, .. }: Statements<'_>,
-    pipeline: &Pipeline,
+    outbox: &TableName,
     proof: &Proof,
 ) -> Result<Option<HaltCause>> {
     if !holds_snapshot {
         connection.run("BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ").await?;
     }
     let mut statements = Statements { connection, holds_snapshot: true, silence: Duration::MAX };
-    let finding = compare(&mut statements, pipeline, proof).await;
+    let finding = compare(&mut statements, outbox, proof).await;
     let finding = finding.map_err(|error| error.during("reading the journal"))?;
     if !holds_snapshot {
         connection.run("COMMIT").await?;
@@ -128,16 +127,34 @@ pub async fn prove(
     Ok(finding)
 }
 
-/// Like [`prove`], with each statement within the usual time.
-pub async fn prove_briefly(
-    mut session: &Session,
+/// The first cause to halt that the journal of a streamed table would give after a lost slot, as they are `now`.
+pub async fn first_finding(
+    session: &Session,
     pipeline: &Pipeline,
+    progress: &Progress,
+    now: &Fingerprint,
+) -> Result<Option<HaltCause>> {
+    for table in now.tables.iter() {
+        if let Some(proof) = progress.checkpoint_of(table).and_then(|it| it.proof(table))
+            && let Some(finding) = prove_briefly(session, &table.name, &proof).await?
+            && progress.halts_for(pipeline, table, finding)
+        {
+            return Ok(Some(finding));
+        }
+    }
+    Ok(None)
+}
+
+/// Like [`prove`], with each statement within the usual time.
+async fn prove_briefly(
+    mut session: &Session,
+    outbox: &TableName,
     proof: &Proof,
 ) -> Result<Option<HaltCause>> {
     session
         .transaction(async move {
             session.batch("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ").await?;
-            compare(&mut session, pipeline, proof).await
+            compare(&mut session, outbox, proof).await
         })
         .await
 }
@@ -145,10 +162,10 @@ pub async fn prove_briefly(
 /// The leaves that were written to while unlogged, or `None` if the journal does not reach back to `checkpoint`.
 pub(crate) async fn unlogged_since(
     session: &Session,
-    pipeline: &Pipeline,
+    outbox: &TableName,
     checkpoint: &Snapshot,
 ) -> Result<Option<Vec<u32>>> {
-    let journal = name_in_sql(pipeline);
+    let journal = super::name(outbox).to_string();
     let leaves = format!(
         "CASE WHEN {} THEN ARRAY(SELECT DISTINCT relation::bigint FROM {journal} WHERE kind = 'unlogged' AND {}) END",
         reaches_back(&journal, checkpoint),
@@ -160,13 +177,13 @@ pub(crate) async fn unlogged_since(
 /// Whether the transaction `tx` inserted into `leaf` while that was a part of the outbox.
 pub(crate) async fn has_insert(
     session: &Session,
-    pipeline: &Pipeline,
+    outbox: &TableName,
     tx: &str,
     leaf: u32,
 ) -> Result<bool> {
     let any = format!(
         "EXISTS (SELECT FROM {} WHERE relation = $1 AND tx = $2::text::xid8 AND kind <> 'update')",
-        name_in_sql(pipeline)
+        super::name(outbox)
     );
     session.value(&any, &[&leaf, &tx]).await
 }
@@ -174,11 +191,11 @@ pub(crate) async fn has_insert(
 /// Whether a transaction from `horizon` on may have written to `leaf`.
 pub(crate) async fn has_insert_since(
     session: &Session,
-    pipeline: &Pipeline,
+    outbox: &TableName,
     horizon: u64,
     leaf: u32,
 ) -> Result<bool> {
-    let (journal, since) = (name_in_sql(pipeline), Snapshot::before(horizon));
+    let (journal, since) = (super::name(outbox).to_string(), Snapshot::before(horizon));
     let any = format!(
         "NOT {} OR EXISTS (SELECT FROM {journal} WHERE relation = $1 AND {})",
         reaches_back(&journal, &since),

@@ -1,13 +1,12 @@
 //! Deletes the entries that every checkpoint covers. It walks the journal by block, so inserts pay for no index.
 
-use outbox_crds::Pipeline;
+use outbox_crds::{Pipeline, TableName};
 use outbox_wire::{Result, Session};
 
-use super::name_in_sql;
 use crate::{
     catalog::OID,
     maintenance::for_a_while,
-    state::{FORMAT_VERSION, Trimming},
+    state::{FORMAT_VERSION, STORED_TABLES, Trimming},
     xid::NEXT_XID,
 };
 
@@ -19,9 +18,10 @@ const KEPT_FOR_DELETED: &str = "1 day";
 pub(crate) async fn trim(
     session: &Session,
     pipeline: &Pipeline,
+    outbox: &TableName,
     last: Option<Trimming>,
 ) -> Result<Option<Trimming>> {
-    let journal = name_in_sql(pipeline);
+    let journal = super::name(outbox).to_string();
     // An entry from a dump may lie in the future.
     let is_future = format!("tx > {NEXT_XID}::text::xid8");
     // With no start, someone has emptied the journal, and it is complete only from now on.
@@ -32,7 +32,7 @@ pub(crate) async fn trim(
     );
     session.batch(&restart).await?;
 
-    let Some(horizon) = horizon(session, pipeline).await? else { return Ok(last) };
+    let Some(horizon) = horizon(session, pipeline, outbox).await? else { return Ok(last) };
     let (from, mut block) = match last {
         Some(Trimming { horizon: earlier, block: Some(block) }) => (earlier, block),
         Some(Trimming { horizon: earlier, block: None }) if earlier == horizon => return Ok(last),
@@ -57,16 +57,19 @@ pub(crate) async fn trim(
 }
 
 /// The transaction below which no pipeline on the table needs an entry. `None` while one has no checkpoint.
-async fn horizon(session: &Session, pipeline: &Pipeline) -> Result<Option<u64>> {
+async fn horizon(
+    session: &Session,
+    pipeline: &Pipeline,
+    outbox: &TableName,
+) -> Result<Option<u64>> {
     let lowest = format!(
         "SELECT CASE WHEN bool_and(released OR horizon IS NOT NULL) THEN min(horizon) END
-         FROM {}.pipelines p, LATERAL (SELECT fingerprint #> '{{tables,0}}' AS print,
-            CASE WHEN writer = p.xmin AND format_version <= {FORMAT_VERSION}
-                THEN pg_snapshot_xmin(snapshot)::text::bigint END AS horizon) stored
+         FROM {}.pipelines p, {STORED_TABLES}, LATERAL (SELECT CASE WHEN writer = p.xmin AND format_version <= {FORMAT_VERSION}
+                THEN pg_snapshot_xmin(checkpoint)::text::bigint END AS horizon) known
          WHERE (NOT released OR heartbeat_at > now() - interval '{KEPT_FOR_DELETED}')
             AND ((print ->> 'oid')::oid = {OID} OR (print ->> 'schema' = $1::name AND print ->> 'name' = $2::name))",
         pipeline.state_schema
     );
-    let [schema, table] = pipeline.table_names();
+    let [schema, table] = outbox.parts();
     session.value(&lowest, &[&schema, &table]).await
 }

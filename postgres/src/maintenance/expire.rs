@@ -49,7 +49,7 @@ impl Maintenance<'_> {
                     Some(readers.awaiting(transaction))
                 }
                 Ok((Finding::Unexamined, readers)) => {
-                    readers.require_examined(&self.observed.fingerprint, partition).err()
+                    readers.require_examined(&self.observed.print, partition).err()
                 }
                 Ok((Finding::Referred, _)) => Some(
                     Problem::new(
@@ -87,8 +87,9 @@ impl Maintenance<'_> {
     }
 
     async fn drop(&self, partition: &Relation) -> Result<(Finding, Readers)> {
-        let readers = Readers::pin(self.session, self.pipeline).await?;
-        let (horizon, now) = (readers.horizon()?, &self.observed.fingerprint);
+        let table = &self.observed.policy.table;
+        let readers = Readers::pin(self.session, self.pipeline, table).await?;
+        let (horizon, now) = (readers.horizon()?, &self.observed.print);
         if readers.require_examined(now, partition).is_err() {
             return Ok((Finding::Unexamined, readers));
         }
@@ -107,8 +108,7 @@ impl Maintenance<'_> {
         // An insert can give `tx` any value, so it counts only where the journal knows of no late insert.
         let by_index = self.observed.partitioning.tx_indexed
             && readers.all_have_journal_of(now)
-            && !journal::has_insert_since(self.session, self.pipeline, horizon, partition.oid)
-                .await?;
+            && !journal::has_insert_since(self.session, table, horizon, partition.oid).await?;
         let script = format!(
             "SET LOCAL enable_seqscan = off; SET LOCAL lock_timeout = '60ms';\n{}\n{}",
             script::block(&self.examination(partition, horizon, by_index)),

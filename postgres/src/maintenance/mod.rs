@@ -25,7 +25,7 @@ use outbox_crds::{
     Pipeline, Problem, Reason,
     status::{Condition, ConditionStatus, ConditionType},
 };
-use outbox_model::Fingerprint;
+use outbox_model::TablePrint;
 use outbox_wire::{Error, Result, Session};
 
 use self::{
@@ -35,7 +35,7 @@ use self::{
 };
 use crate::{
     calendar::{Range, literal},
-    catalog::{self, OID},
+    catalog,
     provision::Inventory,
     state::Notes,
     stats::PartitionStats,
@@ -52,6 +52,8 @@ pub(crate) struct Outcome {
     pub stats: Option<PartitionStats>,
     pub pending: Vec<String>,
     pub done: Vec<String>,
+    /// A sweep has run out of time, and goes on at the next pass.
+    pub is_sweeping: bool,
 }
 
 impl Outcome {
@@ -71,7 +73,7 @@ struct Observed {
     policy: Policy,
     partitioning: Partitioning,
     /// Read only where there is retention.
-    fingerprint: Fingerprint,
+    print: TablePrint,
     partitions: Vec<Partition>,
     /// The default partition holds rows.
     has_default_rows: bool,
@@ -92,7 +94,7 @@ impl Observed {
         else {
             return Ok(None);
         };
-        let Some(name) = &pipeline.table else { return Ok(None) };
+        let name = &table.name;
         let Some(partitioning) = Partitioning::read(session, name).await? else { return Ok(None) };
         let now = seen.server.now;
         let Some(policy) = Policy::new(pipeline, table, partitioning.key.as_deref(), now)? else {
@@ -100,7 +102,7 @@ impl Observed {
         };
         let mut observed = Self {
             now,
-            fingerprint: Fingerprint::default(),
+            print: TablePrint::named(table.oid, name.clone()),
             partitions: if table.partitioned {
                 partitioning.partitions(session).await?
             } else {
@@ -116,12 +118,12 @@ impl Observed {
             let any = format!("EXISTS (SELECT FROM {})", default.relation.name);
             observed.has_default_rows = session.value(&any, &[]).await?;
         }
-        if is_claimed(pipeline, seen) {
+        if seen.is_claimed(pipeline) {
             observed.notes = Notes::read(session, pipeline).await?;
             if observed.policy.retention.is_some() {
-                observed.fingerprint =
-                    catalog::read_candidate(session, pipeline).await?.fingerprint;
-                observed.readers = Readers::read(session, pipeline).await?;
+                let now = catalog::read_candidate(session, pipeline, &[]).await?.fingerprint;
+                observed.print = now.tables.first().cloned().unwrap_or(observed.print);
+                observed.readers = Readers::read(session, pipeline, name).await?;
             }
         }
         Ok(Some(observed))
@@ -136,30 +138,28 @@ impl Observed {
     }
 }
 
-fn is_claimed(pipeline: &Pipeline, seen: &Inventory) -> bool {
-    seen.row.as_ref().is_some_and(|row| row.belongs_to(&pipeline.owner))
-}
-
 pub(crate) async fn inspect(session: &Session, pipeline: &Pipeline, seen: &Inventory) -> Outcome {
     conclude(pipeline, seen, Observed::read(session, pipeline, seen).await)
 }
 
 pub(crate) async fn maintain(session: &Session, pipeline: &Pipeline, seen: &Inventory) -> Outcome {
+    let Some(table) = &seen.table else { return Outcome::default() };
     let mut done = Vec::new();
     let observed = async {
         let observed = Observed::read(session, pipeline, seen).await?;
         let is_due =
-            |observed: &Observed| is_claimed(pipeline, seen) && !DueWork::new(observed).is_idle();
+            |observed: &Observed| seen.is_claimed(pipeline) && !DueWork::new(observed).is_idle();
         if observed.as_ref().is_some_and(is_due)
-            && alone(session, pipeline, work(session, pipeline, seen, &mut done)).await?.is_some()
+            && alone(session, table.oid, work(session, pipeline, seen, &mut done)).await?.is_some()
         {
             return Observed::read(session, pipeline, seen).await;
         }
         Ok(observed)
     };
     let mut outcome = conclude(pipeline, seen, observed.await);
-    if seen.table.is_some() && seen.journal.exists() && is_claimed(pipeline, seen) {
-        let trimmed = alone(session, pipeline, journal::maintain(session, pipeline)).await;
+    if seen.journal.exists() && seen.is_claimed(pipeline) {
+        let trimmed =
+            alone(session, table.oid, journal::maintain(session, pipeline, &table.name)).await;
         if let Some(trouble) = trimmed.map_or_else(|error| Some(error.problem), Option::flatten) {
             outcome.warn(&trouble);
         }
@@ -170,12 +170,10 @@ pub(crate) async fn maintain(session: &Session, pipeline: &Pipeline, seen: &Inve
 /// Does `work` under the table's advisory lock. Gives `None` if another pass is at work.
 async fn alone<T>(
     session: &Session,
-    pipeline: &Pipeline,
+    table: u32,
     work: impl Future<Output = Result<T>>,
 ) -> Result<Option<T>> {
-    let [schema, table] = pipeline.table_names();
-    let oid: Option<u32> = session.value(&format!("{OID}::bigint"), &[&schema, &table]).await?;
-    let key = format!("{LOCK}, {}::oid::int", oid.unwrap_or_default());
+    let key = format!("{LOCK}, {table}::oid::int");
     match session.batch(&format!("SELECT pg_advisory_lock({key})")).await {
         Err(error) if error.problem.reason == Reason::DatabaseBusy => return Ok(None),
         locked => locked?,
@@ -248,10 +246,13 @@ fn conclude(pipeline: &Pipeline, seen: &Inventory, observed: Result<Option<Obser
         format!("-- In batches, and only delivered rows:\nDELETE FROM ONLY {name} WHERE {column} < {cutoff};")
     });
     Outcome {
-        condition: condition::judge(&observed, &plan).filter(|_| is_claimed(pipeline, seen)),
+        condition: condition::judge(&observed, &plan).filter(|_| seen.is_claimed(pipeline)),
         stats: observed.policy.calendar.map(|calendar| calendar.stats(&observed.ranges())),
         pending: plan.missing.iter().map(attach).chain(sweep).chain(drops).collect(),
         done: Vec::new(),
+        is_sweeping: plan.sweep.is_some()
+            && observed.notes.cursor.is_some()
+            && observed.notes.sweep_trouble.is_none(),
     }
 }
 

@@ -37,9 +37,7 @@ impl Policy {
         key: Option<&str>,
         now: Timestamp,
     ) -> Result<Option<Self>, Problem> {
-        let (outbox, Some(name)) = (&pipeline.spec.outbox, &pipeline.table) else {
-            return Ok(None);
-        };
+        let (outbox, name) = (&pipeline.spec.outbox, &table.name);
         let unsupported = |cause: String| Problem::new(Reason::ShapeUnsupported, cause);
         let column = outbox.time_column.as_deref().unwrap_or("created_at");
         let kind = table.column(column).map(|column| column.base_type.as_str());

@@ -1,7 +1,7 @@
 //! Who may still need rows of the table. Retention removes only what none of them would read again.
 
-use outbox_crds::{Pipeline, Problem, Reason};
-use outbox_model::Fingerprint;
+use outbox_crds::{Pipeline, Problem, Reason, TableName, TablePattern};
+use outbox_model::TablePrint;
 use outbox_wire::{Result, Session};
 use serde::Deserialize;
 
@@ -9,7 +9,7 @@ use super::partitioning::Relation;
 use crate::{
     catalog::{OID, partitions},
     provision,
-    state::{FORMAT_VERSION, RowKey},
+    state::{FORMAT_VERSION, RowKey, STORED_TABLES},
 };
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -27,13 +27,16 @@ pub(super) struct Reader {
     pub name: String,
     /// It has delivered every transaction below this. `None` while it may yet read any row.
     pub horizon: Option<u64>,
-    pub fingerprint: Option<Fingerprint>,
+    /// Of its table that is this one, or lies above or below it.
+    pub print: Option<TablePrint>,
+    /// Its `outbox.tables`, if only that could make it a reader.
+    pub table_list: Option<Vec<String>>,
 }
 
 impl Readers {
-    pub async fn read(session: &Session, pipeline: &Pipeline) -> Result<Self> {
+    pub async fn read(session: &Session, pipeline: &Pipeline, outbox: &TableName) -> Result<Self> {
         let Pipeline { state_schema, slot, .. } = pipeline;
-        let [schema, table] = pipeline.table_names();
+        let [schema, table] = outbox.parts();
         let by_schema = match session.version() {
             ..15 => "",
             _ => {
@@ -47,31 +50,38 @@ impl Readers {
                 publications AS (SELECT pubname::text FROM pg_publication WHERE puballtables
                     OR oid IN (SELECT prpubid FROM pg_publication_rel JOIN family ON family.oid = prrelid) {by_schema}),
                 live AS (SELECT slot, publication, owner_namespace || '/' || owner_name AS name, snapshot, fingerprint,
-                        (print ->> 'oid')::oid AS oid,
-                        slot = $3 OR (print ->> 'schema' = $1::name AND print ->> 'name' = $2::name) AS by_name,
                         writer = xmin AND format_version <= {FORMAT_VERSION} AND started
                             AND gap IS NULL AND recovery IS NULL AS settled
-                    FROM {state_schema}.pipelines, LATERAL (SELECT fingerprint #> '{{tables,0}}' AS print) first
-                    WHERE NOT released),
-                pipelines AS (SELECT name, fingerprint, CASE WHEN settled AND (oid = {OID} OR NOT by_name)
-                        THEN pg_snapshot_xmin(snapshot)::text::bigint END AS horizon
-                    FROM live WHERE by_name OR oid IN (TABLE family)
-                        OR (NOT settled AND publication IN (TABLE publications)))
+                    FROM {state_schema}.pipelines WHERE NOT released),
+                related AS (SELECT slot, print, waits, oid, by_name FROM live, {STORED_TABLES},
+                        LATERAL (SELECT (print ->> 'oid')::oid AS oid,
+                            print ->> 'schema' = $1::name AND print ->> 'name' = $2::name AS by_name) known
+                    WHERE by_name OR oid IN (TABLE family)),
+                pipelines AS (SELECT name, print, CASE WHEN settled AND NOT waits AND (oid = {OID} OR NOT by_name)
+                        THEN pg_snapshot_xmin(snapshot)::text::bigint END AS horizon,
+                        CASE WHEN print IS NULL AND slot <> $3 AND settled THEN fingerprint -> 'table_list' END AS table_list
+                    FROM live LEFT JOIN related USING (slot) WHERE print IS NOT NULL OR slot = $3
+                        OR (publication IN (TABLE publications) AND (NOT settled OR fingerprint ? 'table_list')))
              SELECT ARRAY(SELECT to_json(pipelines) FROM pipelines ORDER BY name) AS pipelines,
                 ARRAY(TABLE publications EXCEPT SELECT publication FROM live ORDER BY 1) AS foreign_publications,
                 ARRAY(SELECT reference FROM {state_schema}.dead_letters
                     JOIN pg_namespace n ON nspname = table_schema
                     JOIN pg_class c ON relnamespace = n.oid AND relname = table_name
                     WHERE reference IS NOT NULL AND c.oid IN (TABLE family)) AS referred",
-            partitions = partitions(),
+            partitions = partitions(OID),
         );
-        session.row(&statement, &[&schema, &table, &slot.as_str()]).await
+        let mut readers: Self = session.row(&statement, &[&schema, &table, &slot.as_str()]).await?;
+        let matches = |list: &Vec<String>| {
+            TablePattern::parse_all(list).iter().any(|it| it.matches(schema, table))
+        };
+        readers.pipelines.retain(|reader| reader.table_list.as_ref().is_none_or(matches));
+        Ok(readers)
     }
 
     /// Reads them inside a transaction, and keeps any pipeline from joining them until that ends.
-    pub async fn pin(session: &Session, pipeline: &Pipeline) -> Result<Self> {
+    pub async fn pin(session: &Session, pipeline: &Pipeline, outbox: &TableName) -> Result<Self> {
         session.batch(&format!("SELECT pg_advisory_xact_lock_shared({})", provision::LOCK)).await?;
-        Self::read(session, pipeline).await
+        Self::read(session, pipeline, outbox).await
     }
 
     /// The transaction below which every row may go, or why none may.
@@ -93,20 +103,19 @@ impl Readers {
     /// leaf keeps its rows until every pipeline that streams it has examined it as it is `now`.
     pub fn require_examined(
         &self,
-        now: &Fingerprint,
+        now: &TablePrint,
         leaf: &Relation,
     ) -> std::result::Result<(), Problem> {
-        let has_examined = |stored: &Fingerprint| match now.table() {
-            Some(table) if stored.table() == Some(table) && stored.leaves().is_some() => {
+        let has_examined = |stored: &TablePrint| match now.oid {
+            Some(table) if stored.oid == Some(table) && stored.leaves.is_some() => {
                 stored.leaf(leaf.oid) == now.leaf(leaf.oid)
             }
-            Some(table) if stored.table() == Some(table) || stored.has_partition(table) => {
+            Some(table) if stored.oid == Some(table) || stored.has_partition(table) => {
                 leaf.oid == table || stored.has_partition(leaf.oid)
             }
             _ => true,
         };
-        let behind =
-            self.pipelines.iter().find(|it| !it.fingerprint.as_ref().is_some_and(has_examined));
+        let behind = self.pipelines.iter().find(|it| !it.print.as_ref().is_some_and(has_examined));
         behind.map_or(Ok(()), |Reader { name, .. }| {
             let cause = format!(
                 "retention waits for {name} to deliver the rows of {}, which is new to it",
@@ -117,9 +126,9 @@ impl Readers {
     }
 
     /// Whether the journal has recorded every write since each checkpoint.
-    pub fn all_have_journal_of(&self, now: &Fingerprint) -> bool {
+    pub fn all_have_journal_of(&self, now: &TablePrint) -> bool {
         let has_journal =
-            |reader: &Reader| reader.fingerprint.as_ref().is_some_and(|it| now.has_journal_of(it));
+            |reader: &Reader| reader.print.as_ref().is_some_and(|it| now.has_journal_of(it));
         self.pipelines.iter().all(has_journal)
     }
 

@@ -23,9 +23,7 @@ fn expired(observed: &Observed, cutoff: Timestamp, block: u64) -> String {
 
 impl Maintenance<'_> {
     pub(super) async fn sweep(&mut self, relation: &Relation, block: u64, cutoff: Timestamp) {
-        if let Err(held) =
-            self.observed.readers.require_examined(&self.observed.fingerprint, relation)
-        {
+        if let Err(held) = self.observed.readers.require_examined(&self.observed.print, relation) {
             self.notes.sweep_trouble = Some(held);
             return;
         }
@@ -89,7 +87,7 @@ impl Maintenance<'_> {
             transaction: u64,
         }
         let Self { session, pipeline, observed, .. } = self;
-        let readers = Readers::pin(session, pipeline).await?;
+        let readers = Readers::pin(session, pipeline, &observed.policy.table).await?;
         let (horizon, referred) = (readers.horizon()?, readers.is_referred());
         let written_by = written_by();
         let removable = format!(

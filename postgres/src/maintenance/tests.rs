@@ -12,6 +12,10 @@ fn outbox(mut fields: Value) -> Pipeline {
     pipeline(json!({"outbox": fields}))
 }
 
+fn name() -> TableName {
+    TableName::parse("outbox").unwrap()
+}
+
 fn policy(
     pipeline: &Pipeline,
     kind: &str,
@@ -19,7 +23,7 @@ fn policy(
     key: Option<&str>,
 ) -> std::result::Result<Option<Policy>, Reason> {
     let column = Column { name: "created_at".into(), base_type: kind.into(), ..Column::default() };
-    let table = Table { partitioned, columns: vec![column], ..Table::default() };
+    let table = Table { partitioned, columns: vec![column], ..Table::named(1, name()) };
     Policy::new(pipeline, &table, key, NOW.parse().unwrap()).map_err(|problem| problem.reason)
 }
 
@@ -37,7 +41,7 @@ fn observed(pipeline: &Pipeline, partitions: &[(&str, &str, &str)]) -> Observed 
         now: NOW.parse().unwrap(),
         policy: policy(pipeline, "timestamp with time zone", key.is_some(), key).unwrap().unwrap(),
         partitioning: serde_json::from_value(partitioning).unwrap(),
-        fingerprint: Fingerprint::default(),
+        print: TablePrint::named(1, name()),
         partitions: partitions.collect(),
         has_default_rows: false,
         readers: Readers {
@@ -49,7 +53,7 @@ fn observed(pipeline: &Pipeline, partitions: &[(&str, &str, &str)]) -> Observed 
 }
 
 fn reader(name: &str, horizon: Option<u64>) -> Reader {
-    Reader { name: name.into(), horizon, fingerprint: None }
+    Reader { name: name.into(), horizon, print: None, table_list: None }
 }
 
 fn names(relations: &[Relation]) -> Vec<&str> {

@@ -33,18 +33,19 @@ impl MissingGrant {
         has_journal: bool,
     ) -> Result<Vec<Self>> {
         let Some(role) = session.acts_for() else { return Ok(Vec::new()) };
-        let (state, [schema, table]) = (pipeline.state_schema.as_str(), pipeline.table_names());
+        let state = pipeline.state_schema.as_str();
         let mut needs = json!([
             ["State", state, null, "USAGE"],
             ["State", state, "pipelines", "SELECT, UPDATE"],
             ["State", state, "tasks", "SELECT, INSERT, UPDATE"],
             ["State", state, "dead_letters", "SELECT, INSERT, UPDATE, DELETE"],
             ["State", state, "removals", "SELECT"],
-            ["Outbox", schema, null, "USAGE"],
-            ["Outbox", schema, table, "SELECT"],
         ]);
-        if let Some(needs) = needs.as_array_mut().filter(|_| has_journal) {
-            needs.push(json!(["Outbox", schema, journal::name_in_catalog(pipeline), "SELECT"]));
+        if let Some((needs, outbox)) = needs.as_array_mut().zip(pipeline.table.as_ref()) {
+            let ([schema, table], journal) = (outbox.parts(), journal::name(outbox).name);
+            needs.push(json!(["Outbox", schema, null, "USAGE"]));
+            needs.push(json!(["Outbox", schema, table, "SELECT"]));
+            needs.extend(has_journal.then(|| json!(["Outbox", schema, journal, "SELECT"])));
         }
         // Given a list, has_table_privilege is content with any one of it.
         let statement = "SELECT need ->> 0 AS scope, need ->> 3 AS privileges, quote_ident($2::text) AS role,

@@ -1,6 +1,7 @@
 //! Observe, plan, apply: the state tables, the pipeline's row, the outbox table and the publication.
 //! The slot is the relay's to make.
 
+mod first_sight;
 mod grants;
 mod ownership;
 mod plan;
@@ -10,7 +11,7 @@ mod table;
 pub(crate) mod tests;
 
 use outbox_crds::Pipeline;
-use outbox_model::{PipelineState, Publication, Slot, Table};
+use outbox_model::{ListedTable, PipelineState, Publication, Slot, Table};
 use outbox_wire::{Result, Session};
 
 use crate::{
@@ -20,7 +21,7 @@ use crate::{
     state::{self, Presence},
 };
 
-pub(crate) use plan::Plan;
+pub(crate) use plan::{Plan, too_many_tables};
 
 /// The key of an advisory lock. Retention shares it, so no pipeline joins a table while rows are removed.
 pub(crate) const LOCK: &str = "1869968482, 1870160641";
@@ -31,6 +32,8 @@ pub(crate) struct Inventory {
     pub state: Presence,
     pub row: Option<PipelineState>,
     pub table: Option<Table>,
+    /// The tables that match `outbox.tables`, unless this is for one of them.
+    pub listed: Vec<ListedTable>,
     /// Looked at only while there is no row to remember it.
     pub table_has_rows: bool,
     /// With no table of the pipeline's name: what the one that it was streaming is called now.
@@ -50,25 +53,38 @@ impl Inventory {
         let publication = catalog::read_publication(session, pipeline).await?;
         let state = Presence::read(session, pipeline).await?;
         let row = match state {
+            Presence::Usable if pipeline.is_for_table() => {
+                state::read_summary(session, pipeline).await?
+            }
             Presence::Usable => state::read(session, pipeline).await?,
             _ => None,
         };
-        let table = catalog::read_table(session, pipeline).await?;
+        let (table, journal, listed) = match &pipeline.table {
+            Some(name) => (
+                catalog::read_table(session, name).await?,
+                Journal::read(session, name).await?,
+                Vec::new(),
+            ),
+            None => (None, Journal::Absent, catalog::list_tables(session, pipeline).await?),
+        };
         let table_has_rows = match (&pipeline.table, &table, &row) {
-            (Some(name), Some(Table { readable: true, unlogged: None, .. }), None) => {
+            (Some(name), Some(Table { readable: true, unlogged: None, .. }), None)
+                if !pipeline.is_for_table() =>
+            {
                 crate::scan::has_rows(session, name).await?
             }
             _ => false,
         };
         let server = Server::read(session, pipeline).await?;
         let moved_to = match (&table, &row) {
-            (None, Some(row)) => catalog::present_table_name(session, &row.progress).await?,
+            (None, Some(row)) if pipeline.table.is_some() => {
+                catalog::present_table_name(session, &row.progress).await?
+            }
             _ => None,
         };
-        let journal = Journal::read(session, pipeline).await?;
-        let journal_published_by = match journal {
-            Journal::Absent if pipeline.spec.outbox.create => {
-                Journal::would_be_published_by(session, pipeline).await?
+        let journal_published_by = match (journal, &pipeline.table) {
+            (Journal::Absent, Some(name)) if pipeline.spec.outbox.create => {
+                Journal::would_be_published_by(session, pipeline, name).await?
             }
             _ => None,
         };
@@ -81,6 +97,7 @@ impl Inventory {
             state,
             row,
             table,
+            listed,
             table_has_rows,
             moved_to,
             journal,
@@ -89,6 +106,19 @@ impl Inventory {
             slot,
             missing_grants,
         })
+    }
+
+    pub fn is_claimed(&self, pipeline: &Pipeline) -> bool {
+        self.row.as_ref().is_some_and(|row| row.belongs_to(&pipeline.owner))
+    }
+
+    /// Whether the table has a journal that records. Of a list, whether all that are streamed have.
+    pub fn has_journal(&self, pipeline: &Pipeline) -> bool {
+        match self.row.as_ref().map_or(&[][..], |row| row.progress.tables()) {
+            _ if pipeline.table.is_some() => self.journal == Journal::Recording,
+            [] => pipeline.spec.outbox.create,
+            tables => tables.iter().all(|table| table.has_journal()),
+        }
     }
 }
 

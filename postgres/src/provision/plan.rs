@@ -1,6 +1,6 @@
 //! From what is there to what must be done, and what stands in the way. No I/O.
 
-use outbox_crds::{Identifier, Pipeline, Problem, Reason, TableName, spec::RecordSpec};
+use outbox_crds::{Identifier, MAX_TABLES, Pipeline, Problem, Reason, TableName, spec::RecordSpec};
 use outbox_model::{Child, PipelineState, Publication, ScanColumns, Table};
 
 use super::{
@@ -31,18 +31,26 @@ struct Planner<'a> {
     pipeline: &'a Pipeline,
     seen: &'a Inventory,
     plan: Plan,
+    /// The step that creates the table publishes it too.
+    is_born_published: bool,
 }
 
 type Planned<T = ()> = Result<T, Problem>;
 
 impl Plan {
     pub fn new(pipeline: &Pipeline, seen: &Inventory) -> Self {
-        let mut planner = Planner { pipeline, seen, plan: Self::default() };
-        let server = planner.server();
-        planner.note(server);
-        let claim = planner.row();
-        let claimed = planner.note(claim).is_some();
+        let mut planner =
+            Planner { pipeline, seen, plan: Self::default(), is_born_published: false };
+        let claimed = if pipeline.is_for_table() {
+            ownership::settle(pipeline, seen).is_ok()
+        } else {
+            let server = planner.server();
+            planner.note(server);
+            let claim = planner.row();
+            planner.note(claim).is_some()
+        };
         let outcomes = match &pipeline.table {
+            None if pipeline.has_table_list() => vec![planner.empty_publication()],
             None => vec![planner.members(), planner.empty_publication()],
             Some(name) => match planner.table(name) {
                 Ok(table) => vec![
@@ -102,6 +110,11 @@ impl Planner<'_> {
             ));
         }
         let unclaimed = ownership::settle(self.pipeline, self.seen)?;
+        match &self.seen.row {
+            Some(row) => row.progress.require_kind_of(self.pipeline)?,
+            None if self.seen.listed.len() > MAX_TABLES => return Err(too_many_tables()),
+            None => {}
+        }
         if self.seen.state == Presence::Missing {
             let sql = self.schema(schema, self.seen.server.state_schema)? + &state::ddl(schema);
             let grants = grants::sql(&self.seen.missing_grants, Scope::State, true)?;
@@ -111,17 +124,16 @@ impl Planner<'_> {
         }
         if unclaimed {
             // The row remembers whether the table was empty, which takes a look at it.
-            if let (Some(name), Some(table)) = (&self.pipeline.table, &self.seen.table) {
-                self.usable(name, table)?;
-            }
-            self.plan.steps.push(Step::Claim { found_empty: !self.seen.table_has_rows });
+            self.seen.table.iter().try_for_each(Table::require_usable)?;
+            let found_empty = !self.seen.table_has_rows && self.seen.listed.is_empty();
+            self.plan.steps.push(Step::Claim { found_empty });
         }
         Ok(())
     }
 
     fn table(&mut self, name: &TableName) -> Planned<Table> {
         if let Some(table) = &self.seen.table {
-            self.usable(name, table)?;
+            table.require_usable()?;
             self.plan.journal = self.journal(name, table);
             return self.grant(Scope::Outbox).map(|()| table.clone());
         }
@@ -138,8 +150,18 @@ impl Planner<'_> {
             ddl = format!("{ddl}\n{}", journal::ddl(name, self.seen.journal));
         }
         let grants = grants::sql(&self.seen.missing_grants, Scope::Outbox, true)?;
+        // So the relay can tell that it has had no rows from before the pipeline.
+        if self.pipeline.is_for_table()
+            && self.seen.publication.as_ref().is_none_or(|it| it.owned && !it.has_table)
+        {
+            ddl += &format!(
+                "\nALTER PUBLICATION {} ADD TABLE ONLY {name};",
+                self.pipeline.publication
+            );
+            self.is_born_published = true;
+        }
         self.plan.steps.push(Step::CreateTable(schema + &ddl + &grants));
-        Ok(table::foreseen())
+        Ok(table::foreseen(name))
     }
 
     /// Only a table that we made, or might have, gets a trigger unasked.
@@ -184,29 +206,6 @@ impl Planner<'_> {
         Ok(())
     }
 
-    fn usable(&self, name: &TableName, table: &Table) -> Planned {
-        let role = &self.seen.server.role;
-        if let Some(part) = &table.unlogged {
-            let cause = format!(
-                "{name} cannot be streamed, because {part} is unlogged, foreign or no table"
-            );
-            return Err(Problem::new(Reason::TableUnsupported, cause).with_remedy(format!(
-                "Use ordinary tables, and detach a foreign one. For an unlogged one, run: ALTER TABLE {part} SET LOGGED;"
-            )));
-        }
-        if !table.readable {
-            return Err(self.denied(
-                format!("read every row of {name}, as a recovery must"),
-                format!(
-                    "Run GRANT USAGE ON SCHEMA {} TO {role}; GRANT SELECT ON {name} TO {role}. \
-                     Under row-level security it also needs BYPASSRLS.",
-                    name.schema
-                ),
-            ));
-        }
-        Ok(())
-    }
-
     fn columns(&mut self, table: &Table) -> Planned {
         self.plan.layout = Some(outbox_records::resolve(&self.pipeline.spec.record, table)?);
         let order = ScanColumns::new(self.pipeline, table)?.order;
@@ -224,12 +223,17 @@ impl Planner<'_> {
         Ok(())
     }
 
-    /// pgoutput wants a publication even for messages, which belong to none.
+    /// pgoutput wants a publication even for messages, which belong to none. The tables of a list are added later.
     fn empty_publication(&mut self) -> Planned {
         if self.seen.publication.is_none() {
             self.may_create("a publication")?;
+            let options = if self.pipeline.has_table_list() {
+                ", publish_via_partition_root = true"
+            } else {
+                ""
+            };
             let sql = format!(
-                "CREATE PUBLICATION {} WITH (publish = 'insert');",
+                "CREATE PUBLICATION {} WITH (publish = 'insert'{options});",
                 self.pipeline.publication
             );
             self.plan.steps.push(Step::CreatePublication(sql));
@@ -239,7 +243,14 @@ impl Planner<'_> {
 
     fn publication(&mut self, outbox: &TableName, table: &Table) -> Planned {
         let name = &self.pipeline.publication;
-        let Some(found) = &self.seen.publication else {
+        let foreseen = Publication {
+            owned: true,
+            operations: vec!["insert".into()],
+            via_root: true,
+            ..Publication::default()
+        };
+        let foreseen = self.pipeline.is_for_table().then_some(foreseen);
+        let Some(mut found) = self.seen.publication.clone().or(foreseen) else {
             // With inserts alone, the application's deletes need no replica identity.
             let sql = format!(
                 "CREATE PUBLICATION {name} FOR TABLE {outbox} \
@@ -254,7 +265,8 @@ impl Planner<'_> {
             self.plan.steps.push(Step::CreatePublication(sql));
             return Ok(());
         };
-        let sql = self.repairs(found, outbox, table)?;
+        found.has_table |= self.is_born_published;
+        let sql = self.repairs(&found, outbox, table)?;
         if !sql.is_empty() {
             let relists = !found.has_table || found.filtered;
             if !found.owned || (relists && !table.owned) {
@@ -262,7 +274,7 @@ impl Planner<'_> {
             }
             self.plan.steps.push(Step::RepairPublication(sql));
         }
-        found.missing_children.iter().try_for_each(|child| self.publish_child(found, child))
+        found.missing_children.iter().try_for_each(|child| self.publish_child(&found, child))
     }
 
     fn publish_child(&mut self, found: &Publication, child: &Child) -> Planned {
@@ -318,7 +330,7 @@ impl Planner<'_> {
         let new =
             PipelineState { found_empty: !self.seen.table_has_rows, ..PipelineState::default() };
         let row = self.seen.row.as_ref().unwrap_or(&new);
-        if self.seen.slot.is_none() && !row.owns_slot() {
+        if self.seen.slot.is_none() && !row.owns_slot() && !self.pipeline.is_for_table() {
             row.existing_rows(self.pipeline)?;
         }
         Ok(())
@@ -356,6 +368,13 @@ impl Planner<'_> {
         let cause = format!("the role {} may not {what}", self.seen.server.role);
         Problem::new(Reason::PrivilegeMissing, cause).with_remedy(remedy)
     }
+}
+
+pub(crate) fn too_many_tables() -> Problem {
+    Problem::new(
+        Reason::TooManyTables,
+        format!("more than {MAX_TABLES} tables match outbox.tables"),
+    )
 }
 
 fn keyless(table: impl std::fmt::Display) -> String {

@@ -1,10 +1,10 @@
 //! One change to the database.
 
 use outbox_crds::Pipeline;
-use outbox_model::CheckpointCandidate;
 use outbox_wire::{Result, Session};
 
-use crate::{catalog, state};
+use super::first_sight;
+use crate::state;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Step {
@@ -57,9 +57,7 @@ impl Step {
     pub(super) async fn take(&self, session: &Session, pipeline: &Pipeline) -> Result<()> {
         let work = async {
             if let Self::Claim { found_empty } = self {
-                let CheckpointCandidate { snapshot, mut fingerprint, .. } =
-                    catalog::read_candidate(session, pipeline).await?;
-                fingerprint.first_seen = Some(snapshot);
+                let fingerprint = first_sight::read(session, pipeline).await?;
                 return state::claim(session, pipeline, *found_empty, &fingerprint).await;
             }
             session.batch(&self.sql(pipeline)).await?;

@@ -44,11 +44,11 @@ CREATE INDEX ON {table} (tx);"
 /// Whether `table` has the columns that we give ours.
 pub(super) fn has_our_shape(table: &Table) -> bool {
     let is_there = |ours: &Column| table.type_of(&ours.name) == Some(&ours.type_name);
-    table.partitioned && foreseen().columns.iter().all(is_there)
+    table.partitioned && foreseen(&table.name).columns.iter().all(is_there)
 }
 
 /// The table as the catalog will show it.
-pub(super) fn foreseen() -> Table {
+pub(super) fn foreseen(name: &TableName) -> Table {
     let column = |(name, kind, _): (&str, &str, &str)| Column {
         name: name.into(),
         base_type: kind.into(),
@@ -58,13 +58,10 @@ pub(super) fn foreseen() -> Table {
     };
     let columns = COLUMNS.map(column).into();
     Table {
-        path: String::new(),
         partitioned: true,
-        unlogged: None,
         identified: true,
         owned: true,
-        other_owner: None,
-        readable: true,
         columns,
+        ..Table::named(0, name.clone())
     }
 }

@@ -48,7 +48,7 @@ fn provisioned() -> Inventory {
     Inventory {
         state: Presence::Usable,
         row: Some(row),
-        table: Some(table::foreseen()),
+        table: Some(table::foreseen(&outbox_crds::TableName::parse("outbox").unwrap())),
         publication: Some(Publication {
             owned: true,
             operations: vec!["insert".into()],

@@ -91,7 +91,7 @@ impl Leaf {
 }
 
 /// Asks one leaf at a time.
-pub(crate) async fn has_rows(session: &Session, table: impl ToString) -> Result<bool> {
+pub async fn has_rows(session: &Session, table: impl ToString) -> Result<bool> {
     /// For statements that do well enough under any settings.
     struct Plain<'s>(&'s Session);
 

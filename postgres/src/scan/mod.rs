@@ -10,14 +10,11 @@ mod query;
 mod reader;
 mod statements;
 
-use outbox_model::{Column, Fingerprint, Snapshot};
+use outbox_model::{Column, Snapshot, TablePrint};
 use outbox_wire::{RawConnection, Result};
 
-pub(crate) use self::{
-    leaves::{Leaf, has_rows},
-    statements::Ask,
-};
-pub use self::{query::ScanQuery, reader::Reader, statements::Statements};
+pub(crate) use self::{leaves::Leaf, statements::Ask};
+pub use self::{leaves::has_rows, query::ScanQuery, reader::Reader, statements::Statements};
 use crate::xid::{hides, widened};
 
 /// Enough for any hash table or sort of a scan, whatever the server's own setting.
@@ -48,12 +45,9 @@ pub(crate) fn describe_order(
     }
 }
 
-/// Whether a part of the table was rewritten after the open transaction's snapshot, and so looks empty in it.
-pub async fn was_rewritten(
-    connection: &mut RawConnection,
-    fingerprint: &Fingerprint,
-) -> Result<bool> {
-    let oids = array(fingerprint.table().iter().chain(fingerprint.partitions()));
+/// Whether a part of `table` was rewritten after the open transaction's snapshot, and so looks empty in it.
+pub async fn was_rewritten(connection: &mut RawConnection, table: &TablePrint) -> Result<bool> {
+    let oids = array(table.family());
     let any = format!(
         "SELECT EXISTS (SELECT FROM pg_class WHERE oid = ANY ('{oids}') AND relfilenode <> pg_relation_filenode(oid))"
     );

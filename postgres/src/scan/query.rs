@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use jiff::Timestamp;
 use outbox_crds::{Identifier, Pipeline, Problem, Reason, task::Replay};
-use outbox_model::{Column, Fingerprint, RecoveryScope, ScanColumns, Selection, Table};
+use outbox_model::{Column, RecoveryScope, ScanColumns, Selection, Table, TablePrint};
 use outbox_records::Part;
 
 use super::{array, uncovered_by_tx, uncovered_by_xmin};
@@ -22,6 +22,7 @@ pub struct ScanQuery {
     /// Those that the stream carries.
     pub(super) columns: String,
     pub(super) condition: String,
+    pub(super) has_tx: bool,
     pub(super) narrowing: Option<Narrowing>,
     pub(super) order: Option<Column>,
     /// Only of a replay.
@@ -48,10 +49,11 @@ impl ScanQuery {
         let ScanColumns { time, order } = ScanColumns::new(pipeline, table)?;
         let columns: Result<Vec<_>, _> = table.streamed().map(|it| column(&it.name)).collect();
         let all_rows = Self {
-            table: pipeline.outbox(),
-            journal: journal::name_in_sql(pipeline),
+            table: table.name.to_string(),
+            journal: journal::name(&table.name).to_string(),
             columns: columns?.join(", "),
             condition: "true".into(),
+            has_tx: table.tx().is_some(),
             narrowing: None,
             order,
             time: None,
@@ -65,7 +67,7 @@ impl ScanQuery {
         }
     }
 
-    fn for_recovery(mut self, table: &Table, scope: &RecoveryScope, catalog: &Fingerprint) -> Self {
+    fn for_recovery(mut self, table: &Table, scope: &RecoveryScope, catalog: &TablePrint) -> Self {
         self.recovery = Some(scope.clone());
         let Some(since) = &scope.since else { return self };
         self.condition = match table.tx() {
@@ -104,7 +106,7 @@ impl ScanQuery {
                 .with_remedy("Set outbox.timeColumn to a timestamptz, timestamp or date.")
         };
         let time_column = time_column.ok_or_else(|| {
-            unusable(format!("a replay needs a time column, and {} has none", table.path))
+            unusable(format!("a replay needs a time column, and {} has none", table.name.path()))
         })?;
         // With the column's own kind of time, a partition can be ruled out by its bounds.
         let kind = match time_column.type_name.as_str() {
@@ -174,7 +176,7 @@ fn bytes(text: &str) -> String {
 
 /// The bytes that the mapper gives as the key, so that no other row need leave the server.
 fn key_of_row(pipeline: &Pipeline, table: &Table) -> Result<String, Problem> {
-    let parts = outbox_records::key_parts(&pipeline.spec.record)?.ok_or_else(|| {
+    let parts = outbox_records::key_parts(&pipeline.spec.record, table)?.ok_or_else(|| {
         Problem::invalid("replay.key", "the pipeline's records have no key")
             .with_remedy("Replay with no key.")
     })?;

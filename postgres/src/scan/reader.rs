@@ -79,7 +79,7 @@ impl Reader {
         };
         let listed_values = format!(
             "outbox.ctid, outbox.xmin, {}, {}, {}, {}",
-            if commit_order.is_some() { "coalesce(outbox.tx, '0')" } else { "0" },
+            if query.has_tx && scope.is_some() { "coalesce(outbox.tx, '0')" } else { "0" },
             if by_commit_time { COMMIT_MICROS } else { "0" },
             query.order_value()?,
             query.time.as_deref().unwrap_or("NULL"),
@@ -154,7 +154,9 @@ impl Reader {
             for (row, tx) in found.rows {
                 if let Some(scope) = &self.query.recovery {
                     let xmin = widen(row.writer, next_xid);
-                    if !statements.holds_snapshot && !scope.until.sees(xmin) {
+                    let is_late =
+                        !scope.until.sees(xmin) || (tx <= xmin && scope.until.has_running(tx));
+                    if is_late && !statements.holds_snapshot {
                         continue;
                     }
                     transactions.push(Transaction::of_row(tx, xmin, scope));

@@ -67,6 +67,7 @@ pub struct DeadLetterRow {
     /// In hexadecimal.
     message: Option<String>,
     reference: Option<RowKey>,
+    pub table: Option<TableName>,
 }
 
 impl DeadLetterRow {
@@ -78,7 +79,9 @@ impl DeadLetterRow {
         seq: i64,
     ) -> Result<Option<Self>> {
         let statement = format!(
-            "SELECT seq, columns, encode(message, 'hex') AS message, reference FROM {0}.dead_letters
+            "SELECT seq, columns, encode(message, 'hex') AS message, reference,
+                CASE WHEN table_name IS NOT NULL THEN json_build_object('schema', table_schema, 'name', table_name) END AS table
+             FROM {0}.dead_letters
              WHERE slot = $1 AND seq > $2 AND (id = ANY ($3) OR cardinality($3) = 0)
                 AND parked_at <= (SELECT created_at FROM {0}.tasks WHERE id = $4)
              ORDER BY seq LIMIT 1",
@@ -91,10 +94,10 @@ impl DeadLetterRow {
     pub async fn open(
         self,
         session: &Session,
-        outbox: Option<(&TableName, &Table)>,
+        outbox: Option<&Table>,
     ) -> Result<std::result::Result<DeadLetterBody, String>> {
         const GONE: &str = "its row is no longer in the table";
-        let (key, (name, table)) = match (self.columns, self.message, self.reference.zip(outbox)) {
+        let (key, table) = match (self.columns, self.message, self.reference.zip(outbox)) {
             (Some(values), ..) => return Ok(Ok(DeadLetterBody::Row(values))),
             (_, Some(digits), _) => {
                 return Ok(hex::decode(digits)
@@ -117,9 +120,10 @@ impl DeadLetterRow {
         let statement = format!(
             "SELECT CASE WHEN (SELECT sum(octet_length(one)) FROM unnest(texts) one) <= {}
                 THEN json_object($1, texts) END AS values
-             FROM (SELECT ARRAY[{}] AS texts FROM {name} outbox WHERE {} LIMIT 1) found",
+             FROM (SELECT ARRAY[{}] AS texts FROM {} outbox WHERE {} LIMIT 1) found",
             Frame::MAX_BYTES,
             texts.join(", "),
+            table.name,
             key.condition()
         );
         Ok(match session.optional(&statement, &[&names]).await? {
@@ -144,7 +148,7 @@ pub async fn park(
     session: &Session,
     pipeline: &Pipeline,
 ) -> Result<Parking> {
-    let table = pipeline.table.as_ref();
+    let table = pipeline.table.as_ref().or(letter.table.as_ref());
     let (table, columns, message, reference) = match (letter.body, table) {
         (DeadLetterBody::Message(content), _) => (None, None, Some(content), None),
         (DeadLetterBody::Row(values), table) => (table, Some(Json(values)), None, None),
@@ -158,7 +162,7 @@ pub async fn park(
     };
     let statement = format!(
         "WITH letter AS (SELECT sha256(coalesce($7, convert_to(coalesce($6::jsonb, $8::jsonb)::text, 'UTF8'))
-                || convert_to(CASE WHEN $4::text IS NULL THEN $5::text ELSE '' END, 'UTF8')) AS digest),
+                || convert_to(CASE WHEN $4::text IS NULL THEN $5::text ELSE '' END || $10, 'UTF8')) AS digest),
             parked AS (INSERT INTO {0}.dead_letters (slot, table_schema, table_name, id, reason, columns, message, reference, digest)
                 SELECT $1, $2, $3, $4, $5, $6, $7, $8, digest FROM letter WHERE $9
                 ON CONFLICT (slot, digest) DO NOTHING RETURNING {STORED_BYTES} AS bytes)
@@ -167,8 +171,11 @@ pub async fn park(
     );
     let (schema, name) = table.map(|table| (table.schema.as_str(), table.name.as_str())).unzip();
     let (slot, id, reason) = (pipeline.slot.as_str(), letter.id, letter.reason);
+    // Two tables may have equal rows.
+    let scope =
+        table.filter(|_| pipeline.has_table_list()).map(TableName::to_string).unwrap_or_default();
     let values: Parameters<'_> =
-        &[&slot, &schema, &name, &id, &reason, &columns, &message, &reference, &has_room];
+        &[&slot, &schema, &name, &id, &reason, &columns, &message, &reference, &has_room, &scope];
     let answer = session.write_one(&statement, values).await?;
     Ok(match (answer.try_get::<_, Option<i32>>(0)?, answer.try_get(1)?) {
         (Some(bytes), _) => Parking::Parked(bytes.unsigned_abs().into()),

@@ -75,6 +75,7 @@ pub async fn acquire(
 }
 
 /// The heartbeat. Fails if the lease has passed to another, or the row is no longer as we left it.
+/// With no fingerprint in `progress`, the stored one stays.
 pub async fn write_heartbeat(
     lease: &Lease,
     session: &Session,
@@ -87,7 +88,8 @@ pub async fn write_heartbeat(
         "UPDATE {0}.pipelines old SET started = new.started, delivered = new.delivered,
             snapshot = new.snapshot, gap = new.gap, timeline = new.timeline, bookmark = new.bookmark,
             recovery = CASE WHEN old.recovery = new.recovery THEN old.recovery ELSE new.recovery END,
-            fingerprint = CASE WHEN old.fingerprint = new.fingerprint THEN old.fingerprint ELSE new.fingerprint END,
+            fingerprint = CASE WHEN new.fingerprint IS NULL OR old.fingerprint = new.fingerprint
+                THEN old.fingerprint ELSE new.fingerprint END,
             report = $4, heartbeat_at = now(), writer = pg_current_xact_id()::xid
          FROM jsonb_populate_record(NULL::{0}.pipelines, $3) new
          WHERE old.slot = $1 AND old.epoch = $2 AND old.writer = old.xmin

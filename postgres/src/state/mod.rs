@@ -12,6 +12,6 @@ pub mod tasks;
 
 pub(crate) use dead_letters::RowKey;
 pub(crate) use notes::{Notes, SweepCursor, Trimming};
-pub(crate) use pipelines::{claim, note_publication, release};
-pub use pipelines::{read, record_fork};
+pub(crate) use pipelines::{STORED_TABLES, claim, note_publication, release};
+pub use pipelines::{read, read_summary, record_fork};
 pub(crate) use schema::{FORMAT_VERSION, Presence, ddl};

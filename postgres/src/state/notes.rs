@@ -39,10 +39,18 @@ pub(crate) struct SweepCursor {
     pub block: u64,
 }
 
+/// A slot's name has no space.
+fn key(pipeline: &Pipeline) -> String {
+    match pipeline.table.as_ref().filter(|_| pipeline.is_for_table()) {
+        Some(table) => format!("{} notes {table}", pipeline.slot.as_str()),
+        None => pipeline.slot.as_str().into(),
+    }
+}
+
 impl Notes {
     pub async fn read(session: &Session, pipeline: &Pipeline) -> Result<Self> {
         let notes = format!("SELECT notes FROM {}.upkeep WHERE slot = $1", pipeline.state_schema);
-        let found: Option<Self> = session.value(&notes, &[&pipeline.slot.as_str()]).await?;
+        let found: Option<Self> = session.value(&notes, &[&key(pipeline)]).await?;
         Ok(found.unwrap_or_default())
     }
 
@@ -51,6 +59,6 @@ impl Notes {
             "INSERT INTO {}.upkeep (slot, notes) VALUES ($1, $2) ON CONFLICT (slot) DO UPDATE SET notes = $2",
             pipeline.state_schema
         );
-        session.execute(&statement, &[&pipeline.slot.as_str(), &Json(self)]).await.map(drop)
+        session.execute(&statement, &[&key(pipeline), &Json(self)]).await.map(drop)
     }
 }

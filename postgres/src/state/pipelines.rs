@@ -11,6 +11,13 @@ use crate::state::lease;
 /// The columns that a dump makes meaningless.
 const POSITIONS: [&str; 6] = ["delivered", "snapshot", "gap", "recovery", "timeline", "bookmark"];
 
+/// Follows the table of pipelines in a `FROM`. It gives the `print` of each of a row's tables, whether it `waits`,
+/// and its `checkpoint`.
+pub(crate) const STORED_TABLES: &str = "LATERAL (
+    SELECT value AS print, false AS waits, snapshot AS checkpoint FROM jsonb_array_elements(fingerprint -> 'tables')
+    UNION ALL SELECT value -> 'print', true, (value #>> '{owed,since}')::pg_snapshot
+    FROM jsonb_array_elements(fingerprint -> 'waiting')) stored";
+
 /// What every update sets, beside its own columns.
 pub(super) fn stamp() -> String {
     let voided =
@@ -92,16 +99,32 @@ pub async fn record_fork(session: &Session, pipeline: &Pipeline, fork: &Fork) ->
 
 /// Reads positions from a dump as absent, as the next write will leave them.
 pub async fn read(session: &Session, pipeline: &Pipeline) -> Result<Option<PipelineState>> {
+    read_columns(session, pipeline, "*").await
+}
+
+/// The same with no fingerprint and no scan, which grow with the number of tables.
+pub async fn read_summary(session: &Session, pipeline: &Pipeline) -> Result<Option<PipelineState>> {
+    let columns = "format_version, id, owner_namespace, owner_name, owner_uid, released, publication, made_publication,
+        found_empty, epoch, holder, heartbeat_at, report, started, delivered, snapshot, gap, timeline, fork, bookmark,
+        writer, recovery - 'scan' AS recovery";
+    read_columns(session, pipeline, columns).await
+}
+
+async fn read_columns(
+    session: &Session,
+    pipeline: &Pipeline,
+    columns: &str,
+) -> Result<Option<PipelineState>> {
     // Asking a table that is not there would fill the server's log while a relay waits for it.
     if Presence::read(session, pipeline).await? == Presence::Missing {
         return Ok(None);
     }
     let expression = format!(
-        "SELECT to_jsonb(p) - CASE WHEN writer = p.xmin THEN '{{}}' ELSE $2::text[] END
+        "SELECT to_jsonb(p) - CASE WHEN writer = row_xmin THEN '{{}}' ELSE $2::text[] END
             || jsonb_build_object('held', EXISTS ({holders}),
                 'dead_letters', (SELECT count(*) FROM (SELECT FROM {schema}.dead_letters WHERE slot = $1 LIMIT 10000) few),
                 'silent_seconds', extract(epoch FROM clock_timestamp() - heartbeat_at))
-         FROM {schema}.pipelines p WHERE slot = $1",
+         FROM (SELECT {columns}, xmin AS row_xmin FROM {schema}.pipelines WHERE slot = $1) p",
         holders = lease::holders(pipeline),
         schema = pipeline.state_schema,
     );

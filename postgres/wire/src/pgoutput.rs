@@ -192,12 +192,18 @@ pub mod write {
     }
 
     pub fn relation(oid: u32, names: &[&str]) -> Vec<u8> {
+        relation_in("s", oid, names)
+    }
+
+    /// Of the table `t` in `schema`.
+    pub fn relation_in(schema: &str, oid: u32, names: &[&str]) -> Vec<u8> {
         let column = |name: &&str| [b"\0", name.as_bytes(), b"\0\0\0\0\x19\0\0\0\0"].concat();
         let columns: Vec<u8> = names.iter().flat_map(column).collect();
         change(&[
             b"R",
             &oid.to_be_bytes(),
-            b"s\0t\0d",
+            schema.as_bytes(),
+            b"\0t\0d",
             &(names.len() as u16).to_be_bytes(),
             &columns,
         ])

@@ -2,7 +2,7 @@
 
 use std::{hint::black_box, time::Instant};
 
-use outbox_crds::{TableName, spec::RecordSpec};
+use outbox_crds::{Pipeline, manifest};
 use outbox_engine::{
     kafka::{DeliveryError, Dispatcher, RecordQueue},
     standbys::Quorum,
@@ -50,8 +50,11 @@ fn main() -> anyhow::Result<()> {
     ]
     .into_iter()
     .unzip();
-    let table = TableName::parse("outbox").map_err(anyhow::Error::msg)?;
-    let mut decoder = Decoder::new(RecordSpec::default(), Some(table), [TABLE]);
+    let pipeline = Pipeline::new(&manifest::parse(
+        "{apiVersion: outbox-operator.io/v1, kind: OutboxPipeline, metadata: {name: p}, spec: {
+           postgres: {uri: {value: x}}, kafka: {bootstrapServers: {value: k}}, outbox: {table: t}}}",
+    )?)?;
+    let mut decoder = Decoder::new(&pipeline);
     let (mut dispatcher, mut quorum, mut drain) =
         (Dispatcher::default(), Quorum::new(0, None), Drain::default());
     let now = Instant::now();
@@ -60,7 +63,7 @@ fn main() -> anyhow::Result<()> {
     dispatcher.learn("events.order", Ok(12), now);
     let relation = write::relation(TABLE, &names);
     decoder.feed((&relation, None), &mut quorum, (&mut dispatcher, &mut drain), now)?;
-    decoder.describe(None);
+    decoder.stream_as_described(&pipeline.spec.record);
 
     let transaction = |lsn| [write::begin(lsn), write::commit(lsn + 1)];
     let transactions = Vec::from_iter((0..=EVENTS).map(|number| transaction(2 * number + 1)));

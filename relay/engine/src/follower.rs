@@ -109,7 +109,7 @@ fn mirror<E: Environment>(relay: &Relay<E>, state: &PipelineState) {
     relay.status.set_activity(
         report.map_or_else(|| Activity::stopped(silent()), |report| report.activity.clone()),
     );
-    relay.status.set_gap(state.progress.gap.as_ref());
+    relay.status.set_gap(&state.progress);
     relay.status.set_fork(state.fork.as_ref());
     relay.standby_wait.update(|known| report.map_or(known, |report| report.standby_wait));
     relay.sent_lsn.update(|known| known.max(report.and_then(|report| report.sent_lsn)));

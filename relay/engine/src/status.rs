@@ -4,9 +4,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use outbox_crds::{
     Problem, Reason,
-    status::{Activity, Condition, Fork, RelayStatus, Role},
+    status::{Activity, Condition, Fork, RelayStatus, Role, TablesStatus},
 };
-use outbox_model::{Gap, PipelineState};
+use outbox_model::{PipelineState, Progress};
 
 #[derive(Clone)]
 pub struct SharedStatus(Arc<Mutex<Inner>>);
@@ -27,6 +27,7 @@ impl SharedStatus {
             activity: starting(),
             conditions: Vec::new(),
             recovery_order: None,
+            tables: None,
             gap: None,
             dead_letters: None,
             last_fork: None,
@@ -78,8 +79,8 @@ impl SharedStatus {
         }
     }
 
-    pub(crate) fn set_gap(&self, gap: Option<&Gap>) {
-        self.lock().status.gap = gap.map(Gap::status);
+    pub(crate) fn set_gap(&self, progress: &Progress) {
+        self.lock().status.gap = progress.first_gap();
     }
 
     pub(crate) fn set_fork(&self, fork: Option<&Fork>) {
@@ -97,6 +98,7 @@ impl SharedStatus {
         &self,
         health: Vec<Condition>,
         recovery_order: Option<String>,
+        tables: Option<TablesStatus>,
         state: Option<&PipelineState>,
     ) {
         let mut inner = self.lock();
@@ -105,6 +107,7 @@ impl SharedStatus {
             tracing::warn!(condition = ?kind, %reason, "{message}");
         }
         (inner.health, inner.status.recovery_order) = (health, recovery_order);
+        inner.status.tables = tables;
         inner.status.dead_letters =
             state.map(|state| state.dead_letters).filter(|count| *count > 0);
         if let Some(fork) = state.and_then(|state| state.fork.clone()) {

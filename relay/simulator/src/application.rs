@@ -5,7 +5,11 @@ use std::{fmt, time::Instant};
 use outbox_model::Lsn;
 use outbox_wire::Frame;
 
-use super::{postgres::Postgres, run::Run, setup::Setup};
+use super::{
+    postgres::{Alteration, Postgres, TABLE, TENANTS},
+    run::Run,
+    setup::Setup,
+};
 
 pub const COLUMNS: [&str; 4] = ["id", "aggregate_type", "aggregate_id", "payload"];
 /// Kafka refuses a value that starts with this.
@@ -19,6 +23,8 @@ pub const ROW_KEYS: usize = 4;
 const MESSAGE_KEYS: usize = 2;
 /// Rows that come by a [`Detour`] may come late, so they share no key with others.
 const DETOUR_KEY: usize = 99;
+/// A tenant's keys are its OID times this, and the next.
+const TENANT_KEYS: usize = 100;
 const WRITERS: usize = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,7 +86,12 @@ impl Event {
     }
 
     pub fn is_message(&self) -> bool {
-        self.key >= ROW_KEYS && self.detour.is_none()
+        (ROW_KEYS..ROW_KEYS + MESSAGE_KEYS).contains(&self.key)
+    }
+
+    /// That of a message is the first.
+    pub fn table(&self) -> u32 {
+        TABLE.max((self.key / TENANT_KEYS) as u32)
     }
 
     pub fn commit(&self) -> Option<Lsn> {
@@ -134,7 +145,7 @@ pub fn step(run: &Run, setup: &Setup, postgres: &mut Postgres, begins: bool) {
     };
     if open.has_committed {
         postgres.end(writer);
-    } else if open.alters_publication || !begins || !run.one_in(4) {
+    } else if open.alters_publication || open.alters_tenant.is_some() || !begins || !run.one_in(4) {
         postgres.commit(writer, !run.one_in(5));
         // Otherwise it is in the WAL and not yet visible, as when it waits for a synchronous standby.
         if !run.one_in(3) {
@@ -154,8 +165,36 @@ pub fn begin_detour(postgres: &mut Postgres, detour: Detour) {
     postgres.insert(writer, Event { detour: Some(detour), ..event });
 }
 
+/// Begins a transaction that makes a table, and may fill it. Gives false if none is left to make.
+pub fn begin_tenant(run: &Run, setup: &Setup, postgres: &mut Postgres) -> bool {
+    let is_new =
+        |table: &u32| !postgres.tenant(*table).exists && !postgres.tenant(*table).was_dropped;
+    let Some(table) = TENANTS.into_iter().find(is_new) else { return false };
+    let Some(writer) = postgres.alter_tenant(table, Alteration::Create) else { return false };
+    (0..run.below(6))
+        .for_each(|_| write_to(run, setup, postgres, writer, key_of(table) + run.below(2)));
+    true
+}
+
+/// The first of a tenant's.
+pub fn key_of(table: u32) -> usize {
+    table as usize * TENANT_KEYS
+}
+
 fn write(run: &Run, setup: &Setup, postgres: &mut Postgres, writer: usize) {
-    let key = run.below(ROW_KEYS + if setup.has_messages { MESSAGE_KEYS } else { 0 });
+    let tenant =
+        (setup.has_tenants && !run.one_in(3)).then(|| run.pick(&TENANTS)).filter(|table| {
+            postgres.tenant(*table).exists
+                && postgres.open_alteration(*table) != Some(Alteration::Drop)
+        });
+    let key = match tenant {
+        Some(table) => key_of(table) + run.below(2),
+        None => run.below(ROW_KEYS + if setup.has_messages { MESSAGE_KEYS } else { 0 }),
+    };
+    write_to(run, setup, postgres, writer, key);
+}
+
+fn write_to(run: &Run, setup: &Setup, postgres: &mut Postgres, writer: usize, key: usize) {
     let xid = postgres.running[writer].xid;
     let locked =
         postgres.running.iter().filter(|open| open.xid != xid).flat_map(|open| &open.events);

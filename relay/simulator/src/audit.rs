@@ -1,6 +1,7 @@
 //! Holds what Kafka and PostgreSQL have against the promises, after every tick.
 
 use std::{
+    collections::BTreeMap,
     rc::Rc,
     time::{Duration, Instant},
 };
@@ -9,14 +10,14 @@ use outbox_crds::{
     Reason,
     task::{Action, Phase},
 };
-use outbox_model::{Gap, GapCause, Lsn, Progress, Recovery, Task};
+use outbox_model::{Gap, GapCause, Lsn, Progress, Recovery, Rows, Task};
 
 use super::{
     application::{Detour, Event, Fate},
     host::Host,
     kafka::{Kafka, Sent, Source},
     ports::PAGE_ROWS,
-    postgres::{Postgres, is_visible, leaf_of},
+    postgres::{Postgres, TABLE, TENANTS, is_visible, leaf_of},
     run::Run,
     setup::Setup,
 };
@@ -42,6 +43,8 @@ pub struct Audit {
     /// Goes up with whatever allows `ExactlyOnce` to repeat an event.
     pub era: u32,
     has_given_up: bool,
+    dropped: Vec<u32>,
+    joined_at: BTreeMap<u32, Lsn>,
     /// When a consumer last got anything.
     pub moved_at: Instant,
     /// The end of the WAL at the last inspection.
@@ -57,6 +60,8 @@ impl Audit {
             accounts: Vec::new(),
             era: 0,
             has_given_up: false,
+            dropped: Vec::new(),
+            joined_at: BTreeMap::new(),
             moved_at: run.now(),
             head: Lsn(0),
             released: (Lsn(0), run.now()),
@@ -77,11 +82,16 @@ impl Audit {
             _ => {}
         }
         self.work_goes_on_from_where_it_was(postgres, new);
-        if !new.is_whole() || old.is_whole() {
+        self.tables_are_written(postgres, new);
+        if !new.is_whole() || old.is_whole() || old.is_joining() {
             return;
         }
-        let precedes =
-            |event: &Event, end: Option<Lsn>| event.commit().is_some() && event.commit() < end;
+        let has_left =
+            |event: &Event| !waits(old, event) && new.waiting_table(event.table()).is_none();
+        let is_concerned = |event: &Event| !waits(new, event) || has_left(event);
+        let precedes = |event: &Event, end: Option<Lsn>| {
+            event.commit().is_some() && event.commit() < end && is_concerned(event)
+        };
         let is_passed = |event: &Event| precedes(event, new.delivered);
         let is_for_gap = |task: &&Task| {
             task.phase == Phase::Running
@@ -90,7 +100,9 @@ impl Audit {
         match postgres.state().tasks.iter().find(is_for_gap).map(|task| &task.action) {
             Some(Action::AcceptGap(_)) => {
                 run.cover("a task accepts a gap");
-                self.waive(postgres, |event| event.left_out || is_passed(event));
+                self.waive(postgres, |event| {
+                    (event.left_out && is_concerned(event)) || is_passed(event)
+                });
             }
             Some(_) => {
                 run.cover("a task recovers");
@@ -110,6 +122,48 @@ impl Audit {
         }
     }
 
+    fn tables_are_written(&mut self, postgres: &Postgres, new: &Progress) {
+        let (old, run) = (postgres.row(), self.run.clone());
+        self.joined_at
+            .extend(new.tables().iter().filter_map(|table| Some((table.id(), table.joined_at?))));
+        if new.is_joining() {
+            run.cover("a table's rows are sent as it joins");
+        }
+        if new.tables().iter().any(|table| old.waiting_table(table.id()).is_some()) {
+            run.cover("a table joins");
+        }
+        if old.tables().iter().any(|table| new.waiting_table(table.id()).is_some()) {
+            run.cover("a table is set aside");
+        }
+        for table in old.waiting().iter().chain(new.waiting()) {
+            let Some((_, rows)) = table.task else { continue };
+            run.cover("a task closes the gap of one table");
+            self.waive(postgres, |row| {
+                !row.is_message()
+                    && row.table() == table.oid()
+                    && (rows == Rows::None || row.is_deleted)
+            });
+        }
+    }
+
+    /// Nothing can tell of the rows of a table that was dropped before it joined, or while it was not published.
+    fn waive_dropped_tables(&mut self, postgres: &Postgres) {
+        for table in TENANTS {
+            let is_dropped = postgres.is_dropped(table);
+            if is_dropped && !self.dropped.contains(&table) {
+                let row = postgres.row();
+                let is_known =
+                    row.tables().iter().any(|it| it.id() == table && it.joined_at.is_none())
+                        || row.waiting_table(table).is_some_and(|it| it.gap.is_some());
+                self.waive(postgres, |event| {
+                    event.table() == table && (event.left_out || !is_known)
+                });
+            }
+            self.dropped.retain(|other| *other != table);
+            self.dropped.extend(is_dropped.then_some(table));
+        }
+    }
+
     fn work_goes_on_from_where_it_was(&self, postgres: &Postgres, new: &Progress) {
         let (old, run) = (postgres.row(), &self.run);
         let has_halted = old.recovery.as_ref().and_then(Recovery::halt_cause).is_some();
@@ -118,32 +172,37 @@ impl Audit {
         {
             if now.lacks_rows {
                 run.cover("a recovery finds a row gone");
-                let is_gone = |row: &Event| row.is_deleted && now.scope.until.sees(row.xid);
+                let is_gone = |row: &Event| {
+                    (row.is_deleted || postgres.is_dropped(row.table()))
+                        && now.tables.iter().any(|it| it.scope.until.sees(row.xid))
+                };
                 assert!(
                     postgres.events.iter().any(is_gone),
                     "untrue status: no row of the scan is gone"
                 );
             }
             let step = now.done().saturating_sub(before.done());
+            // The last page of a table is stored with the next table's first.
+            let pages = if self.setup.has_tenants { 2 } else { 1 };
             assert!(
-                step <= PAGE_ROWS as u64,
+                step <= pages * PAGE_ROWS as u64,
                 "work does not end: a crash would repeat {step} rows"
             );
             let ties = before.cursor.as_ref().map_or(0, |cursor| cursor.ties);
             assert!(
-                now.done() + ties >= before.done(),
+                now.done() + ties >= before.done() || now.tables.len() < before.tables.len(),
                 "work does not end: the cursor has gone back"
             );
-        } else if old.scan().is_some() && !new.is_whole() {
+        } else if old.scan().is_some() && !new.is_whole() && !old.is_joining() {
             let is_mended = postgres.events.iter().any(|row| row.is_deleted && row.flaw.is_some());
             assert!(has_halted || is_mended, "work does not end: a recovery starts over");
         }
-        if let Some(scan) = old
-            .scan()
-            .filter(|scan| new.delivered == Some(scan.restart.delivered) && new.is_whole())
-        {
+        if let Some(scan) = old.scan().filter(|scan| {
+            scan.restart.as_ref().is_some_and(|it| new.delivered == Some(it.delivered))
+                && new.is_whole()
+        }) {
             assert!(
-                scan.done() >= scan.total || has_halted,
+                scan.done() >= scan.total() || has_halted || self.setup.has_tenants,
                 "work does not end: the cursor is not stored"
             );
         }
@@ -181,6 +240,7 @@ impl Audit {
             self.read(postgres, sent);
         }
         if std::mem::replace(&mut self.head, postgres.head()) != self.head {
+            self.waive_dropped_tables(postgres);
             self.nothing_is_rolled_back(postgres);
             self.the_row_claims_no_more_than_is_delivered(postgres);
         }
@@ -215,6 +275,7 @@ impl Audit {
         if account.is_delivered {
             self.run.cover("an event is repeated");
             let is_excused = era.is_none_or(|era| !account.eras.contains(&era));
+            let is_excused = is_excused || self.precedes_a_joining(postgres, event);
             assert!(is_excused || !self.setup.exactly_once, "repeated: {event}");
         } else if !account.is_waived && event.fate != Fate::Lost && !may_be_late {
             let precedes = |other: &&Event| other.key == event.key && other.id < event.id;
@@ -230,6 +291,15 @@ impl Audit {
         account.is_delivered = true;
         account.eras.extend(era);
         (self.moved_at, self.head) = (self.run.now(), Lsn(0));
+    }
+
+    /// Two streams may differ in the rows of such a transaction, so neither skips a part of it.
+    fn precedes_a_joining(&self, postgres: &Postgres, event: &Event) -> bool {
+        let mut rows =
+            postgres.events.iter().filter(|row| row.xid == event.xid && !row.is_message());
+        rows.any(|row| {
+            waits(postgres.row(), row) || row.commit() < self.joined_at.get(&row.table()).copied()
+        })
     }
 
     fn nothing_is_rolled_back(&self, postgres: &Postgres) {
@@ -249,14 +319,26 @@ impl Audit {
     fn the_row_claims_no_more_than_is_delivered(&self, postgres: &Postgres) {
         let (row, mut sees) = (postgres.row(), None);
         for event in self.owed(postgres) {
+            if waits(row, event) {
+                let table =
+                    row.waiting_table(event.table()).and_then(|it| it.checkpoint()?.snapshot);
+                let is_covered =
+                    table.is_some_and(|it| it.sees(event.xid)) && event.detour.is_none();
+                assert!(
+                    !is_covered,
+                    "lost: the checkpoint of its table sees {event}, which Kafka lacks"
+                );
+                continue;
+            }
             let is_passed = event.commit() < row.delivered && !event.left_out;
             assert!(!is_passed, "lost: delivered is {:?}, and Kafka lacks {event}", row.delivered);
             if let Some(snapshot) = row.snapshot.as_ref().filter(|_| !event.is_message()) {
                 // A recovery reads all of an attached partition that the checkpoint does not know.
                 let is_covered = match event.detour {
-                    Some(Detour::Attached) => {
-                        row.fingerprint.as_ref().is_some_and(|it| it.leaf(leaf_of(event)).is_some())
-                    }
+                    Some(Detour::Attached) => row
+                        .tables()
+                        .iter()
+                        .any(|it| it.id() == TABLE && it.leaf(leaf_of(event)).is_some()),
                     _ => sees.get_or_insert_with(|| is_visible(snapshot, true))(event.xid),
                 };
                 assert!(
@@ -272,9 +354,11 @@ impl Audit {
         // A stream that follows a slow standby is behind, and not stalled.
         let is_still = is_long(self.moved_at.max(self.released.1));
         if host.flowing_since.get().is_some_and(is_long) && is_still {
-            let waits =
-                |event: &&Event| matches!(event.fate, Fate::Committed(_, at) if is_long(at));
-            if let Some(event) = self.owed(postgres).find(waits) {
+            let is_overdue = |event: &&Event| {
+                matches!(event.fate, Fate::Committed(_, at) if is_long(at))
+                    && !waits(postgres.row(), event)
+            };
+            if let Some(event) = self.owed(postgres).find(is_overdue) {
                 panic!("untrue status: relay {} is ready, and {event} waits", host.name);
             }
         }
@@ -304,6 +388,8 @@ impl Audit {
             "the application has not ended"
         } else if row.gap.is_some() || row.recovery.is_some() {
             "a gap is open"
+        } else if !row.waiting().is_empty() || row.oids() != Vec::from_iter(postgres.tables()) {
+            "a table has not joined or left"
         } else if !postgres.state().tasks.is_empty() {
             "a task has not ended"
         } else if postgres.backends.sender.is_none()
@@ -319,6 +405,11 @@ impl Audit {
         };
         Some(what.into())
     }
+}
+
+/// Whether it is a row of a table that is not streamed, and so has a status and a checkpoint of its own.
+fn waits(row: &Progress, event: &Event) -> bool {
+    !event.is_message() && row.tables().iter().all(|table| table.id() != event.table())
 }
 
 /// That would be taken for a gap. Under `synchronized_standby_slots` not even a failover brings it about.

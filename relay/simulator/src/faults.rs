@@ -7,7 +7,7 @@ use outbox_crds::Reason;
 use super::{
     application::{self, Detour, Event},
     person,
-    postgres::Change,
+    postgres::{Change, TABLE},
     run::Run,
     setup::Setup,
     world::World,
@@ -222,12 +222,17 @@ fn strike(fault: Fault, world: &World) -> bool {
         Fault::UnderReplicate => kafka.under_replicated_until = end(),
         Fault::DeleteRow | Fault::DeleteUnsentRow => {
             let is_there = |row: &&Event| {
-                let is_of_scan =
-                    postgres.row().scan().is_some_and(|scan| scan.scope.until.sees(row.xid));
+                let is_of_scan = postgres.row().scan().is_some_and(|scan| {
+                    scan.tables
+                        .iter()
+                        .any(|it| it.table.id() == row.table() && it.scope.until.sees(row.xid))
+                });
                 (is_of_scan || fault == Fault::DeleteRow)
                     && !row.is_message()
                     && !row.is_deleted
                     && row.detour.is_none()
+                    // A table has its journal before it is published.
+                    && (row.table() == TABLE || postgres.tenant(row.table()).entry.is_some())
                     && postgres.sees(row)
             };
             match postgres.events.iter().rfind(is_there).map(|row| row.id) {

@@ -19,6 +19,7 @@ mod ports;
 mod postgres;
 mod run;
 mod setup;
+mod tenants;
 mod world;
 
 use std::{
@@ -73,6 +74,13 @@ const SITUATIONS: &[&str] = &[
     "a relay has stopped cleanly",
     "a relay uses new Secrets",
     "a proof fails",
+    "a table is dropped",
+    "a table is unfit",
+    "a table joins",
+    "a table's rows are sent as it joins",
+    "a table is set aside",
+    "a task closes the gap of one table",
+    "a sender takes a new table for unpublished",
     "a slot misses a new partition",
     "a slot is found unreadable",
     "the first slot is lost with its messages",

@@ -18,21 +18,32 @@ pub fn step(world: &World) {
     }
     let gap = {
         let postgres = world.postgres.borrow();
-        let has_task = postgres.state().tasks.iter().any(|task| task.action.gap().is_some());
-        postgres.row().gap.clone().filter(|_| !has_task && says(Reason::GapHalted))
+        let reported = postgres.state().report.iter().flat_map(|report| &report.tables);
+        let mut halted = reported.filter(|(_, problem)| problem.reason == Reason::GapHalted);
+        let of_table = halted.find_map(|(name, _)| {
+            postgres.row().waiting().iter().find(|table| table.print.name == *name)?.gap.clone()
+        });
+        let of_slot = postgres.row().gap.clone().filter(|_| says(Reason::GapHalted));
+        of_slot.or(of_table).filter(|gap| {
+            postgres.state().tasks.iter().all(|task| task.action.gap() != Some(&gap.id))
+        })
     };
     if let Some(gap) = gap {
         submit(world, json!({run.pick(&["recover", "recover", "acceptGap"]): {"gap": gap.id}}));
     }
 }
 
-/// Asks for every row that can be seen now. Gives whether the task was recorded.
+/// Asks for every row of a streamed table that can be seen now. Gives whether the task was recorded.
 pub fn replay(world: &World) -> bool {
     let Some(task) = submit(world, json!({"replay": {"from": "1970-01-01T00:00:00Z"}})) else {
         return false;
     };
     let postgres = world.postgres.borrow();
-    let rows = postgres.events.iter().filter(|event| !event.is_message() && postgres.sees(event));
+    let rows = postgres.events.iter().filter(|event| {
+        !event.is_message()
+            && postgres.sees(event)
+            && postgres.row().oids().contains(&event.table())
+    });
     world.replays.borrow_mut().insert(task, rows.map(|event| event.id).collect());
     true
 }

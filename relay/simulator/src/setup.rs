@@ -3,13 +3,14 @@
 use std::sync::LazyLock;
 
 use outbox_crds::{
-    Pipeline, Reference, Secrets, manifest,
+    Pipeline, Reference, Secrets, TablePattern, manifest,
     spec::{Guarantee, OnBadEvent, OnGap, Wait},
 };
 
 use super::run::Run;
 
 pub const PREFIX: &str = "outbox";
+pub const PATTERN: &str = "s*.t";
 
 static PIPELINE: LazyLock<Pipeline> = LazyLock::new(|| {
     let text =
@@ -33,6 +34,8 @@ pub struct Setup {
     /// Without one, the user vouches for the table, and nobody deletes from it.
     pub has_journal: bool,
     pub has_messages: bool,
+    /// The pipeline has a pattern, and tables come and go.
+    pub has_tenants: bool,
     pub adopts: bool,
     /// Without it, a recovery starts at the checkpoint's oldest open transaction.
     pub has_tx_column: bool,
@@ -68,6 +71,7 @@ impl Setup {
             halts_at_bad_events: run.one_in(10),
             has_journal: run.one_in(2),
             has_messages: run.one_in(6),
+            has_tenants: !forks && run.one_in(4),
             adopts: run.one_in(8),
             has_tx_column: run.one_in(2),
             copies_slot: !run.one_in(4),
@@ -119,6 +123,10 @@ impl Setup {
         spec.postgres.standbys.wait = self.wait;
         spec.outbox.order_column = Some("id".into());
         spec.postgres.adopt = self.adopts;
+        if self.has_tenants {
+            (spec.outbox.table, spec.outbox.tables) = (None, Some(vec![PATTERN.into()]));
+            (pipeline.table, pipeline.tables) = (None, vec![TablePattern::parse(PATTERN).unwrap()]);
+        }
         pipeline
     }
 }

@@ -15,9 +15,10 @@ use super::{
     kafka::Kafka,
     person,
     ports::Credentials,
-    postgres::Postgres,
+    postgres::{Postgres, TABLE},
     run::Run,
     setup::Setup,
+    tenants,
 };
 
 const TICKS: usize = 300;
@@ -79,6 +80,9 @@ impl World {
             }
             postgres.step();
         }
+        if self.setup.has_tenants {
+            tenants::step(self, under_load);
+        }
         self.kafka.borrow_mut().step();
         person::step(self);
         for (host, process) in self.hosts.iter().zip(processes) {
@@ -105,7 +109,8 @@ impl World {
     fn write_to_each_key(&self) {
         let mut postgres = self.postgres.borrow_mut();
         let writer = postgres.begin();
-        for key in 0..ROW_KEYS {
+        let tenants = Vec::from_iter(postgres.tables().filter(|table| *table != TABLE));
+        for key in (0..ROW_KEYS).chain(tenants.into_iter().map(application::key_of)) {
             let event = Event::new(postgres.events.len(), key, postgres.running[writer].xid);
             postgres.insert(writer, event);
         }

@@ -4,11 +4,15 @@ use std::{
     io::{self, Write},
     process::ExitCode,
     rc::Rc,
+    time::Duration,
 };
 
-use outbox_crds::{Problem, Reason, Secrets};
+use outbox_crds::{
+    Problem, Reason, Secrets,
+    status::{Condition, TableProblem, TablesStatus},
+};
 use outbox_engine::{NextAction, kafka, next_action};
-use outbox_model::{Gap, HaltCause, ObservedState, PipelineState, Proof, Rows, Slot};
+use outbox_model::{Gap, HaltCause, ObservedState, PipelineState, Rows, Slot};
 use outbox_postgres::{
     catalog::{self, Server},
     journal,
@@ -57,17 +61,42 @@ impl Checklist {
     ) -> Result<(), Problem> {
         let (pipeline, target) = (&config.pipeline, config.connect_options(secrets)?);
         let session = target.connect().await?;
-        let Observation { problems, pending, row, recovery_order, conditions, .. } =
-            observation::inspect(&session, &target, pipeline).await?;
+        let Observation { problems, pending, row, recovery_order, conditions, tables, .. } =
+            observation::inspect(&session, &target, pipeline, Duration::MAX).await?;
         (self.problems, self.sql) = (problems, pending);
+        self.tables(tables, &conditions);
         self.notes.extend(recovery_order.map(|order| format!("Order of a recovery: {order}")));
         self.notes.extend(
             conditions
                 .iter()
                 .map(|found| format!("{:?}, {}: {}", found.kind, found.reason, found.message)),
         );
-        self.problems.extend(Server::read(&session, pipeline).await?.refuse_synchronous().err());
+        let server = Server::read(&session, pipeline).await?;
+        self.problems.extend(server.refuse_synchronous().err());
+        if slot::read(&session, &pipeline.slot).await?.is_none() {
+            self.notes.extend(server.last_slot_taken(None).map(|warning| warning.to_string()));
+        }
         self.slot(config, (&target, &session), row, task_command).await
+    }
+
+    /// A table of a list that does not fit is a problem, although the others can stream.
+    fn tables(&mut self, tables: Option<TablesStatus>, conditions: &[Condition]) {
+        let unfit = tables
+            .into_iter()
+            .flat_map(|it| it.problems)
+            .filter(|it| it.reason != Reason::TableJoining);
+        let problem = |it: TableProblem| {
+            Problem::new(it.reason, format!("{} cannot be streamed", it.table))
+                .with_remedy(it.message)
+        };
+        self.problems.extend(unfit.map(problem));
+        let is_refused =
+            conditions.iter().any(|condition| condition.reason == Reason::TooManyTables);
+        if is_refused && self.problems.iter().all(|problem| problem.reason != Reason::TooManyTables)
+        {
+            self.problems
+                .push(Problem::new(Reason::TooManyTables, Reason::TooManyTables.meaning()));
+        }
     }
 
     /// Whether the role may replicate, and what the relay would make of the slot.
@@ -102,13 +131,14 @@ impl Checklist {
             action = next_action::decide(pipeline, &row, &progress, &observed);
         }
         if action == Ok(NextAction::Recover(Rows::SinceCheckpoint)) && progress.scan().is_none() {
-            let finding = match Proof::since_checkpoint(&progress, &observed.candidate.fingerprint)
+            let (candidate, now) = (&observed.candidate, &observed.candidate.fingerprint);
+            let finding = match now
+                .tables
+                .iter()
+                .any(|table| !candidate.joined_with_rows(table).is_empty())
             {
-                _ if !observed.candidate.joined_with_rows().is_empty() => {
-                    Some(HaltCause::RowsJoined)
-                }
-                Some(proof) => journal::prove_briefly(session, pipeline, &proof).await?,
-                None => None,
+                true => Some(HaltCause::RowsJoined),
+                false => journal::first_finding(session, pipeline, &progress, now).await?,
             };
             progress.gap.iter_mut().for_each(|gap| gap.finding = finding);
             action = next_action::decide(pipeline, &row, &progress, &observed);

@@ -49,6 +49,9 @@ pub enum Request {
         /// Sends every event to this topic.
         #[arg(long)]
         topic: Option<String>,
+        /// Only the events of this table of outbox.tables, as SCHEMA.TABLE.
+        #[arg(long)]
+        table: Option<String>,
     },
     /// Stops a replay. Interrupting the command that asked for it does not.
     Cancel {
@@ -74,8 +77,8 @@ pub async fn run(
         Request::Recover(Gap { gap }) => Action::Recover(GapRef { gap }),
         Request::AcceptGap(Gap { gap }) => Action::AcceptGap(GapRef { gap }),
         Request::RetryDeadLetters { ids } => Action::RetryDeadLetters(LetterRefs { ids }),
-        Request::Replay { from, to, key, topic } => {
-            let replay = Replay { from, to, key, topic };
+        Request::Replay { from, to, key, topic, table } => {
+            let replay = Replay { from, to, key, topic, table };
             replay.check()?;
             Action::Replay(replay)
         }
@@ -133,7 +136,7 @@ async fn follow(
     shown: &mut Option<(String, Instant)>,
 ) -> anyhow::Result<()> {
     loop {
-        let row = state::read(session, pipeline).await?.with_context(|| {
+        let row = state::read_summary(session, pipeline).await?.with_context(|| {
             format!("this database has no pipeline with the slot {}; give the manifest that the relay runs", pipeline.slot)
         })?;
         let task = tasks::submit(session, pipeline, name, action).await?;

@@ -2,9 +2,9 @@
 
 use std::{rc::Rc, time::Duration};
 
-use outbox_crds::{Pipeline, SlotName};
+use outbox_crds::{Pipeline, SlotName, TableName};
 use outbox_engine::ports::ReplicationConnection;
-use outbox_model::{Fingerprint, HaltCause, History, Lsn, Proof, Snapshot};
+use outbox_model::{HaltCause, History, Lsn, Proof, Snapshot, TablePrint};
 use outbox_postgres::{
     journal,
     scan::{self, Reader, Statements},
@@ -17,7 +17,7 @@ pub struct Connection {
     pub(super) pipeline: Rc<Pipeline>,
     /// The server's major version.
     version: u32,
-    /// The transaction of a new slot is open.
+    /// A transaction is open for its snapshot.
     pub(super) holds_snapshot: bool,
     pub(super) reader: Option<Reader>,
 }
@@ -54,6 +54,11 @@ impl ReplicationConnection for Connection {
         .await
     }
 
+    async fn hold_snapshot(&mut self) -> Result<(Lsn, Snapshot)> {
+        self.holds_snapshot = true;
+        replication::hold_snapshot(&mut self.raw).await
+    }
+
     async fn commit(&mut self) -> Result<()> {
         self.holds_snapshot = false;
         self.raw.run("COMMIT").await.map(drop)
@@ -70,19 +75,18 @@ impl ReplicationConnection for Connection {
         }
     }
 
-    async fn prove(&mut self, proof: &Proof) -> Result<Option<HaltCause>> {
-        journal::prove(Statements::new(&mut self.raw, self.holds_snapshot), &self.pipeline, proof)
-            .await
+    async fn prove(&mut self, table: &TableName, proof: &Proof) -> Result<Option<HaltCause>> {
+        journal::prove(Statements::new(&mut self.raw, self.holds_snapshot), table, proof).await
     }
 
-    async fn was_rewritten(&mut self, fingerprint: &Fingerprint) -> Result<bool> {
-        scan::was_rewritten(&mut self.raw, fingerprint).await
+    async fn was_rewritten(&mut self, table: &TablePrint) -> Result<bool> {
+        scan::was_rewritten(&mut self.raw, table).await
     }
 
     async fn start_streaming(&mut self, from: Lsn) -> Result<()> {
         self.reader = None;
         let (Pipeline { slot, publication, .. }, messages) =
-            (&*self.pipeline, self.pipeline.message_prefix().is_some());
+            (&*self.pipeline, self.pipeline.has_messages());
         replication::start_streaming(&mut self.raw, slot, publication, messages, from).await
     }
 

@@ -1,9 +1,9 @@
 //! The ports of an SQL session with the primary.
 
-use std::rc::Rc;
+use std::{cell::RefCell, rc::Rc};
 
 use outbox_crds::{
-    Pipeline, Problem,
+    Pipeline, Problem, TableName,
     status::Fork,
     task::{Phase, Replay},
 };
@@ -11,12 +11,13 @@ use outbox_engine::ports::{
     Catalog, DeadLetterStore, LeaseStore, Store, StoredDeadLetter, TaskStore,
 };
 use outbox_model::{
-    CheckpointCandidate, DeadLetter, DeadLetterUsage, Kinship, Lease, Lsn, Parking, PipelineState,
-    Progress, ReplayProgress, Replication, Report, Selection, Slot, Table, Task, WalSender, Writer,
+    CheckpointCandidate, DeadLetter, DeadLetterUsage, Fingerprint, Kinship, Lease, ListedTable,
+    Lsn, OpenWriters, Parking, PipelineState, Progress, ReplayProgress, Replication, Report,
+    Selection, Slot, Table, Task, WalSender, Writer,
 };
 use outbox_postgres::{
     catalog::{self, ReplicationReader, Server},
-    scan::ScanQuery,
+    scan::{self, ScanQuery},
     slot,
     state::{
         self,
@@ -34,6 +35,8 @@ pub struct Primary {
     options: ConnectOptions,
     session: Session,
     replication: Mutex<ReplicationReader>,
+    /// As this session last wrote it. With many tables it is too large to send with every heartbeat.
+    written: RefCell<Option<Fingerprint>>,
 }
 
 impl Primary {
@@ -44,6 +47,7 @@ impl Primary {
             options,
             session,
             replication: Mutex::default(),
+            written: RefCell::default(),
         })
     }
 }
@@ -69,7 +73,7 @@ impl Store for Primary {
 
 impl LeaseStore for Primary {
     async fn read_state(&self) -> Result<Option<PipelineState>> {
-        state::read(&self.session, &self.pipeline).await
+        state::read_summary(&self.session, &self.pipeline).await
     }
 
     async fn acquire_lease(&self, holder: &str) -> Result<Option<(Lease, PipelineState)>> {
@@ -86,7 +90,11 @@ impl LeaseStore for Primary {
         progress: &Progress,
         report: &Report,
     ) -> Result<()> {
-        lease::write_heartbeat(lease, &self.session, &self.pipeline, progress, report).await
+        let (written, mut news) = (self.written.take(), progress.clone());
+        news.fingerprint.take_if(|now| Some(&*now) == written.as_ref());
+        lease::write_heartbeat(lease, &self.session, &self.pipeline, &news, report).await?;
+        self.written.replace(progress.fingerprint.clone());
+        Ok(())
     }
 
     async fn record_fork(&self, fork: &Fork) -> Result<()> {
@@ -95,8 +103,12 @@ impl LeaseStore for Primary {
 }
 
 impl Catalog for Primary {
-    async fn read_candidate(&self) -> Result<CheckpointCandidate> {
-        catalog::read_candidate(&self.session, &self.pipeline).await
+    async fn list_tables(&self) -> Result<Vec<ListedTable>> {
+        catalog::list_tables(&self.session, &self.pipeline).await
+    }
+
+    async fn read_candidate(&self, oids: &[u32]) -> Result<CheckpointCandidate> {
+        catalog::read_candidate(&self.session, &self.pipeline, oids).await
     }
 
     async fn examine(&self, candidate: &mut CheckpointCandidate, stored: &Progress) -> Result<()> {
@@ -104,11 +116,19 @@ impl Catalog for Primary {
     }
 
     async fn table_definition(&self, candidate: &CheckpointCandidate) -> Result<String> {
-        catalog::table_definition(candidate, &self.session).await
+        catalog::table_definition(candidate, &self.session, &self.pipeline).await
     }
 
-    async fn read_table(&self) -> Result<Option<Table>> {
-        catalog::read_table(&self.session, &self.pipeline).await
+    async fn read_tables(&self, oids: &[u32]) -> Result<Vec<Table>> {
+        catalog::read_tables(&self.session, &self.pipeline, oids).await
+    }
+
+    async fn has_rows(&self, table: &TableName) -> Result<bool> {
+        scan::has_rows(&self.session, table).await
+    }
+
+    async fn open_writers(&self, relations: &[u32]) -> Result<OpenWriters> {
+        catalog::open_writers(&self.session, relations).await
     }
 
     async fn kinship(&self, relation: u32, xid: u32) -> Result<Kinship> {
@@ -208,15 +228,23 @@ impl DeadLetterStore for Primary {
         task: i64,
         ids: &[String],
         seq: i64,
-        table: Option<&Table>,
     ) -> Result<Option<StoredDeadLetter>> {
         let Some(row) =
             DeadLetterRow::next(&self.session, &self.pipeline, (task, ids), seq).await?
         else {
             return Ok(None);
         };
-        let (seq, outbox) = (row.seq, self.pipeline.table.as_ref().zip(table));
-        Ok(Some(StoredDeadLetter { seq, body: row.open(&self.session, outbox).await? }))
+        let (seq, name) = (row.seq, self.pipeline.table.clone().or(row.table.clone()));
+        let found = match &name {
+            Some(name) => catalog::read_table(&self.session, name).await?,
+            None => None,
+        };
+        let body = row.open(&self.session, found.as_ref()).await?;
+        Ok(Some(StoredDeadLetter {
+            seq,
+            body,
+            table: found.or(name.map(|name| Table::named(0, name))),
+        }))
     }
 
     async fn dead_letter_sent(&self, seq: i64, task: i64) -> Result<()> {

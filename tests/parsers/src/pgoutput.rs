@@ -9,7 +9,6 @@ use outbox_engine::{
     standbys::Quorum,
     stream::{DecodeOutcome, Decoder},
 };
-use outbox_model::Fingerprint;
 use outbox_records::Record;
 
 use crate::{Parser, uncounted};
@@ -94,7 +93,7 @@ fn read(input: &[u8]) -> bool {
 }
 
 fn stream<'a>(messages: impl Iterator<Item = &'a [u8]>) -> Result<(), Problem> {
-    let mut decoder = PIPELINE.with(|pipeline| Decoder::of(pipeline, &Fingerprint::default()));
+    let mut decoder = PIPELINE.with(Decoder::new);
     let (mut dispatcher, mut producer) = (Dispatcher::default(), Producer(Vec::new()));
     let (mut quorum, now) = (Quorum::new(0, None), Instant::now());
     for data in messages {
@@ -103,7 +102,7 @@ fn stream<'a>(messages: impl Iterator<Item = &'a [u8]>) -> Result<(), Problem> {
         {
             producer.answer(&mut dispatcher, now);
         }
-        decoder.describe(None);
+        PIPELINE.with(|pipeline| decoder.stream_as_described(&pipeline.spec.record));
         decoder.reads.after_read(data.len());
         assert!(dispatcher.delivered() <= decoder.received);
     }

@@ -11,6 +11,7 @@ mod link;
 mod rig;
 mod schedule;
 mod tally;
+mod tenants;
 mod unguarded;
 mod writers;
 
@@ -102,16 +103,19 @@ async fn conclude(rig: &Rig, tally: &mut Tally) -> Result<()> {
     let diary = rig.writers.stop().await?;
     let [primary, _] = &*rig.servers.lock().await;
     let finished = format!(
-        "SELECT delivered >= '{}', NOT EXISTS (SELECT FROM pg_tables WHERE tablename ^@ '{}')
+        "SELECT delivered >= '{}', NOT EXISTS (SELECT FROM pg_tables WHERE tablename ^@ '{}'),
+            (SELECT count(*) FROM tenants WHERE NOT is_dropped AND NOT {})
          FROM outbox_operator.pipelines",
         primary.wal_position().await?,
-        faults::BACKFILL
+        faults::BACKFILL,
+        tenants::IS_STREAMED
     );
     let client = primary.superuser().await?;
     eventually("the pipeline has finished its work", PATIENCE, || async {
         let row = client.query_one(&finished, &[]).await?;
         ensure!(row.try_get::<_, bool>(0)?, "events are undelivered");
         ensure!(row.try_get::<_, bool>(1)?, "an expired partition is still there");
+        ensure!(row.try_get::<_, i64>(2)? == 0, "a tenant's table has not joined");
         Ok(())
     })
     .await?;
@@ -128,7 +132,16 @@ async fn conclude(rig: &Rig, tally: &mut Tally) -> Result<()> {
     rig.keep_evidence(&ordered, &records);
     let rows: i64 =
         primary.value("SELECT count(*) FROM outbox_events WHERE aggregate_id <> 'bad'").await?;
-    tally.removed = events.len().saturating_sub(rows.try_into()?);
+    tally.removed = events
+        .iter()
+        .filter(|it| it.key.as_deref().is_some_and(|key| key.starts_with("key-")))
+        .count()
+        .saturating_sub(rows.try_into()?);
+    let tenants = client
+        .query_one("SELECT count(*), count(*) FILTER (WHERE is_dropped) FROM tenants", &[])
+        .await?;
+    (tally.tables_made, tally.tables_dropped) =
+        (tenants.try_get::<_, i64>(0)?.try_into()?, tenants.try_get::<_, i64>(1)?.try_into()?);
     let parked = "SELECT count(*), count(*) FILTER (WHERE bad.id IS NULL OR letter.id IS NULL)
         FROM bad_events bad FULL JOIN outbox_operator.dead_letters letter ON letter.id = bad.id::text";
     let parked = client.query_one(parked, &[]).await?;

@@ -9,11 +9,11 @@ use outbox_crds::{RESEND_HEADER, status::Role};
 use serde_json::json;
 use tokio::sync::Mutex;
 
-use super::Torture;
 use super::consumer::{Consumer, PARTITIONS};
 use super::link::Link;
 use super::unguarded::StandbyHistory;
 use super::writers::{self, Writers};
+use super::{Torture, tenants};
 use crate::checker::Event;
 use crate::{Kafka, Manifest, Postgres, Record, Relay, SlotSync};
 
@@ -58,6 +58,11 @@ impl Rig {
         let kafka_links = [Link::new(kafka.lanes().await?), Link::new(kafka.lanes().await?)];
         let manifests = [0, 1].map(|at| manifest(torture, &postgres_links[at], &kafka_links[at]));
         // One after the other, so that the table is there for the writers, and was empty at first.
+        let maker = Relay::start(&manifests[0])?;
+        maker.ready().await?;
+        maker.terminate().await?;
+        let list = json!({"outbox": {"table": null, "create": false, "tables": ["outbox_events", tenants::PATTERN]}});
+        let manifests = manifests.map(|manifest| manifest.spec(list.clone()));
         let first = Relay::start(&manifests[0])?;
         first.ready().await?;
         let relays = [first, Relay::start(&manifests[1])?].map(Mutex::new);
@@ -156,9 +161,10 @@ impl Rig {
 async fn start_servers(version: u32, sync: SlotSync) -> Result<[Postgres; 2]> {
     let primary = Postgres::start(version, &[]).await?;
     primary.execute(writers::CREATE_LEDGER).await?;
+    primary.execute(tenants::CREATE_REGISTER).await?;
     // So any sort or hash of the relay that needs the disk fails.
     primary
-        .execute("ALTER ROLE app SET temp_file_limit = 0; ALTER ROLE app SET work_mem = '64kB'")
+        .execute("ALTER ROLE app SET temp_file_limit = 0; ALTER ROLE app SET work_mem = '512kB'")
         .await?;
     let standby = primary.standby(STANDBY, sync).await?;
     Ok([primary, standby])
@@ -169,6 +175,6 @@ fn manifest(torture: Torture, postgres: &Link, kafka: &Link) -> Manifest {
     Manifest::new(&Postgres::uri_at(&postgres.addresses()), &brokers.join(",")).spec(json!({
         "postgres": {"slot": SLOT},
         "outbox": {"retention": "10s", "partitions": {"interval": "Hour", "ahead": "2h"}},
-        "delivery": {"guarantee": torture.guarantee, "onBadEvent": "DeadLetter"},
+        "delivery": {"guarantee": torture.guarantee, "onBadEvent": "DeadLetter", "onGap": "Recover"},
     }))
 }

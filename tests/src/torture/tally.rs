@@ -32,6 +32,8 @@ pub struct Tally {
     /// Rows that retention took out of the table.
     pub(super) removed: usize,
     pub(super) parked: usize,
+    pub(super) tables_made: usize,
+    pub(super) tables_dropped: usize,
     pub(super) report: Report,
     /// How often a relay gave up waiting for a standby that was kept away.
     waits_given_up: usize,
@@ -190,6 +192,8 @@ impl Tally {
             ("Promotions of a standby with a copy of the slot", blows(&|blow| blow.found_copy)),
             ("Leases taken", self.terms),
             ("Recoveries completed", self.recoveries),
+            ("Tables that joined", self.tables_made),
+            ("… and were dropped again", self.tables_dropped),
             ("Partitions made", self.partitions_made),
             ("Partitions dropped", self.partitions_dropped),
             ("Rows removed by retention", self.removed),

@@ -16,6 +16,7 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_postgres::{Client, Error, error::SqlState};
 
+use super::tenants;
 use crate::checker::Event;
 use crate::workload::is_outage;
 use crate::{DEADLINE, Outbox, connect};
@@ -96,8 +97,9 @@ impl Writers {
     pub fn start(uri: &str, seed: u64) -> Self {
         let uri = format!("{uri}?target_session_attrs=read-write&application_name=writer");
         let shared = Arc::new(Shared { uri, backdate: LONG_AGO.into(), ..Shared::default() });
-        let write = |index| shared.clone().write(Rng::with_seed(seed.wrapping_add(index)));
-        let tasks = tokio::sync::Mutex::new((1..=WRITERS).map(write).collect());
+        let write =
+            |index| shared.clone().write(Rng::with_seed(seed.wrapping_add(index)), index == 0);
+        let tasks = tokio::sync::Mutex::new((0..=WRITERS).map(write).collect());
         Self { shared, tasks }
     }
 
@@ -136,11 +138,13 @@ impl Shared {
         self.diary.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    async fn write(self: Arc<Self>, mut rng: Rng) {
+    async fn write(self: Arc<Self>, mut rng: Rng, hosts_tenants: bool) {
         while !self.stopping.load(SeqCst) {
             let outages = self.outages_ended.load(SeqCst);
             let error = match connect(&self.uri).await {
-                Ok(client) => self.write_on(&client, &mut rng).await.err().map(Into::into),
+                Ok(client) => {
+                    self.write_on(&client, &mut rng, hosts_tenants).await.err().map(Into::into)
+                }
                 // Faults explain every other refusal, and only leaked connections explain this one.
                 Err(error) => Some(error).filter(is_full),
             };
@@ -155,10 +159,18 @@ impl Shared {
         }
     }
 
-    async fn write_on(&self, client: &Client, rng: &mut Rng) -> Result<(), Error> {
+    async fn write_on(
+        &self,
+        client: &Client,
+        rng: &mut Rng,
+        hosts_tenants: bool,
+    ) -> Result<(), Error> {
         while !self.stopping.load(SeqCst) {
             let mut writes = Vec::new();
-            let outcome = self.transact(client, rng, &mut writes).await;
+            let outcome = match hosts_tenants {
+                true => self.write_for_tenant(client, rng, &mut writes).await,
+                false => self.transact(client, rng, &mut writes).await,
+            };
             self.diary().writes.extend(writes);
             outcome?;
             sleep(Duration::from_millis(rng.u64(..500))).await;
@@ -195,7 +207,8 @@ impl Shared {
                 (_, 0) => format!("to_timestamp({LONG_AGO})"),
                 _ => "clock_timestamp()".into(),
             };
-            let insert = insert(key, first..first + count, &time);
+            let insert =
+                insert("outbox_events", &format!("key-{key}"), first..first + count, &time);
             let (statements, is_kept) = match rng.u8(..10) {
                 0 => (format!("SAVEPOINT event; {insert}; ROLLBACK TO event"), false),
                 1 | 2 => (format!("SAVEPOINT event; {insert}; RELEASE event"), true),
@@ -209,6 +222,34 @@ impl Shared {
         let longest = if rng.u8(..50) == 0 { 2000 } else { 40 };
         sleep(Duration::from_millis(rng.u64(..longest))).await;
         client.batch_execute(&format!("SET LOCAL lock_timeout = 0; {late_locks}")).await?;
+        self.end(client, rng, writes, kept).await
+    }
+
+    async fn write_for_tenant(
+        &self,
+        client: &Client,
+        rng: &mut Rng,
+        writes: &mut Vec<(Range<i64>, Fate)>,
+    ) -> Result<(), Error> {
+        tenants::retire(client).await?;
+        client.batch_execute("BEGIN").await?;
+        let (number, first) = (tenants::choose(client).await?, self.next_rank.fetch_add(2, SeqCst));
+        writes.push((first..first + 2, Fate::RolledBack));
+        let (table, key) = (format!("tenant_{number}.outbox"), format!("tenant-{number}"));
+        client.batch_execute(&insert(&table, &key, first..first + 2, "clock_timestamp()")).await?;
+        // Some are open while their table is added to the publication.
+        sleep(Duration::from_millis(rng.u64(..400))).await;
+        self.end(client, rng, writes, vec![0]).await
+    }
+
+    /// Takes the transaction's turn, and mostly commits. `kept` are the `writes` that it has not rolled back.
+    async fn end(
+        &self,
+        client: &Client,
+        rng: &mut Rng,
+        writes: &mut [(Range<i64>, Fate)],
+        kept: Vec<usize>,
+    ) -> Result<(), Error> {
         let turn = self.next_turn.fetch_add(1, SeqCst);
         client.batch_execute(&format!("INSERT INTO turns VALUES ({turn})")).await?;
         if rng.u8(..10) == 0 {
@@ -228,11 +269,11 @@ fn is_full(error: &anyhow::Error) -> bool {
     error.downcast_ref().and_then(Error::code) == Some(&SqlState::TOO_MANY_CONNECTIONS)
 }
 
-fn insert(key: u32, Range { start, end }: Range<i64>, time: &str) -> String {
+fn insert(table: &str, key: &str, Range { start, end }: Range<i64>, time: &str) -> String {
     format!(
         "WITH event AS (
-            INSERT INTO outbox_events (created_at, aggregate_type, aggregate_id, event_type, payload)
-            SELECT {time}, '{}', 'key-{key}', 'Created', jsonb_build_object('rank', n)
+            INSERT INTO {table} (created_at, aggregate_type, aggregate_id, event_type, payload)
+            SELECT {time}, '{}', '{key}', 'Created', jsonb_build_object('rank', n)
             FROM generate_series({start}, {end} - 1) n
             RETURNING id, aggregate_type, aggregate_id, payload)
          INSERT INTO ledger (id, aggregate_type, aggregate_id, payload) TABLE event",

@@ -19,6 +19,7 @@ pub fn examples(kind: &str) -> Vec<Value> {
             json!({"pipeline": "orders", "retryDeadLetters": {"ids": ["7"]}}),
             json!({"pipeline": "orders", "replay": {
                 "from": "2026-03-01T08:00:00Z", "to": "2026-03-01T10:00:00.5+01:00", "key": "42", "topic": "a.b",
+                "table": "shop.events",
             }}),
             json!({"pipeline": "orders", "cancel": {"task": "mistake"}}),
         ];
@@ -116,7 +117,10 @@ pub fn examples(kind: &str) -> Vec<Value> {
     let both = |source| [pipeline(source, scram(source)), pipeline(source, oauth(source))];
     let mut migrated = pipeline(&text, scram(&text));
     migrated["record"] = json!({"debezium": {"transforms": "outbox"}});
-    [&both(&secret)[..], &both(&text), &[migrated]].concat()
+    let mut tenants = pipeline(&text, scram(&text));
+    tenants["outbox"] =
+        json!({"tables": ["tenant_*.outbox", "shop.events"], "messagePrefixes": ["outbox.*"]});
+    [&both(&secret)[..], &both(&text), &[migrated, tenants]].concat()
 }
 
 fn smallest(kind: &str) -> Value {
@@ -304,7 +308,13 @@ fn bad_creations() -> Vec<(&'static str, Value, &'static str)> {
         (
             PIPELINE,
             json!({"outbox": {"table": null, "create": null}}),
-            "give table, messagePrefix or both",
+            "give table, messagePrefix or both, or their lists tables and messagePrefixes",
+        ),
+        (PIPELINE, json!({"outbox": {"tables": ["a"]}}), "give table or tables, and not both"),
+        (
+            PIPELINE,
+            json!({"outbox": {"messagePrefix": "a", "messagePrefixes": ["a"]}}),
+            "give messagePrefix or messagePrefixes, and not both",
         ),
         (
             PIPELINE,
@@ -332,10 +342,16 @@ fn bad_changes() -> Vec<(&'static str, [Value; 2], String)> {
         [json!({}), json!({"recover": {"gap": "b"}})],
         "a task's spec is immutable; create another task".into(),
     )];
+    let immutable = "table is immutable, and only tables may take its place";
+    changes.push((
+        PIPELINE,
+        [json!({"outbox": {"table": null, "tables": ["a"]}}), json!({})],
+        immutable.into(),
+    ));
     for pair in [[Some("a"), Some("b")], [None, Some("a")], [Some("a"), None]] {
         let outbox =
             |table| json!({"outbox": {"table": table, "create": null, "messagePrefix": "p"}});
-        changes.push((PIPELINE, pair.map(outbox), "table is immutable".into()));
+        changes.push((PIPELINE, pair.map(outbox), immutable.into()));
         for field in ["slot", "publication", "stateSchema"] {
             let patches = pair.map(|value| json!({"postgres": {field: value}}));
             changes.push((PIPELINE, patches, format!("{field} is immutable")));

@@ -16,5 +16,6 @@ mod node;
 mod plugin;
 mod pods;
 mod shop;
+mod tenants;
 mod upgrade;
 mod upkeep;

@@ -98,6 +98,56 @@ async fn publications(postgres: &Postgres) -> Result<String> {
 }
 
 #[tokio::test]
+async fn one_pipeline_takes_over_the_tables_of_a_pattern_and_resends_nothing() -> Result<()> {
+    let (postgres, kafka) =
+        tokio::try_join!(Postgres::start(NEWEST_POSTGRES, &[]), Kafka::shared())?;
+    let (postgres, kafka) = (&postgres, &kafka);
+    let shared = json!({
+        "name": "shards", "slot.name": "shards", "publication.autocreate.mode": "filtered",
+        "table.include.list": r"public\.shard.*_outbox",
+    });
+    let route = async |name| Route::new(postgres, kafka, name, shared.clone()).await;
+    let routes = [route("shard1").await?, route("shard2").await?];
+    for route in &routes {
+        route.outbox.insert_many(&postgres.client().await?, 20, 5, 0).await?;
+    }
+    let settings = [("offset.flush.interval.ms", "500")];
+    let mut debezium = Debezium::with_settings(kafka, &settings, tools::QUICK_JVM).await?;
+    debezium.start(&[&routes[0].connector])?;
+    debezium.streams(postgres, "shards").await?;
+    let loads =
+        routes.each_ref().map(|route| Workload::steady().start(&route.outbox, &postgres.uri()));
+    for route in &routes {
+        route.flows(postgres, kafka, true).await?;
+    }
+    let connector = debezium.rest("GET", "shards", Value::Null).await?;
+    debezium.stop().await?;
+    loads[0].commit_more(30).await?;
+
+    let imported =
+        Manifest::imported_text(&connector, &["--bootstrap-servers", &kafka.bootstrap()]).await?;
+    let relay = Relay::start_from(&imported)?;
+    for load in loads {
+        load.commit_more(30).await?;
+        load.stop().await?;
+    }
+    for route in &routes {
+        route.flows(postgres, kafka, false).await?;
+        for copies in route.copies(postgres, kafka).await? {
+            let is_old = copies[0].key_text().is_some_and(|key| key.starts_with("bulk"));
+            assert!(!is_old || copies.iter().all(is_debeziums), "a row from before was sent again");
+            assert!(copies.iter().all(|copy| essence(copy) == essence(&copies[0])));
+        }
+    }
+    assert_eq!(postgres.value::<i64>("SELECT count(*) FROM pg_replication_slots").await?, 1);
+
+    let late = route("shard3").await?;
+    late.outbox.insert(&postgres.client().await?, "early").await?;
+    relay.ready().await?;
+    late.copies(postgres, kafka).await.map(drop)
+}
+
+#[tokio::test]
 async fn a_pipeline_takes_over_from_debezium_and_hands_back() -> Result<()> {
     let (postgres, kafka) =
         tokio::try_join!(Postgres::start(NEWEST_POSTGRES, &[]), Kafka::shared())?;

@@ -117,7 +117,7 @@ fn outcome(case: &Case, all: &[Case]) -> Result<Outcome> {
         "logical-message-decoded" => {
             it.as_json = true;
             it.records.remove(2);
-            it.reported = &[r#""outbox" is assumed"#, "--message-prefix"];
+            it.reported = &["outbox.messagePrefixes"];
         }
         _ => bail!("nothing here says what {:?} means", case.expect),
     }

@@ -1,6 +1,7 @@
 //! The examples in `deploy/examples`, each with Secrets as its operator writes them. Only addresses change.
 
 use anyhow::Result;
+use outbox_crds::{Reason, status::ConditionType};
 use outbox_tests::*;
 use serde_json::{Value, json};
 
@@ -35,6 +36,25 @@ async fn cloudnativepg() -> Result<()> {
     stage.secret("shop-app", &keys);
     stage.secret("shop-ca", &[("ca.crt", &ca.certificate()?), ("ca.key", &ca.key()?)]);
     stage.flows(&stage.start()?).await?.exactly_once()
+}
+
+#[tokio::test]
+async fn tenants() -> Result<()> {
+    let mut stage = Stage::new(NEWEST_POSTGRES, Table::Created).await?;
+    follow(&mut stage, "tenants")?;
+    let (relay, client) = (stage.start()?, stage.postgres.client().await?);
+    relay.stopped_by(Reason::TableMissing).await?;
+    let page = std::fs::read_to_string(tools::repository().join("docs/tenants.md"))?;
+    let sql = page.split("```sql\n").nth(1).and_then(|rest| rest.split("```").next()).unwrap();
+    let schemas = [unique("tenant_a"), unique("tenant_b")].map(|name| name.replace('-', "_"));
+    for schema in &schemas {
+        client.batch_execute(&sql.replace("tenant_acme", schema)).await?;
+    }
+    for schema in schemas {
+        let records = stage.kafka.wait_for(&format!("{schema}.account"), 1).await?;
+        assert_eq!(records[0].key_text(), Some("1"));
+    }
+    relay.reports(ConditionType::TablesReady, Reason::TablesStreamed).await.map(drop)
 }
 
 #[tokio::test]

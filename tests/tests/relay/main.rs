@@ -49,6 +49,7 @@ mod rotation;
 mod scan;
 mod shutdown;
 mod slot_creation;
+mod tenants;
 mod tls;
 mod topics;
 mod traces;

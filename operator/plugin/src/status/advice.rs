@@ -3,7 +3,11 @@
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use outbox_crds::relay;
-use outbox_crds::{Reason, Reference, Store, spec::OnBadEvent};
+use outbox_crds::{
+    Reason, Reference, Store,
+    spec::OnBadEvent,
+    status::{ConditionType, TableProblem},
+};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -61,15 +65,43 @@ fn first_sentence(message: &str) -> (&str, &str) {
 
 impl Advisor<'_> {
     pub fn on_condition(&self, condition: &Condition) -> Finding {
-        let (reason, message) = (pipeline::reason(condition), condition.message.as_str());
+        let finding = self.on_message(pipeline::reason(condition), &condition.message);
+        Finding { reason: condition.reason.clone(), ..finding }
+    }
+
+    /// What keeps tables of a list from being streamed, until a person acts. One table stands for all with its
+    /// reason and gap.
+    pub fn on_tables(&self) -> Vec<Finding> {
+        let pipeline = &self.observed.pipeline;
+        let named = pipeline.status.tables.iter().flat_map(|tables| &tables.problems);
+        let mut named = Vec::from_iter(named.filter(|table| table.reason != Reason::TableJoining));
+        named.dedup_by_key(|table| (table.reason, &table.gap));
+        let too_many = pipeline
+            .condition(ConditionType::TablesReady)
+            .filter(|it| pipeline::reason(it) == Reason::TooManyTables);
+        let too_many = too_many.map(|condition| self.on_condition(condition));
+        too_many.into_iter().chain(named.into_iter().map(|table| self.on_table(table))).collect()
+    }
+
+    fn on_table(&self, table: &TableProblem) -> Finding {
+        let mut finding = self.on_message(table.reason, &table.message);
+        finding.cause = format!("{}: {}", table.table, finding.cause);
+        let gap =
+            table.gap.iter().filter(|id| id.chars().all(|c| c.is_ascii_alphanumeric() || c == '-'));
+        for id in gap.filter(|_| table.reason == Reason::GapHalted) {
+            finding.steps.iter_mut().for_each(|step| step.command += &format!(" --gap {id}"));
+        }
+        finding
+    }
+
+    fn on_message(&self, reason: Reason, message: &str) -> Finding {
         let (cause, remedy) = match (reason, message.strip_suffix(reason.remedy())) {
             // Its commands lack the user's context, so the steps take their place.
             (Reason::GapHalted, _) => (message.split(" To go on").next().unwrap_or(message), ""),
             (_, Some(cause)) => (cause.trim_end(), reason.remedy()),
             (_, None) => first_sentence(message),
         };
-        let finding = Finding::new(reason, cause, remedy, self.steps(reason, message));
-        Finding { reason: condition.reason.clone(), ..finding }
+        Finding::new(reason, cause, remedy, self.steps(reason, message))
     }
 
     pub fn on_pods(&self, trouble: &str) -> Finding {
@@ -159,6 +191,12 @@ impl Advisor<'_> {
             | Reason::RelayRejected
             | Reason::ColumnMissing
             | Reason::ColumnUnsupported => edit(),
+            Reason::TooManyTables => edit(),
+            Reason::TableMissing if spec.is_some_and(|spec| spec.outbox.tables.is_some()) => edit(),
+            Reason::IdsMayCollide => {
+                let patch = json!({"record": {"id": "$(@schema).$(@table).$(id)"}});
+                vec![self.patch("To put the table's name into every id", patch)]
+            }
             Reason::TableMissing => {
                 vec![self.patch("To have the table made", json!({"outbox": {"create": true}}))]
             }
@@ -177,7 +215,8 @@ impl Advisor<'_> {
                 vec![self.patch("To park bad events and go on", patch)]
             }
             Reason::GapHalted => {
-                let has_table = spec.is_none_or(|spec| spec.outbox.table.is_some());
+                let has_table = spec
+                    .is_none_or(|spec| spec.outbox.table.is_some() || spec.outbox.tables.is_some());
                 let recover =
                     has_table.then(|| self.plugin("To send what the table holds", "recover"));
                 let accept = self.plugin("To go on without the missing events", "accept-gap");

@@ -45,7 +45,8 @@ impl Part {
             | PrivilegeMissing | ReplicationDenied | ServerLimitReached | SynchronousStandby
             | DatabaseBusy | DatabaseError | StateTooNew => Self::Database,
             TableMissing | TableMoved | ColumnMissing | ColumnUnsupported | TableUnsupported
-            | ExistingRows | PublicationFiltered | PublicationUnfit | NotProvisioned => Self::Table,
+            | ExistingRows | PublicationFiltered | PublicationUnfit | NotProvisioned
+            | IdsMayCollide | TooManyTables | TableJoining => Self::Table,
             OwnershipConflict | AwaitingTakeover | SlotUnusable | SlotInUse
             | SlotCreationBlocked | StreamStalled | GapHalted | Recovering | UndeliveredEvents => {
                 Self::Slot
@@ -136,12 +137,32 @@ fn database(observed: &Observed, is_ok: bool) -> Check {
 
 fn table(observed: &Observed, is_ok: bool) -> Check {
     let outbox = observed.pipeline.spec.as_ref().map(|spec| &spec.outbox);
-    let table = outbox.and_then(|outbox| outbox.table.clone());
-    let prefix = outbox.and_then(|outbox| outbox.message_prefix.as_ref());
+    let table =
+        outbox.and_then(|outbox| outbox.table.clone().or(outbox.tables.as_deref().map(first_few)));
+    let tables = observed.pipeline.status.tables.as_ref();
+    let counts =
+        tables.map(|tables| format!("{} streamed, {} waiting", tables.streamed, tables.waiting));
+    let prefix = outbox.and_then(|outbox| {
+        outbox.message_prefix.clone().or(outbox.message_prefixes.as_deref().map(first_few))
+    });
     let messages = prefix.map(|prefix| format!("messages with the prefix {prefix}"));
     let upkeep = observed.pipeline.condition(ConditionType::PartitionsReady);
     let good = upkeep.filter(|upkeep| upkeep.status == "True").map(sentence);
-    Check::new(Part::Table, is_ok, list([table, messages, good], "not known")).warn(warning(upkeep))
+    let check = Check::new(Part::Table, is_ok, list([table, counts, messages, good], "not known"));
+    let named = tables.iter().flat_map(|tables| &tables.problems);
+    let mut warnings =
+        Vec::from_iter(named.map(|table| format!("{}: {}", table.table, table.reason)));
+    if warnings.is_empty() {
+        warnings.extend(warning(observed.pipeline.condition(ConditionType::TablesReady)));
+    }
+    warnings.into_iter().map(Some).fold(check, Check::warn).warn(warning(upkeep))
+}
+
+fn first_few(entries: &[String]) -> String {
+    match entries.split_at_checked(3).filter(|(_, rest)| !rest.is_empty()) {
+        Some((first, rest)) => format!("{} and {} more", first.join(", "), rest.len()),
+        None => entries.join(", "),
+    }
 }
 
 fn slot(observed: &Observed) -> Check {

@@ -13,7 +13,7 @@ use crate::{Outcome, operator::Operator, pipeline, shell::Shell, terminal::age};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub enum Health {
     Healthy,
-    /// Events flow, but the present spec is not in force or a relay cannot start.
+    /// Events flow, but the present spec is not in force, a relay cannot start, or a table needs a person.
     Degraded,
     Stopped,
     Unknown,
@@ -123,6 +123,10 @@ impl Diagnosis {
         };
         problems.extend(untold.map(|trouble| advisor.on_pods(trouble)));
         problems.extend(doubt.filter(|_| !is_stale).map(|doubt| advisor.on_doubt(doubt)));
+        let of_tables =
+            if is_stale || unready.is_some() { Vec::new() } else { advisor.on_tables() };
+        let tables_need_a_person = !of_tables.is_empty();
+        problems.extend(of_tables);
         let first = problems.first().map(|problem| problem.reason.clone());
         problems.extend(advisor.on_dead_letters());
 
@@ -142,6 +146,8 @@ impl Diagnosis {
             (Health::Degraded, format!("is streaming, but is not ready: {reason}"))
         } else if pod_trouble.is_some() {
             (Health::Degraded, "is streaming, but a relay cannot start".into())
+        } else if tables_need_a_person {
+            (Health::Degraded, format!("is streaming, but not every table: {reason}"))
         } else if doubt.is_some() {
             (Health::Unknown, "says that it is streaming, which cannot be verified".into())
         } else {

@@ -50,6 +50,9 @@ pub enum Request {
         /// Only the events with this record key.
         #[arg(long)]
         key: Option<String>,
+        /// Only the events of this table, where the pipeline has several.
+        #[arg(long, value_name = "SCHEMA.TABLE")]
+        table: Option<String>,
         /// Sends them to this topic in place of their own.
         #[arg(long)]
         topic: Option<String>,
@@ -178,11 +181,14 @@ impl Request {
                 ("retryDeadLetters", json!({"ids": (!ids.is_empty()).then_some(ids)}))
             }
             Self::Cancel { task, .. } => ("cancel", json!({"task": task})),
-            Self::Replay { from, to, key, topic, .. } => {
+            Self::Replay { from, to, key, table, topic, .. } => {
                 let (from, to) = (from.resolve(now)?, to.map(|to| to.resolve(now)).transpose()?);
                 let end = to.unwrap_or(now);
                 ensure!(from < end, "the range is empty: --from, {from}, is not before {end}.");
-                ("replay", json!({"from": from, "to": to, "key": key, "topic": topic}))
+                (
+                    "replay",
+                    json!({"from": from, "to": to, "key": key, "table": table, "topic": topic}),
+                )
             }
         };
         if let Some(fields) = fields.as_object_mut() {

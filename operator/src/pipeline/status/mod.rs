@@ -15,8 +15,12 @@ pub use self::observed::Observed;
 use crate::{conditions, events::Notice};
 
 /// The conditions that only the database can answer.
-const HEALTH: [ConditionType; 3] =
-    [ConditionType::WalHealthy, ConditionType::FailoverSafe, ConditionType::PartitionsReady];
+const HEALTH: [ConditionType; 4] = [
+    ConditionType::WalHealthy,
+    ConditionType::FailoverSafe,
+    ConditionType::PartitionsReady,
+    ConditionType::TablesReady,
+];
 
 pub fn conclude(
     resource: &OutboxPipeline,
@@ -42,7 +46,8 @@ pub fn conclude(
         Ok(observation) => {
             status.record = observation.record.clone();
             status.recovery_order = observation.recovery_order.clone();
-            status.gap = row.and_then(|row| Some(row.progress.gap.as_ref()?.status()));
+            status.gap = row.and_then(|row| row.progress.first_gap());
+            status.tables = observation.tables.clone();
             status.dead_letters = row.map(|row| row.dead_letters).filter(|count| *count > 0);
             status.recent_dead_letters = observation.letters.clone();
             let is_lost =
@@ -50,6 +55,7 @@ pub fn conclude(
             let slot = observation.stats.slot.filter(|_| !is_lost);
             status.wal = slot.map(|slot| lag::wal(slot, before.wal));
             conditions.extend(observation.conditions.iter().cloned());
+            observed.add_commands_for_tables(&mut status.tables);
         }
         Err(problem) => {
             status.wal = None;

@@ -2,7 +2,7 @@
 
 use outbox_crds::{
     Owner, Pipeline, Problem, Reason,
-    status::{Activity, Condition, ConditionType, Role},
+    status::{Activity, Condition, ConditionType, Role, TablesStatus},
 };
 use outbox_model::{PipelineState, Report};
 use outbox_postgres::observation::Observation;
@@ -140,17 +140,33 @@ impl Observed {
 
     /// Gives a halt the commands that end it.
     fn with_command(&self, problem: Problem) -> Problem {
-        let (Reason::GapHalted, Some(pipeline)) = (problem.reason, &self.pipeline) else {
-            return problem;
-        };
-        let Owner { namespace, name, .. } = &pipeline.owner;
-        let command = |verb| format!("kubectl outbox {verb} {name} -n {namespace}");
-        let accept = format!("To go on without those events, run: {}", command("accept-gap"));
-        problem.with_remedy(match pipeline.table {
-            Some(_) => {
-                format!("{accept}. To send what the table holds, run: {}", command("recover"))
+        match (problem.reason, &self.pipeline) {
+            (Reason::GapHalted, Some(pipeline)) => problem.with_remedy(commands(pipeline, "")),
+            _ => problem,
+        }
+    }
+
+    /// Does the same for each table that a gap of its own has halted.
+    pub(super) fn add_commands_for_tables(&self, tables: &mut Option<TablesStatus>) {
+        for table in tables.iter_mut().flat_map(|tables| &mut tables.problems) {
+            if let (Reason::GapHalted, Some(gap), Some(pipeline)) =
+                (table.reason, &table.gap, &self.pipeline)
+            {
+                let cause =
+                    table.message.strip_suffix(table.reason.remedy()).unwrap_or(&table.message);
+                let commands = commands(pipeline, &format!(" --gap {gap}"));
+                table.message = format!("{} {commands}", cause.trim_end());
             }
-            None => accept,
-        })
+        }
+    }
+}
+
+fn commands(pipeline: &Pipeline, flags: &str) -> String {
+    let Owner { namespace, name, .. } = &pipeline.owner;
+    let command = |verb| format!("kubectl outbox {verb} {name} -n {namespace}{flags}");
+    let accept = format!("To go on without those events, run: {}", command("accept-gap"));
+    match pipeline.tables.is_empty() {
+        true => accept,
+        false => format!("{accept}. To send what the table holds, run: {}", command("recover")),
     }
 }

@@ -28,6 +28,7 @@ fn observed(spec: Value, report: Option<(&str, Activity)>) -> Observed {
         letters: vec![],
         record: None,
         recovery_order: None,
+        tables: None,
         conditions: vec![Condition::of(
             ConditionType::WalHealthy,
             &problem(Reason::WalWithinLimits),
@@ -40,6 +41,7 @@ fn observed(spec: Value, report: Option<(&str, Activity)>) -> Observed {
         sent_lsn: None,
         undelivered_since: None,
         standby_wait: None,
+        tables: vec![],
     });
     Observed {
         report,

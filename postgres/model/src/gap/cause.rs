@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use outbox_crds::status::GapStatus;
+use outbox_crds::{Pipeline, status::GapStatus};
 use serde::{Deserialize, Serialize};
 
 use crate::Lsn;
@@ -42,6 +42,9 @@ pub enum GapCause {
     FirstSlotLost,
     ExistingRowsUnsent,
     RowsPrecedeFirstSlot,
+    RowsPrecedeJoining,
+    /// With what is wrong with the table.
+    PassedOver(String),
     PrefixChanged,
     PublicationChanged,
     TableUnpublished,
@@ -83,6 +86,8 @@ impl fmt::Display for GapCause {
             Self::RowsPrecedeFirstSlot => {
                 f.write_str("rows were written before the pipeline had a slot")
             }
+            Self::RowsPrecedeJoining => f.write_str("rows were written before it was streamed"),
+            Self::PassedOver(why) => write!(f, "its events were passed over ({why})"),
             Self::PrefixChanged => f.write_str("outbox.messagePrefix was changed or removed"),
             Self::PublicationChanged => f.write_str("the publication was altered or dropped"),
             Self::TableUnpublished => f.write_str(
@@ -126,6 +131,7 @@ pub enum HaltCause {
     Dump,
     NoCheckpoint,
     OtherTable,
+    TableLeft,
     PartitionRemoved,
     OtherRetention,
     RetentionWentPast,
@@ -133,6 +139,7 @@ pub enum HaltCause {
     RowsVanished,
     RowsRemoved,
     RowsChanged,
+    RowsTooFew,
     RowsJoined,
     RowsUnrecorded,
     ColumnChanged,
@@ -157,6 +164,13 @@ impl HaltCause {
         )
     }
 
+    /// An explicit `onGap: Recover` waives the journal's proof, except on a table of `outbox.create` that had a journal.
+    pub(crate) fn halts(self, pipeline: &Pipeline, had_journal: bool) -> bool {
+        let is_vouched_for =
+            pipeline.vouches_for_table() && !(pipeline.spec.outbox.create && had_journal);
+        !(self.is_lack_of_proof() && is_vouched_for)
+    }
+
     pub fn describe(self) -> &'static str {
         match self {
             Self::OnGapHalt => "delivery.onGap is Halt",
@@ -169,6 +183,8 @@ impl HaltCause {
                 "the slot's backlog had not been sent yet, so there is no checkpoint"
             }
             Self::OtherTable => "the table is not the one that the checkpoint was taken on",
+            Self::TableLeft => "the table was dropped, or no longer matches",
+            Self::RowsTooFew => "the table has fewer rows than the stream has passed over",
             Self::PartitionRemoved => "a partition was removed since the checkpoint",
             Self::OtherRetention => {
                 "the retention of a pipeline with another stateSchema may have removed rows since the checkpoint"

@@ -2,6 +2,8 @@
 
 mod cause;
 
+use std::collections::BTreeMap;
+
 pub use self::cause::{Gap, GapCause, HaltCause};
 use crate::{CheckpointCandidate, Lsn, NewSlot, Progress, Slot, Timeline};
 
@@ -21,6 +23,23 @@ impl ObservedState {
             Ok(slot) if slot > delivered => Some(GapCause::SlotAhead { slot, delivered }),
             Ok(_) => self.candidate.change_since(progress.fingerprint.as_ref()?),
         }
+    }
+
+    /// The tables whose events the slot may lack, if it has all of another's.
+    pub fn gaps_of_tables(&self, progress: &Progress) -> Option<Vec<(u32, GapCause)>> {
+        let (stored, now) = (progress.fingerprint.as_ref()?, &self.candidate.fingerprint);
+        let is_slot_whole = self.slot_position(progress).ok()? <= progress.delivered?;
+        let unpublished = self.candidate.tables().filter(|(_, seen)| !seen.is_published);
+        let unpublished = unpublished.map(|(table, _)| (table.id(), GapCause::TableUnpublished));
+        let tables = BTreeMap::from_iter(unpublished.chain(self.candidate.changed_tables(stored)));
+        let spares_another = (1..now.pairs(stored).count()).contains(&tables.len());
+        (is_slot_whole && now.change_since(stored).is_none() && spares_another)
+            .then(|| tables.into_iter().collect())
+    }
+
+    /// Whether a recovery would drop a slot that may still hold what a table lacks.
+    pub fn has_old_slot(&self, progress: &Progress) -> bool {
+        self.slot_position(progress).is_ok() && progress.new_slot().is_none()
     }
 
     /// The slot's position, or why nothing can be read from it.

@@ -45,6 +45,15 @@ pub async fn create_slot(
     Ok((start, snapshot.parse().map_err(Error::protocol)?))
 }
 
+/// Opens a transaction as [`create_slot`] does, and gives a position that follows every commit which it sees.
+pub async fn hold_snapshot(connection: &mut RawConnection) -> Result<(Lsn, Snapshot)> {
+    connection.run("BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ").await?;
+    let [snapshot, end, _] = connection
+        .row("SELECT pg_current_snapshot(), pg_current_wal_insert_lsn(), set_config('lock_timeout', '1s', true)")
+        .await?;
+    Ok((end.parse().map_err(Error::protocol)?, snapshot.parse().map_err(Error::protocol)?))
+}
+
 pub async fn drop_slot(connection: &mut RawConnection, slot: &SlotName) -> Result<()> {
     connection.run(&format!("DROP_REPLICATION_SLOT {slot}")).await.map(drop)
 }

@@ -77,6 +77,10 @@ impl Encoder {
         Ok(Self { bound, topics: HashMap::new(), id, key, value })
     }
 
+    pub fn shrink(&mut self) {
+        (self.id, self.key, self.value) = Default::default();
+    }
+
     pub fn id(&self, row: Row<'_>) -> Option<Vec<u8>> {
         let text = row.text(self.bound.id.index)?;
         match serde_json::from_slice::<Option<String>>(text) {
@@ -147,7 +151,8 @@ impl BoundMapping {
             Some((placement.place, placement.alias.clone(), field(&placement.column)?))
         });
         let prefix = mapping.prefix.as_deref().unwrap_or_default();
-        let namespace = format!("{prefix}.{}", table.map_or("", |table| &table.path));
+        let namespace =
+            format!("{prefix}.{}", table.map(|table| table.name.path()).unwrap_or_default());
         Some(Self {
             id: field(&router.id)?,
             route: field(&router.route)?,

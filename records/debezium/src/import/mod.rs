@@ -18,6 +18,7 @@ mod patterns;
 mod record;
 mod remainder;
 mod report;
+mod snapshot;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -61,12 +62,12 @@ pub struct Options {
     /// Which connector, where FILE has several.
     #[arg(long, value_name = "NAME")]
     connector: Option<String>,
-    /// The outbox, as schema.table, where table.include.list does not settle it.
+    /// An outbox, as schema.table, in place of table.include.list. * stands for any text. May be repeated.
     #[arg(long)]
-    table: Option<String>,
-    /// The prefix of the logical messages to publish, where the connector names no single one.
+    table: Vec<String>,
+    /// A prefix of logical messages to publish, in place of the connector's. * stands for any text. May be repeated.
     #[arg(long, value_name = "PREFIX")]
-    message_prefix: Option<String>,
+    message_prefix: Vec<String>,
     /// Adds or replaces a setting of the connector. May be repeated.
     #[arg(long, value_name = "KEY=VALUE", value_parser = assignment)]
     set: Vec<(String, String)>,
@@ -120,11 +121,11 @@ fn import(contents: Contents, worker: Option<Contents>, options: &Options) -> Re
     database::translate(&mut draft);
     let mapping = record::translate(&mut draft);
     let messages = mapping.as_ref().is_some_and(|mapping| mapping.decodes_messages);
-    let table = table::translate(&mut draft, options.table.as_deref(), messages);
-    if let (Some(mapping), Some(table)) = (&mapping, &table) {
-        record::require_routed(&mut draft, mapping, table);
+    let outboxes = table::translate(&mut draft, &options.table, messages);
+    if let Some(mapping) = &mapping {
+        record::require_routed(&mut draft, mapping, &outboxes);
     }
-    record::messages(&mut draft, mapping.as_ref(), options.message_prefix.as_deref());
+    record::messages(&mut draft, mapping.as_ref(), &options.message_prefix);
     kafka::translate(&mut draft, options.bootstrap_servers.as_deref());
     kafka_security::translate(&mut draft);
     remainder::settle(&mut draft);

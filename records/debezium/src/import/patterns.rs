@@ -1,9 +1,11 @@
 //! Debezium's lists of regular expressions, each of which must match a whole name, in any case.
 
+use outbox_crds::MAX_TABLES;
 use regex::RegexBuilder;
-use regex_syntax::hir::{Dot, Hir, HirKind};
+use regex_syntax::hir::{Class, Dot, Hir, HirKind};
 
-const MAX_NAMES: usize = 64;
+/// A class of more characters than this becomes a star.
+const MAX_CLASS: usize = 10;
 
 /// Splits at commas, other than those written `\,`.
 pub fn split(list: &str) -> Vec<String> {
@@ -23,29 +25,71 @@ pub fn selects(list: &str, name: &str) -> Option<bool> {
     split(list).iter().try_fold(false, |any, pattern| Some(matches(pattern, name)? || any))
 }
 
-/// The names that `pattern` spells out, or `None` if it is open-ended. A lone `.` is taken as meant.
-pub fn names(pattern: &str) -> Option<Vec<String>> {
-    spell(&regex_syntax::parse(unquote(pattern).trim_start_matches("(?i)")).ok()?)
+/// A regular expression in a pipeline's terms.
+pub struct Spelled {
+    /// Names, in which `*` stands for any text.
+    pub names: Vec<String>,
+    /// Whether they match more than the expression does.
+    pub is_wider: bool,
 }
 
-fn spell(hir: &Hir) -> Option<Vec<String>> {
-    let names = match hir.kind() {
-        HirKind::Empty | HirKind::Look(_) => vec![String::new()],
-        HirKind::Literal(text) => vec![String::from_utf8(text.0.to_vec()).ok()?],
-        _ if *hir == Hir::dot(Dot::AnyCharExceptLF) => vec![".".into()],
-        HirKind::Capture(group) => spell(&group.sub)?,
-        HirKind::Alternation(choices) => {
-            choices.iter().map(spell).collect::<Option<Vec<_>>>()?.concat()
+/// `None` for what stars cannot express. A lone `.` is taken as meant.
+pub fn spell(pattern: &str) -> Option<Spelled> {
+    let hir = regex_syntax::parse(unquote(pattern).trim_start_matches("(?i)")).ok()?;
+    let mut is_wider = false;
+    let mut names = names(&hir, &mut is_wider)?;
+    for name in &mut names {
+        while name.contains("**") {
+            *name = name.replace("**", "*");
         }
+    }
+    Some(Spelled { names, is_wider })
+}
+
+/// The same for each pattern of a list.
+pub fn spell_all(list: &str) -> Option<Spelled> {
+    let all = split(list).iter().map(|pattern| spell(pattern)).collect::<Option<Vec<_>>>()?;
+    let is_wider = all.iter().any(|one| one.is_wider);
+    Some(Spelled { names: all.into_iter().flat_map(|one| one.names).collect(), is_wider })
+}
+
+fn names(hir: &Hir, is_wider: &mut bool) -> Option<Vec<String>> {
+    let any = Hir::dot(Dot::AnyCharExceptLF);
+    let plain = |text: String| (!text.contains(['*', '"'])).then_some(text);
+    Some(match hir.kind() {
+        HirKind::Empty | HirKind::Look(_) => vec![String::new()],
+        HirKind::Literal(text) => vec![plain(String::from_utf8(text.0.to_vec()).ok()?)?],
+        _ if *hir == any => vec![".".into()],
+        HirKind::Capture(group) => names(&group.sub, is_wider)?,
+        HirKind::Alternation(choices) => choices
+            .iter()
+            .map(|choice| names(choice, is_wider))
+            .collect::<Option<Vec<_>>>()?
+            .concat(),
         HirKind::Concat(parts) => parts.iter().try_fold(vec![String::new()], |heads, part| {
-            let tails = spell(part)?;
+            let tails =
+                names(part, is_wider).filter(|tails| heads.len() * tails.len() <= MAX_TABLES)?;
             let joined =
                 heads.iter().flat_map(|head| tails.iter().map(move |tail| format!("{head}{tail}")));
-            Some(Vec::from_iter(joined)).filter(|names| names.len() <= MAX_NAMES)
+            Some(Vec::from_iter(joined))
         })?,
-        HirKind::Class(_) | HirKind::Repetition(_) => return None,
-    };
-    Some(names)
+        HirKind::Class(Class::Unicode(class))
+            if class.iter().map(|range| range.len()).sum::<usize>() <= MAX_CLASS =>
+        {
+            let characters = class.iter().flat_map(|range| range.start()..=range.end());
+            characters.map(|character| plain(character.into())).collect::<Option<_>>()?
+        }
+        HirKind::Repetition(optional) if optional.max == Some(1) => {
+            [vec![String::new()], names(&optional.sub, is_wider)?].concat()
+        }
+        HirKind::Repetition(run) if *run.sub == any && run.min <= 1 && run.max.is_none() => {
+            vec!["*".into()]
+        }
+        HirKind::Class(_) | HirKind::Repetition(_) => {
+            *is_wider = true;
+            vec!["*".into()]
+        }
+    })
 }
 
 /// Rewrites Java's `\Q…\E`.

@@ -1,17 +1,16 @@
 //! `record.debezium` and `outbox.messagePrefix`. The rules for the first are [`Mapping`]'s alone.
 
-use outbox_crds::{Problem, TableName};
+use outbox_crds::Problem;
 use serde_json::json;
 
 use super::{
     draft::{Draft, Settings},
     patterns,
+    table::Outbox,
 };
 use crate::mapping::{Mapping, is_mapping_key};
 
 const PREFIXES: &str = "message.prefix.include.list";
-/// For a connector that takes logical messages of any prefix.
-const USUAL_PREFIX: &str = "outbox";
 
 /// `None` if a refusal leaves the mapping unknown.
 pub fn translate(draft: &mut Draft) -> Option<Mapping> {
@@ -75,19 +74,21 @@ fn refuse(draft: &mut Draft, problem: &Problem) -> String {
     key.into()
 }
 
-pub fn require_routed(draft: &mut Draft, mapping: &Mapping, table: &TableName) {
-    if let Err(problem) = mapping.require_routed(table) {
+/// What a pattern matches is judged by the pipeline, table by table.
+pub fn require_routed(draft: &mut Draft, mapping: &Mapping, outboxes: &[Outbox]) {
+    let mut tables = outboxes.iter().filter_map(|outbox| outbox.pattern.exact());
+    if let Err(problem) = tables.try_for_each(|table| mapping.require_routed(&table)) {
         refuse(draft, &problem);
     }
 }
 
-pub fn messages(draft: &mut Draft, mapping: Option<&Mapping>, flag: Option<&str>) {
+pub fn messages(draft: &mut Draft, mapping: Option<&Mapping>, chosen: &[String]) {
     let (list, excluded) = (draft.literal(PREFIXES), "message.prefix.exclude.list");
     if !mapping.is_some_and(|mapping| mapping.decodes_messages) {
         let why = "with no DecodeLogicalDecodingMessageContent, Debezium sends logical messages \
                    as change events, and a pipeline does not";
         for (subject, is_given) in
-            [(PREFIXES, list.is_some()), ("--message-prefix", flag.is_some())]
+            [(PREFIXES, list.is_some()), ("--message-prefix", !chosen.is_empty())]
         {
             if is_given && mapping.is_some() {
                 draft.report.refuse(subject, why);
@@ -98,36 +99,37 @@ pub fn messages(draft: &mut Draft, mapping: Option<&Mapping>, flag: Option<&str>
         }
         return;
     }
-    let named = list.as_deref().and_then(|list| {
-        let names = patterns::split(list)
-            .iter()
-            .map(|item| patterns::names(item))
-            .collect::<Option<Vec<_>>>()?;
-        <[String; 1]>::try_from(names.concat()).ok().map(|[only]| only)
-    });
-    let assumed = (flag.is_none() && list.is_none()).then(|| {
-        let text = format!(
-            "unset, so Debezium publishes the messages of every prefix, and {USUAL_PREFIX:?} is \
-             assumed. Messages with another prefix would never be sent: if the application \
-             uses one, import again with --message-prefix PREFIX"
-        );
-        draft.report.check(PREFIXES, text);
-        USUAL_PREFIX.to_owned()
-    });
-    let Some(prefix) = flag.map(String::from).or(named).or(assumed) else {
-        let why = "it names no single prefix, and a pipeline publishes the logical messages of one; \
-                   give it with --message-prefix PREFIX";
-        return draft.report.refuse(PREFIXES, why);
+    let remedy = "give the prefixes with --message-prefix PREFIX";
+    let prefixes = match (chosen, list.as_deref().map(patterns::spell_all)) {
+        ([_, ..], _) => chosen.to_vec(),
+        // As in Debezium.
+        ([], None) => vec!["*".into()],
+        ([], Some(None)) => {
+            return draft.report.refuse(PREFIXES, format!("it cannot be written with *; {remedy}"));
+        }
+        ([], Some(Some(spelled))) => {
+            if spelled.is_wider {
+                draft.report.check(PREFIXES, format!("* stands for any text, and matches more than this does; for fewer, {remedy}"));
+            }
+            spelled.names
+        }
+    };
+    if let Some(list) = draft.get(excluded) {
+        let is_kept_out = |prefix: &&String| {
+            prefix.contains('*') || patterns::selects(&list, prefix) == Some(true)
+        };
+        if let Some(prefix) = prefixes.iter().find(is_kept_out) {
+            draft.report.refuse(excluded, format!("it may keep out messages of {prefix}, which the pipeline would publish; {remedy}"));
+        }
+    }
+    draft.needless(excluded, "only the prefixes that the pipeline names are published");
+    let (field, value) = match &prefixes[..] {
+        [prefix] if !prefix.contains('*') => ("outbox.messagePrefix", json!(prefix)),
+        _ => ("outbox.messagePrefixes", json!(prefixes)),
     };
     let text = format!(
-        "only transactional logical messages with exactly the prefix {prefix:?} are published"
+        "only transactional logical messages are published, and case matters in the prefix: {value}"
     );
-    draft.report.check("outbox.messagePrefix", text);
-    if draft.get(excluded).is_some_and(|list| patterns::selects(&list, &prefix) == Some(true)) {
-        draft
-            .report
-            .refuse(excluded, format!("it keeps {prefix} out, which the pipeline would publish"));
-    }
-    draft.needless(excluded, "only one prefix is published");
-    draft.translate(PREFIXES, "outbox.messagePrefix", prefix);
+    draft.report.check(field, text);
+    draft.translate(PREFIXES, field, value);
 }

@@ -1,13 +1,19 @@
-//! Which table is the outbox, and what becomes of the rows that it already has.
+//! Which tables are outboxes.
 
 use std::sync::LazyLock;
 
-use outbox_crds::TableName;
+use outbox_crds::TablePattern;
 use regex::Regex;
+use serde_json::json;
 
-use super::{draft::Draft, patterns};
+use super::{
+    draft::Draft,
+    patterns::{self, Spelled},
+    snapshot,
+};
 
 const LIST: &str = "table.include.list";
+const SCHEMAS: &str = "schema.include.list";
 const HEARTBEAT: &str = "the heartbeat table";
 
 static WRITTEN_TABLE: LazyLock<Regex> = LazyLock::new(|| {
@@ -22,60 +28,119 @@ static HELPER_NAME: LazyLock<Regex> = LazyLock::new(|| {
         .expect("it is a constant")
 });
 
-pub fn translate(draft: &mut Draft, chosen: Option<&str>, has_messages: bool) -> Option<TableName> {
+/// An outbox, or a pattern of them.
+pub struct Outbox {
+    /// As Debezium names it, with no quotes.
+    pub name: String,
+    pub pattern: TablePattern,
+}
+
+impl Outbox {
+    fn parse(text: &str) -> Result<Self, String> {
+        let pattern = TablePattern::parse(text)?;
+        Ok(Self {
+            name: pattern.exact().map_or_else(|| text.replace('"', ""), |name| name.path()),
+            pattern,
+        })
+    }
+
+    /// Whether a pattern of `list` matches it. `None` if that depends on which tables there are.
+    pub fn is_in(&self, list: &str) -> Option<bool> {
+        is_selected(list, &self.name, self.pattern.exact().is_some())
+    }
+
+    fn schema_is_in(&self, list: &str) -> Option<bool> {
+        is_selected(list, self.name.split_once('.')?.0, self.pattern.schema.exact().is_some())
+    }
+
+    /// Whether it stands for the table that Debezium calls `name`.
+    pub fn covers(&self, name: &str) -> bool {
+        let pattern = outbox_crds::Pattern::new(&self.name.to_lowercase());
+        pattern.matches(name.to_lowercase().as_bytes())
+    }
+}
+
+fn is_selected(list: &str, name: &str, is_exact: bool) -> Option<bool> {
+    match is_exact {
+        true => patterns::selects(list, name),
+        false => patterns::spell_all(list)?
+            .names
+            .iter()
+            .any(|it| it == name || it == "*")
+            .then_some(true),
+    }
+}
+
+pub fn translate(draft: &mut Draft, chosen: &[String], has_messages: bool) -> Vec<Outbox> {
     let list = draft.literal(LIST);
-    let text = match (chosen, &list) {
-        (Some(chosen), _) => Some(chosen.to_owned()),
-        (None, Some(list)) => pick(draft, list, has_messages),
-        (None, None) if has_messages => {
+    let texts = match (chosen, &list) {
+        ([_, ..], _) => chosen.to_vec(),
+        ([], Some(list)) => pick(draft, list, has_messages),
+        ([], None) if has_messages => {
             let text =
                 "unset, so only logical messages are published; name a table too with --table";
             draft.report.check(LIST, text);
-            None
+            Vec::new()
         }
-        (None, None) => {
+        ([], None) => {
             draft.report.refuse(LIST, "it is unset; name the outbox with --table SCHEMA.TABLE");
-            None
+            Vec::new()
         }
     };
-    let table = text.and_then(|text| match TableName::parse(&text) {
-        Ok(table) => {
-            draft.put("outbox.table", text);
-            Some(table)
-        }
-        Err(why) => {
-            draft.report.refuse(if chosen.is_some() { "--table" } else { LIST }, why);
-            None
-        }
+    let outboxes: Result<Vec<_>, _> = texts.iter().map(|text| Outbox::parse(text)).collect();
+    let outboxes = outboxes.unwrap_or_else(|why| {
+        draft.report.refuse(if chosen.is_empty() { LIST } else { "--table" }, why);
+        Vec::new()
     });
-    // As Debezium names it, with no quotes.
-    let name = table.as_ref().map(|t| format!("{}.{}", t.schema.as_str(), t.name.as_str()));
-    if let (Some(name), Some(list)) = (&name, &list) {
-        account_for_the_rest(draft, list, name);
+    let (field, value) = match (&outboxes[..], &texts[..]) {
+        ([outbox], [text]) if outbox.pattern.exact().is_some() => ("outbox.table", json!(text)),
+        _ => ("outbox.tables", json!(texts)),
+    };
+    if !outboxes.is_empty() {
+        draft.put(field, value);
+        if let Some(list) = &list {
+            let names = Vec::from_iter(outboxes.iter().map(|outbox| outbox.name.as_str()));
+            draft.translated(LIST, format!("{field}: {}", names.join(", ")));
+            account_for_the_rest(draft, list, &outboxes, !chosen.is_empty());
+        }
     }
-    if name.as_ref().is_some_and(|name| role(draft, name) == Some(HEARTBEAT)) {
+    if outboxes.iter().any(|outbox| role(draft, &outbox.name) == Some(HEARTBEAT)) {
         let text = "it writes to the outbox, and nothing will run it, so those events stop";
         draft.report.check("heartbeat.action.query", text);
     }
-    filters(draft, name.as_deref());
-    snapshot(draft, name.as_deref());
-    table
+    filters(draft, &outboxes);
+    snapshot::translate(draft, &outboxes);
+    outboxes
 }
 
-fn pick(draft: &mut Draft, list: &str, has_messages: bool) -> Option<String> {
+fn pick(draft: &mut Draft, list: &str, has_messages: bool) -> Vec<String> {
+    let schemas = draft.get(SCHEMAS).and_then(|list| patterns::spell_all(&list));
     let mut candidates = Vec::new();
     for pattern in patterns::split(list) {
-        match patterns::names(&pattern) {
-            Some(names) => candidates.extend(names),
-            None if HELPER_NAME.is_match(&pattern) && !pattern.contains('|') => {}
-            None => {
-                let why = format!(
-                    "{pattern} may match many tables; name the outbox with --table SCHEMA.TABLE"
-                );
-                draft.report.refuse(LIST, why);
-                return None;
-            }
+        let Some(Spelled { names, is_wider }) = patterns::spell(&pattern) else {
+            let why = format!(
+                "{pattern} cannot be written with *; name the outboxes with --table SCHEMA.TABLE"
+            );
+            draft.report.refuse(LIST, why);
+            return Vec::new();
+        };
+        let names = names.iter().flat_map(|name| with_schema(name));
+        let names =
+            Vec::from_iter(names.flat_map(|name| match (name.strip_prefix("*."), &schemas) {
+                (Some(table), Some(schemas)) => {
+                    schemas.names.iter().map(|schema| format!("{schema}.{table}")).collect()
+                }
+                _ => vec![name],
+            }));
+        if is_wider || schemas.as_ref().is_some_and(|schemas| schemas.is_wider) {
+            let text = format!(
+                "{pattern} becomes {}, in which * stands for any text. Whatever else that matches is published too; \
+                 to name fewer tables, import again with --table",
+                names.join(", ")
+            );
+            draft.report.check(LIST, text);
         }
+        candidates.extend(names);
     }
     candidates.sort();
     candidates.dedup();
@@ -87,7 +152,7 @@ fn pick(draft: &mut Draft, list: &str, has_messages: bool) -> Option<String> {
         let text = "it has only heartbeat or signal tables, so only logical messages are \
                     published; name a table too with --table";
         draft.report.check(LIST, text);
-        return None;
+        return Vec::new();
     }
     if candidates.len() > 1 {
         // A heartbeat may write to an outbox, so such a name is left out only on both signs.
@@ -97,17 +162,12 @@ fn pick(draft: &mut Draft, list: &str, has_messages: bool) -> Option<String> {
             _ => says_outbox(name),
         });
     }
-    let Ok([name]) = <[String; 1]>::try_from(candidates) else {
-        let why = format!(
-            "a pipeline carries one table, and this has {all}; name it with --table. Each other \
-             outbox needs a pipeline of its own: import it with --table, --name, \
-             --set slot.name=NEW and --set publication.name=NEW, and have it Ready before the \
-             connector stops, or its events in between may be lost"
-        );
-        draft.report.refuse(LIST, why);
-        return None;
-    };
-    if name.chars().any(char::is_uppercase) {
+    if candidates.is_empty() {
+        draft
+            .report
+            .refuse(LIST, format!("none of {all} is plainly an outbox; name it with --table"));
+    }
+    for name in candidates.iter().filter(|name| name.chars().any(char::is_uppercase)) {
         let text = format!(
             "Debezium ignores case and a pipeline does not; unless the table was created as {name} \
              in quotes, import again with --table {}",
@@ -115,7 +175,15 @@ fn pick(draft: &mut Draft, list: &str, has_messages: bool) -> Option<String> {
         );
         draft.report.check(LIST, text);
     }
-    Some(name)
+    candidates
+}
+
+/// In Debezium a star may span the dot between schema and table, and in a pipeline it may not.
+fn with_schema(name: &str) -> Vec<String> {
+    if name.contains('.') || !name.contains('*') {
+        return vec![name.into()];
+    }
+    name.match_indices('*').map(|(at, _)| format!("{}*.{}", &name[..at], &name[at..])).collect()
 }
 
 /// What another setting uses the table for.
@@ -135,98 +203,51 @@ fn role(draft: &Draft, name: &str) -> Option<&'static str> {
         .then_some("the signal table")
 }
 
-fn account_for_the_rest(draft: &mut Draft, list: &str, outbox: &str) {
-    if patterns::selects(list, outbox) == Some(false) {
-        draft.report.check(LIST, format!("it does not match {outbox}, which Debezium never sent"));
+fn account_for_the_rest(draft: &mut Draft, list: &str, outboxes: &[Outbox], were_chosen: bool) {
+    for Outbox { name, .. } in outboxes.iter().filter(|outbox| outbox.is_in(list) == Some(false)) {
+        draft.report.check(LIST, format!("it does not match {name}, which Debezium never sent"));
     }
-    draft.translated(LIST, format!("outbox.table: {outbox}"));
     for pattern in patterns::split(list) {
-        let Some(names) = patterns::names(&pattern) else {
-            let text = format!(
-                "whatever {pattern} matches, besides {outbox} and its partitions, is left out"
-            );
-            draft.report.check(LIST, text);
-            continue;
-        };
-        for name in names.iter().filter(|name| !name.eq_ignore_ascii_case(outbox)) {
+        let names =
+            patterns::spell(&pattern).map_or(vec![pattern.clone()], |spelled| spelled.names);
+        for name in names.iter().filter(|name| !outboxes.iter().any(|outbox| outbox.covers(name))) {
             let text = match role(draft, name) {
                 Some(role) => format!("{name} is left out: it is {role}, and the relay needs none"),
                 None if HELPER_NAME.is_match(name) => format!(
                     "{name} is left out: by its name it is a heartbeat or signal table, and the relay needs none"
                 ),
-                None => format!("{name} is left out, and its changes no longer reach Kafka"),
+                None if !name.contains('*') => {
+                    format!("{name} is left out, and its changes no longer reach Kafka")
+                }
+                None if were_chosen => {
+                    format!("whatever {pattern} matches and --table does not is left out")
+                }
+                None => continue,
             };
             draft.report.check(LIST, text);
         }
     }
 }
 
-fn filters(draft: &mut Draft, outbox: Option<&str>) {
-    let schema = outbox.and_then(|name| Some(name.split_once('.')?.0));
-    for (key, name, includes) in [
-        ("schema.include.list", schema, true),
-        ("schema.exclude.list", schema, false),
-        ("table.exclude.list", outbox, false),
-    ] {
-        if let (Some(list), Some(name)) = (draft.get(key), name)
-            && patterns::selects(&list, name) == Some(!includes)
-        {
-            draft
-                .report
-                .refuse(key, format!("it keeps {name} out, which the pipeline would publish"));
+fn filters(draft: &mut Draft, outboxes: &[Outbox]) {
+    type IsIn = fn(&Outbox, &str) -> Option<bool>;
+    let filters: [(_, IsIn, _); 3] = [
+        (SCHEMAS, Outbox::schema_is_in, true),
+        ("schema.exclude.list", Outbox::schema_is_in, false),
+        ("table.exclude.list", Outbox::is_in, false),
+    ];
+    for (key, is_in, includes) in filters {
+        let list = draft.get(key);
+        let why = outboxes.iter().find_map(|outbox| match (is_in(outbox, list.as_ref()?), &outbox.name) {
+            (Some(is_in), name) if is_in != includes => Some(format!("it keeps {name} out, which the pipeline would publish")),
+            (None, name) if outbox.pattern.exact().is_none() => Some(format!(
+                "it may keep out some of {name}, and a pipeline publishes all that match; name the outboxes with --table"
+            )),
+            _ => None,
+        });
+        if let Some(why) = why {
+            draft.report.refuse(key, why);
         }
-        draft.needless(key, "a pipeline carries only its own table");
+        draft.needless(key, "a pipeline carries only its own tables");
     }
-}
-
-fn snapshot(draft: &mut Draft, outbox: Option<&str>) {
-    let key = "snapshot.mode";
-    let mut publish = match draft.word(key).as_deref() {
-        None | Some("initial" | "when_needed" | "exported") => true,
-        Some("no_data" | "never") => false,
-        Some("always") => {
-            let text = "existing rows are published only with a first slot, not at every start";
-            draft.report.check(key, text);
-            true
-        }
-        Some("configuration_based")
-            if draft.is_true("snapshot.mode.configuration.based.start.stream") =>
-        {
-            let data = "snapshot.mode.configuration.based.snapshot.data";
-            let publish = draft.is_true(data);
-            draft.translated(data, "outbox.existingRows");
-            publish
-        }
-        Some(other) => {
-            let why = format!(
-                "a pipeline always streams, and has nothing like {other}; set initial or no_data"
-            );
-            return draft.report.refuse(key, why);
-        }
-    };
-    let Some(outbox) = outbox else {
-        return draft.needless(key, "there is no table");
-    };
-    let only = "snapshot.include.collection.list";
-    if let Some(list) = draft.get(only) {
-        publish &= patterns::selects(&list, outbox) != Some(false);
-        draft.translated(only, "outbox.existingRows");
-    }
-    let overrides = "snapshot.select.statement.overrides";
-    if publish
-        && draft
-            .list(overrides)
-            .iter()
-            .any(|name| name.replace('"', "").eq_ignore_ascii_case(outbox))
-    {
-        let why = "existing rows are published all or not at all. An adopted slot publishes none, \
-                   so --set snapshot.mode=no_data will do";
-        draft.report.refuse(overrides, why);
-    }
-    let choice = if publish { "Publish" } else { "Skip" };
-    draft.put("outbox.existingRows", choice);
-    draft.translated(
-        key,
-        format!("outbox.existingRows: {choice}, which counts only if the slot is not there"),
-    );
 }

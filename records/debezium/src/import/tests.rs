@@ -200,8 +200,7 @@ fn what_would_change_records_or_lose_events_is_refused_by_name() {
         ("snapshot.mode", "initial_only"),
         ("snapshot.select.statement.overrides", "public.outbox"),
         ("skipped.operations", "c,t"),
-        ("table.include.list", "public.outbox_.*"),
-        ("table.include.list", "public.(orders|invoices)_outbox"),
+        ("table.include.list", "public.(?!old)outbox"),
         ("schema.include.list", "other"),
         ("column.mask.with.3.chars", "public.outbox.payload"),
         ("post.processors", "reselect"),
@@ -388,7 +387,45 @@ fn tolerance_and_exactness_become_the_delivery() {
 }
 
 #[test]
-fn logical_messages_need_one_prefix() {
+fn several_tables_or_a_pattern_make_one_pipeline() {
+    for (list, tables, is_wider) in [
+        ("public.outbox_.*", json!(["public.outbox_*"]), false),
+        (
+            "public.(orders|invoices)_outbox",
+            json!(["public.invoices_outbox", "public.orders_outbox"]),
+            false,
+        ),
+        (r"tenant_.+\.outbox,public.debezium_heartbeat", json!(["tenant_*.outbox"]), false),
+        (r"shard_[ab]\.outbox", json!(["shard_a.outbox", "shard_b.outbox"]), false),
+        (".*outbox", json!(["*.*outbox"]), false),
+        (r"tenant_\d+\.outbox", json!(["tenant_*.outbox"]), true),
+    ] {
+        let outcome = with(json!({"table.include.list": list}), "");
+        assert_eq!(outcome.spec()["outbox"]["tables"], tables, "{list}");
+        assert_eq!(outcome.spec()["postgres"], with(json!({}), "").spec()["postgres"]);
+        if is_wider {
+            outcome.says(Disposition::Check, "table.include.list", "becomes tenant_*.outbox");
+        }
+    }
+    let filtered = |key: &str, flags| {
+        with(json!({"table.include.list": r".*\.outbox", key: "tenant_.*"}), flags)
+    };
+    assert_eq!(
+        filtered("schema.include.list", "").spec()["outbox"]["tables"],
+        json!(["tenant_*.outbox"])
+    );
+    filtered("schema.exclude.list", "").says(
+        Disposition::Refused,
+        "schema.exclude.list",
+        "--table",
+    );
+    let chosen = filtered("schema.exclude.list", "--table a.outbox --table b.outbox");
+    assert_eq!(chosen.spec()["outbox"]["tables"], json!(["a.outbox", "b.outbox"]));
+    chosen.says(Disposition::Check, "table.include.list", "is left out");
+}
+
+#[test]
+fn logical_messages_keep_their_prefixes() {
     let decoding = |list: Value| {
         json!({
             "transforms": "decode,outbox",
@@ -396,16 +433,24 @@ fn logical_messages_need_one_prefix() {
             "message.prefix.include.list": list,
         })
     };
-    let assumed = with(decoding(Value::Null), "");
-    assumed.says(Disposition::Check, "message.prefix.include.list", r#""outbox" is assumed"#);
-    let told = with(decoding(Value::Null), "--message-prefix a");
-    assert_eq!(told.spec()["outbox"]["messagePrefix"], "a");
-    for list in [json!("a,b"), json!("out.*")] {
-        let outcome = with(decoding(list.clone()), "");
-        outcome.says(Disposition::Refused, "message.prefix.include.list", "--message-prefix");
-        let outcome = with(decoding(list), "--message-prefix a");
-        assert_eq!(outcome.spec()["outbox"]["messagePrefix"], "a");
+    for (list, prefixes) in [
+        (Value::Null, json!(["*"])),
+        (json!("a,b"), json!(["a", "b"])),
+        (json!("out.*"), json!(["out*"])),
+    ] {
+        assert_eq!(with(decoding(list.clone()), "").spec()["outbox"]["messagePrefixes"], prefixes);
+        assert_eq!(
+            with(decoding(list), "--message-prefix a").spec()["outbox"]["messagePrefix"],
+            "a"
+        );
     }
+    let mut all_but_one = decoding(Value::Null);
+    all_but_one["message.prefix.exclude.list"] = json!("audit");
+    with(all_but_one, "").says(
+        Disposition::Refused,
+        "message.prefix.exclude.list",
+        "--message-prefix",
+    );
     let mut alone = decoding(json!("outbox"));
     alone["table.include.list"] = Value::Null;
     assert_eq!(with(alone, "").spec()["outbox"], json!({"messagePrefix": "outbox"}));
@@ -418,10 +463,9 @@ fn an_outbox_that_the_heartbeat_writes_to_is_still_an_outbox() {
         with(json!({"table.include.list": list, "heartbeat.action.query": query}), "")
     };
     let two = beating("public.orders_outbox,public.billing_outbox", "orders_outbox");
-    two.says(
-        Disposition::Refused,
-        "table.include.list",
-        "--name, --set slot.name=NEW and --set publication.name=NEW",
+    assert_eq!(
+        two.spec()["outbox"]["tables"],
+        json!(["public.billing_outbox", "public.orders_outbox"])
     );
     for (other, written) in
         [("debezium_signal", "outbox"), ("outbox_heartbeat", "outbox_heartbeat")]
@@ -443,7 +487,7 @@ fn messages_and_a_heartbeat_table_make_a_pipeline_with_no_table() {
         "transforms.decode.type": DECODER,
         "table.include.list": "public.heartbeat",
     });
-    assert_eq!(with(patch, "").spec()["outbox"], json!({"messagePrefix": "outbox"}));
+    assert_eq!(with(patch, "").spec()["outbox"], json!({"messagePrefixes": ["*"]}));
 }
 
 #[test]

@@ -2,7 +2,8 @@
 //!
 //! A record that a topic is known to refuse is not sent. One that it may well refuse goes in isolation. After any
 //! other refusal nothing more is sent or confirmed. The caller starts again with a new producer, each record of the
-//! refused batch then goes in isolation, and what Kafka has acknowledged meanwhile is not sent again.
+//! refused batch that the topic's configuration does not clear then goes in isolation, and what Kafka has acknowledged
+//! meanwhile is not sent again.
 
 use std::time::Instant;
 
@@ -186,7 +187,9 @@ impl Dispatcher {
             Verdict::Doubtful => true,
             Verdict::Fine => {
                 self.routes.is_unproven(route, size, queue.batch_bytes())
-                    || self.isolation.is_required(position)
+                    || self.isolation.is_required(position, |objection| {
+                        self.limits.can_judge(record.topic, objection, is_compressed)
+                    })
             }
         };
         if !self.has_fit_producer(position, queue)
@@ -313,7 +316,7 @@ impl Dispatcher {
         let topic = self.routes.topic(sent.route).to_owned();
         // The rest are purged along with a refused batch, through no fault of their topic.
         if objection.is_some() || reason != Reason::DeliveryFailed {
-            self.isolation.require(sent.position);
+            self.isolation.require(sent.position, objection.unwrap_or(Objection::Other));
         }
         if let Some(objection) = objection {
             let isolated = self.isolation.current.as_mut();
@@ -333,7 +336,7 @@ impl Dispatcher {
 
     /// Has the record at `position` sent in isolation.
     pub fn isolate(&mut self, position: Position) {
-        self.isolation.require(position);
+        self.isolation.require(position, Objection::Other);
     }
 
     pub fn fail(&mut self, problem: Problem) {
@@ -497,6 +500,11 @@ impl Dispatcher {
         if let Some(transactions) = &mut self.transactions {
             transactions.set_source_offset(source_offset);
         }
+    }
+
+    /// For a stream that may number the events of the transactions up to `commit` in another way.
+    pub fn forget_indexes(&mut self, commit: Lsn) {
+        self.in_flight.forget_indexes(commit);
     }
 
     /// Notes that Kafka had every event up to `position` before this stream began.

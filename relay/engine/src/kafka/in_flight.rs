@@ -146,6 +146,14 @@ impl InFlight {
         (self.bytes, self.unacknowledged_bytes) = (0, 0);
     }
 
+    /// For a stream that may number the events of the transactions up to `commit` in another way.
+    pub fn forget_indexes(&mut self, commit: Lsn) {
+        if self.watermarks.acknowledged.commit <= commit {
+            self.watermarks.acknowledged.index = 0;
+            self.acknowledged_early.retain(|position| position.commit > commit);
+        }
+    }
+
     /// For a source whose positions are not those of the last.
     pub fn rewind(&mut self) {
         self.watermarks = Watermarks::default();

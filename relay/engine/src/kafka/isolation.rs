@@ -1,6 +1,6 @@
 //! Which records go by themselves, so that a failure names its record and harms no other.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
 use super::{
     Position,
@@ -19,22 +19,31 @@ pub struct IsolatedSend {
 #[derive(Default)]
 pub struct Isolation {
     pub current: Option<IsolatedSend>,
-    /// The records that Kafka has refused, alone or with their batch.
-    refused: BTreeSet<Position>,
+    /// The records that Kafka has refused, alone or with their batch, and for what each time.
+    refused: BTreeMap<Position, Vec<Objection>>,
     /// A record that Kafka would neither take nor refuse. It goes by a producer that gives up, and so learns why.
     pub stuck: Option<Position>,
 }
 
 impl Isolation {
-    pub fn require(&mut self, position: Position) {
+    pub fn require(&mut self, position: Position, objection: Objection) {
         if self.refused.len() >= MAX_RECORDS {
             self.refused.clear();
         }
-        self.refused.insert(position);
+        let objections = self.refused.entry(position).or_default();
+        match objections.contains(&objection) || objection == Objection::Other {
+            true => *objections = vec![Objection::Other],
+            false => objections.push(objection),
+        }
     }
 
-    pub fn is_required(&self, position: Position) -> bool {
-        self.stuck == Some(position) || self.refused.contains(&position)
+    /// A record that `is_clear_of` what its batch was refused for may go in a batch once more.
+    pub fn is_required(&self, position: Position, is_clear_of: impl Fn(Objection) -> bool) -> bool {
+        self.stuck == Some(position)
+            || self
+                .refused
+                .get(&position)
+                .is_some_and(|objections| !objections.iter().copied().all(is_clear_of))
     }
 
     /// Notes that the record at `position` is acknowledged, or will not be sent.

@@ -177,6 +177,16 @@ impl Limits {
         *count
     }
 
+    /// Whether [`judge`](Self::judge) knows enough of the topic to find the records that `objection` holds for.
+    pub fn can_judge(&self, name: &str, objection: Objection, is_compressed: bool) -> bool {
+        let limits = self.topics.get(name).and_then(|topic| topic.described.as_ref());
+        limits.is_some_and(|(limits, _)| match objection {
+            Objection::Size => limits.max_bytes.is_some() && !is_compressed,
+            Objection::Timestamp => limits.timestamps.is_some(),
+            Objection::Other => false,
+        })
+    }
+
     pub fn judge(&self, name: &str, traits: Traits, now: Instant) -> Verdict {
         let Some(topic) = self.topics.get(name) else { return Verdict::Fine };
         let offset = traits.timestamp.map(|timestamp| self.offset(timestamp, now));

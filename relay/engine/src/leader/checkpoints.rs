@@ -1,11 +1,13 @@
 //! What may be stored in the row, and what may then be confirmed to the server.
 
+mod tables;
+
 use std::collections::VecDeque;
 
 use outbox_crds::task::Action;
 use outbox_model::{
-    CheckpointCandidate, Cursor, Fingerprint, Gap, GapCause, HaltCause, Lsn, NewSlot,
-    ObservedState, Progress, Recovery, RecoveryScan, Restart, Rows, Task, Timeline,
+    CheckpointCandidate, Cursor, Gap, GapCause, HaltCause, Lsn, NewSlot, ObservedState, Progress,
+    Recovery, RecoveryScan, Restart, Rows, Task, Timeline,
 };
 
 use crate::kafka::Dispatcher;
@@ -23,6 +25,8 @@ pub struct Checkpoints {
     confirmable: Option<Lsn>,
     /// What may have kept events out of the stream. Nothing advances past it.
     change: Option<GapCause>,
+    /// Goes up whenever a table begins or ceases to be streamed.
+    membership: u64,
 }
 
 impl Checkpoints {
@@ -33,6 +37,7 @@ impl Checkpoints {
             unconfirmed: VecDeque::new(),
             confirmable: None,
             change: None,
+            membership: 0,
         }
     }
 
@@ -105,6 +110,11 @@ impl Checkpoints {
     }
 
     pub fn reset(&mut self, Restart { delivered, snapshot, fingerprint, timeline }: Restart) {
+        let mut fingerprint = fingerprint.succeeding(self.progress.fingerprint.as_ref());
+        for table in self.progress.waiting() {
+            fingerprint.remove(table.oid());
+        }
+        let membership = self.membership + 1;
         *self = Self::new(Progress {
             started: true,
             delivered: Some(delivered),
@@ -115,6 +125,7 @@ impl Checkpoints {
             timeline: Some(timeline),
             source_offset: None,
         });
+        self.membership = membership;
     }
 
     /// Takes someone else's slot. The fingerprint stays that from before any repair, and there is no snapshot
@@ -125,9 +136,10 @@ impl Checkpoints {
 
     /// Closes the gap as `task` asks, or notes the recovery that will.
     pub fn take_up(&mut self, task: &Task, observed: &ObservedState) {
-        let table = self.progress.fingerprint.as_ref().and_then(Fingerprint::table);
-        let has_checkpoint =
-            self.progress.snapshot.is_some() && table == observed.candidate.fingerprint.table();
+        let now = &observed.candidate.fingerprint;
+        let is_same = |stored| now.pairs(stored).all(|[now, then]| now.oid == then.oid);
+        let has_checkpoint = self.progress.snapshot.is_some()
+            && self.progress.fingerprint.as_ref().is_some_and(is_same);
         let rows = match (&task.action, observed.resume_lsn(&self.progress)) {
             (Action::Recover(_), _) if has_checkpoint => Rows::SinceCheckpoint,
             (Action::Recover(_), _) => Rows::All,
@@ -173,7 +185,7 @@ impl Checkpoints {
 
     pub fn offer(&mut self, candidate: CheckpointCandidate) {
         self.compare(&candidate);
-        if !self.is_whole() || !candidate.is_settled() {
+        if !self.is_whole() || !candidate.is_settled() || self.has_table_that_left(&candidate) {
             return;
         }
         // New partitions are admitted now: while one is empty, it is easy to prove that the stream lacks none of its rows.
@@ -204,7 +216,7 @@ impl Checkpoints {
         self.progress.delivered = self.progress.delivered.max(Some(delivered));
         if let Some(candidate) = self.candidate.take_if(|candidate| candidate.lsn <= delivered) {
             self.progress.snapshot = Some(candidate.snapshot);
-            self.progress.fingerprint = Some(candidate.fingerprint);
+            self.take_fingerprint(candidate.fingerprint, delivered);
         }
     }
 
@@ -231,17 +243,27 @@ impl Checkpoints {
 
 #[cfg(test)]
 pub mod tests {
+    use outbox_crds::{Pipeline, manifest};
     use serde_json::json;
 
     use super::*;
+
+    /// With these fields in `spec.outbox`.
+    pub fn pipeline(outbox: &str) -> Pipeline {
+        let text = format!(
+            "{{apiVersion: outbox-operator.io/v1, kind: OutboxPipeline, metadata: {{name: p}}, spec: {{
+               postgres: {{uri: {{value: x}}}}, kafka: {{bootstrapServers: {{value: k}}}}, outbox: {{{outbox}}}}}}}"
+        );
+        Pipeline::new(&manifest::parse(&text).unwrap()).unwrap()
+    }
 
     /// Its snapshot's `xmin` is `lsn`, and `version` is the publication's.
     pub fn candidate(lsn: u64, version: u32) -> CheckpointCandidate {
         let table = json!({"schema": "s", "name": "t", "oid": 7, "entries": [1], "partitions": [], "unlogged": false, "journal": "1"});
         serde_json::from_value(json!({
-            "snapshot": format!("{lsn}:{lsn}:"), "lsn": Lsn(lsn), "in_flux": false, "partitioned": false,
+            "snapshot": format!("{lsn}:{lsn}:"), "lsn": Lsn(lsn), "in_flux": false,
             "fingerprint": {"publication": [1, version], "tables": [table]},
-            "publication": {"owned": true, "operations": ["insert"], "via_root": true, "has_table": true, "filtered": false},
+            "sightings": [{"is_published": true}],
         }))
         .unwrap()
     }

@@ -6,11 +6,14 @@ use outbox_crds::{Problem, Reason};
 use outbox_model::{HaltCause, History, ObservedState, Recovery, Task};
 
 use super::{
-    Leader, new_slot,
+    Leader,
+    earlier_writers::EarlierWriters,
+    new_slot,
     next_action::{self, NextAction},
-    recovery::Recoverer,
+    recovery::{Goal, Recoverer},
     standby_watch,
     stream::{self, StreamMemory},
+    tables,
     unreadable_slot::UnreadableSlot,
 };
 use crate::{
@@ -28,6 +31,9 @@ pub(super) struct Delivery<'a, E: Environment> {
     stream: StreamMemory,
     recovery: Recoverer,
     unreadable_slot: UnreadableSlot,
+    earlier_writers: EarlierWriters,
+    /// Tables have joined since the last stream, whose turn it is now.
+    has_joined: bool,
 }
 
 struct ReadyToStream<E: Environment> {
@@ -45,6 +51,8 @@ impl<'a, E: Environment> Delivery<'a, E> {
             stream: StreamMemory::default(),
             recovery: Recoverer::default(),
             unreadable_slot: UnreadableSlot::default(),
+            earlier_writers: EarlierWriters::default(),
+            has_joined: false,
         }
     }
 
@@ -92,6 +100,7 @@ impl<'a, E: Environment> Delivery<'a, E> {
         if observed.slot.as_ref().is_some_and(|slot| !slot.failover) {
             connection.enable_failover().await?;
         }
+        self.has_joined = false;
         let from = leader.progress.update(|checkpoints| checkpoints.resume(self.sink.dispatcher()));
         let start = stream::Start { from, observed: &observed, history: &history };
         match stream::run(
@@ -113,10 +122,19 @@ impl<'a, E: Environment> Delivery<'a, E> {
     async fn prepare_stream(&mut self) -> Result<Option<ReadyToStream<E>>, Problem> {
         let leader = self.leader;
         leader.store.refuse_synchronous().await?;
+        match self.stream.awaited_table.take() {
+            Some(table) => tables::await_readiness(leader, table).await?,
+            None => tables::look(leader).await?,
+        }
         let mut connection = leader.replicate().await?;
         let history = connection.history().await?;
         new_slot::verify(leader).await?;
         loop {
+            // Tables can join at once after the first slot.
+            if leader.progress.read(|progress| progress.is_whole() && progress.tables().is_empty())
+            {
+                tables::look(leader).await?;
+            }
             let (observed, progress) =
                 (leader.observe(history.timeline()).await?, leader.progress.get());
             let action =
@@ -148,12 +166,26 @@ impl<'a, E: Environment> Delivery<'a, E> {
                     let finding = progress.recovery.as_ref().and_then(Recovery::halt_cause);
                     leader.progress.open_gap(cause, finding).await?;
                 }
+                NextAction::SetAside(causes) => {
+                    let print = |oid| progress.fingerprint.as_ref()?.table(oid).cloned();
+                    let tables = causes
+                        .into_iter()
+                        .filter_map(|(oid, cause)| Some((print(oid)?, cause, None)));
+                    tables::set_aside(leader, tables.collect()).await?;
+                }
                 NextAction::Halt(cause) => self.halt(cause, task, &observed).await?,
                 NextAction::Recover(rows) => {
-                    let (sink, quorum) = (&mut self.sink, &mut self.quorum);
-                    self.recovery
-                        .run(leader, &mut connection, rows, &observed, sink, quorum)
-                        .await?;
+                    if !self.recover(&mut connection, Goal::Recover(rows), &observed).await? {
+                        return Ok(None);
+                    }
+                }
+                NextAction::Stream
+                    if !self.has_joined && leader.waiting_room.joins_at().is_some() =>
+                {
+                    self.has_joined = true;
+                    if !self.recover(&mut connection, Goal::Join, &observed).await? {
+                        return Ok(None);
+                    }
                 }
                 NextAction::Stream => {
                     return Ok(Some(ReadyToStream { connection, observed, history }));
@@ -162,16 +194,32 @@ impl<'a, E: Environment> Delivery<'a, E> {
         }
     }
 
+    /// Gives whether `connection` is of further use.
+    async fn recover(
+        &mut self,
+        connection: &mut ConnectionOf<E>,
+        goal: Goal,
+        observed: &ObservedState,
+    ) -> Result<bool, Problem> {
+        self.recovery
+            .run(self.leader, connection, goal, observed, &mut self.sink, &mut self.quorum)
+            .await
+    }
+
     /// Takes up the gap's `task` if there is one, and else says how to make one.
     async fn halt(
-        &self,
+        &mut self,
         cause: HaltCause,
         task: Option<Task>,
         observed: &ObservedState,
     ) -> Result<(), Problem> {
         let leader = self.leader;
         if let Some(task) = task {
-            return tasks::gap::take_up(leader, &task, observed).await;
+            if self.earlier_writers.have_ended(leader, &task, observed).await? {
+                return tasks::gap::take_up(leader, &task, observed).await;
+            }
+            leader.clock.sleep(Duration::from_millis(200)).await;
+            return Ok(());
         }
         if let Some(gap) = &leader.progress.get().gap {
             let command = &leader.relay.identity.task_command;

@@ -1,21 +1,26 @@
 //! One term as the holder of the lease. It ends with the SQL session, and takes the stream with it, so that the
 //! relay never outstays a shutdown or a takeover.
 //!
-//! Delivery, the heartbeat and the tasks take turns on one thread. They share only what [`Leader`] holds.
+//! Delivery, the heartbeat, the tasks and the watch for tables take turns on one thread. They share only what [`Leader`] holds.
 
 mod blocked;
-mod checkpoints;
+pub(crate) mod checkpoints;
 mod dead_letters;
 mod delivery;
+mod earlier_writers;
 mod heartbeat;
+mod joining;
 mod new_slot;
 pub mod next_action;
 mod progress_store;
 mod recovery;
+mod relations;
 mod scan;
 mod slot_errors;
 pub(crate) mod standby_watch;
 mod stream;
+mod table_scans;
+pub(crate) mod tables;
 mod unreadable_slot;
 mod wal_frames;
 
@@ -24,7 +29,7 @@ use outbox_crds::{
     spec::Guarantee,
     status::{Activity, Role},
 };
-use outbox_model::{CheckpointCandidate, Lease, ObservedState, PipelineState, Table, Timeline};
+use outbox_model::{CheckpointCandidate, Lease, ObservedState, PipelineState, Progress, Timeline};
 use outbox_wire::Error;
 use tokio_util::sync::CancellationToken;
 
@@ -58,6 +63,7 @@ pub struct Leader<'a, E: Environment> {
     pub progress: ProgressStore<'a, E>,
     pub tasks: Tasks,
     dead_letters: dead_letters::Room,
+    waiting_room: tables::WaitingRoom,
 }
 
 pub async fn lead<'a, E: Environment>(
@@ -83,6 +89,7 @@ pub async fn lead<'a, E: Environment>(
         progress,
         tasks: Tasks::default(),
         dead_letters: Default::default(),
+        waiting_room: Default::default(),
     };
     relay.status.set_activity(status::starting());
     relay.status.set_role(Role::Leader);
@@ -92,6 +99,7 @@ pub async fn lead<'a, E: Environment>(
         error = store.closed() => return Err(error.into()),
         Err(problem) = heartbeat::run(&leader) => return Err(problem),
         Err(problem) = tasks::run(&leader) => return Err(problem),
+        Err(problem) = tables::watch(&leader) => return Err(problem),
         outcome = delivery.run() => outcome?,
     }
     leader.set_stopped(Problem::new(Reason::Starting, "the leader is handing over"));
@@ -119,35 +127,45 @@ impl<E: Environment> Leader<'_, E> {
         Ok(connection)
     }
 
-    /// Examined, unless a gap is known already.
-    async fn read_candidate(&self) -> Result<CheckpointCandidate, Error> {
-        let (stored, mut candidate) = (self.progress.get(), self.store.read_candidate().await?);
-        if stored.is_whole() {
-            self.store.examine(&mut candidate, &stored).await?;
+    /// Of the streamed tables, or `only` of one. It is examined if it `may_wait` for a lock, and no gap is known.
+    async fn read_candidate(
+        &self,
+        only: Option<u32>,
+        may_wait: bool,
+    ) -> Result<CheckpointCandidate, Error> {
+        loop {
+            let (stored, membership) = (self.progress.get(), self.membership());
+            let oids = only.map_or_else(|| stored.oids(), |oid| vec![oid]);
+            let mut candidate = self.store.read_candidate(&oids).await?;
+            if may_wait && stored.is_whole() {
+                self.store.examine(&mut candidate, &stored).await?;
+            }
+            // With a gap or a scan in hand, it becomes no checkpoint.
+            if membership == self.membership() || !self.progress.read(Progress::is_whole) {
+                return Ok(candidate);
+            }
         }
-        Ok(candidate)
     }
 
     /// For a stream that runs, and must not end because someone has locked a partition.
-    async fn read_candidate_unless_locked(&self) -> Result<CheckpointCandidate, Error> {
-        match self.read_candidate().await {
+    async fn read_candidate_unless_locked(
+        &self,
+        only: Option<u32>,
+    ) -> Result<CheckpointCandidate, Error> {
+        match self.read_candidate(only, true).await {
             Err(error) if error.problem.reason == Reason::DatabaseBusy => {
-                self.store.read_candidate().await
+                self.read_candidate(only, false).await
             }
             read => read,
         }
     }
 
-    async fn observe(&self, timeline: Timeline) -> Result<ObservedState, Problem> {
-        let candidate = self.read_candidate().await?;
-        Ok(ObservedState { candidate, slot: self.store.read_slot().await?, timeline })
+    fn membership(&self) -> u64 {
+        self.progress.update(|checkpoints| checkpoints.membership())
     }
 
-    /// The table, if the pipeline names one. Fails unless it exists and `spec.record` suits it.
-    pub async fn require_table(&self) -> Result<Option<Table>, Problem> {
-        let Some(name) = &self.pipeline.table else { return Ok(None) };
-        let table = self.store.read_table().await?.ok_or_else(|| Table::missing(name))?;
-        outbox_records::resolve(&self.pipeline.spec.record, &table)?;
-        Ok(Some(table))
+    async fn observe(&self, timeline: Timeline) -> Result<ObservedState, Problem> {
+        let candidate = self.read_candidate(None, true).await?;
+        Ok(ObservedState { candidate, slot: self.store.read_slot().await?, timeline })
     }
 }

@@ -15,13 +15,13 @@ use crate::ports::{Catalog, Clock, ConnectionOf, Environment, ReplicationConnect
 const FIRST_LOCK_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_LOCK_TIMEOUT: Duration = Duration::from_secs(640);
 
-/// The transaction that making a slot leaves open.
-pub(super) struct SlotSnapshot {
-    /// The slot, if it was made only for this.
+/// A transaction that is kept open for its snapshot.
+pub(super) struct HeldSnapshot {
+    /// The slot that it has come with, if that was made only for this.
     pub temporary: Option<SlotName>,
 }
 
-impl SlotSnapshot {
+impl HeldSnapshot {
     pub async fn end(self, connection: &mut impl ReplicationConnection) -> Result<(), Problem> {
         connection.commit().await?;
         if let Some(temporary) = &self.temporary {
@@ -95,7 +95,9 @@ pub(super) async fn verify<E: Environment>(leader: &Leader<'_, E>) -> Result<(),
     let Some(start) = made.and_then(|slot| slot.confirmed) else {
         return record(leader, None).await;
     };
-    if store.table_definition(&store.read_candidate().await?).await? == definition {
+    if store.table_definition(&store.read_candidate(&leader.progress.get().oids()).await?).await?
+        == definition
+    {
         return record(leader, Some(NewSlot::Made(start))).await;
     }
     tracing::info!("the table was altered while the slot was made, so it is made again");

@@ -12,6 +12,8 @@ pub enum NextAction {
     Adopt(Lsn),
     /// Record a gap with this cause.
     OpenGap(GapCause),
+    /// Go on without these tables, each with a gap of its own.
+    SetAside(Vec<(u32, GapCause)>),
     /// Make a new slot, and send these rows before streaming from it.
     Recover(Rows),
     /// Wait for a task, for this reason.
@@ -32,11 +34,12 @@ pub fn decide(
     progress: &Progress,
     observed: &ObservedState,
 ) -> Result<NextAction, Problem> {
+    progress.require_kind_of(pipeline)?;
     let slot = observed.slot.as_ref();
     slot.map_or(Ok(()), |slot| slot.require_fit(&pipeline.slot))?;
     // Nothing is lost while the table has another name, so there is no gap once it is back.
-    if let (Some(name), Some(moved_to), None) =
-        (&pipeline.table, &observed.candidate.moved_to, observed.candidate.fingerprint.table())
+    if let (Some(name), Some(moved_to), []) =
+        (&pipeline.table, &observed.candidate.moved_to, &observed.candidate.fingerprint.oids()[..])
     {
         return Err(Table::moved(name, moved_to));
     }
@@ -47,11 +50,11 @@ pub fn decide(
         (_, Some(recovery)) if recovery.task.is_some() || recovery.scan.is_some() => {
             NextAction::Recover(recovery.rows)
         }
-        (Some(_), _) => (progress.why_unsafe_to_recover(pipeline, &observed.candidate.fingerprint))
-            .map_or(NextAction::Recover(Rows::SinceCheckpoint), NextAction::Halt),
-        (None, None) if progress.started => {
-            observed.gap(progress).map_or(NextAction::Stream, NextAction::OpenGap)
-        }
+        (Some(gap), _) => at_gap(pipeline, gap, progress, observed),
+        (None, None) if progress.started => match observed.gaps_of_tables(progress) {
+            Some(tables) => NextAction::SetAside(tables),
+            None => observed.gap(progress).map_or(NextAction::Stream, NextAction::OpenGap),
+        },
         (None, None) if slot.is_some() && !pipeline.spec.postgres.adopt => {
             let cause =
                 format!("the slot {} exists, and this pipeline did not make it", pipeline.slot);
@@ -73,16 +76,41 @@ pub fn decide(
     Ok(action)
 }
 
+/// The tables that cannot be recovered hold up no other, unless a recovery would drop a slot that may have their events.
+fn at_gap(
+    pipeline: &Pipeline,
+    gap: &Gap,
+    progress: &Progress,
+    observed: &ObservedState,
+) -> NextAction {
+    let tables = match progress.tables_unsafe_to_recover(pipeline, &observed.candidate.fingerprint)
+    {
+        Ok(tables) => tables,
+        Err(cause) => return NextAction::Halt(cause),
+    };
+    match tables.first() {
+        None => NextAction::Recover(Rows::SinceCheckpoint),
+        Some((_, cause))
+            if tables.len() == progress.tables().len() || observed.has_old_slot(progress) =>
+        {
+            NextAction::Halt(*cause)
+        }
+        Some(_) => {
+            NextAction::SetAside(tables.iter().map(|(oid, _)| (*oid, gap.cause.clone())).collect())
+        }
+    }
+}
+
 /// A slot made before its publication could never be read.
 pub fn require_ready(pipeline: &Pipeline, observed: &ObservedState) -> Result<(), Problem> {
-    let Pipeline { slot, publication, table, .. } = pipeline;
+    let Pipeline { slot, publication, .. } = pipeline;
     if let Some(pid) = observed.slot.as_ref().and_then(|slot| slot.active_pid) {
         return Err(Problem::new(Reason::SlotInUse, format!("pid {pid} is using the slot {slot}")));
     }
     if !observed.candidate.is_published() {
-        let cause = match table {
+        let cause = match observed.candidate.fingerprint.tables.first() {
             Some(table) => {
-                format!("no publication {publication} carries the inserts into {table}")
+                format!("no publication {publication} carries the inserts into {}", table.name)
             }
             None => format!("there is no publication {publication}"),
         };
@@ -95,7 +123,7 @@ pub fn require_ready(pipeline: &Pipeline, observed: &ObservedState) -> Result<()
 /// an earlier scan.
 fn needs_first_slot(pipeline: &Pipeline, progress: &Progress) -> bool {
     let has_started_over = progress.recovery.as_ref().is_some_and(|it| it.has_started_over);
-    !progress.started && (pipeline.message_prefix().is_some() || has_started_over)
+    !progress.started && (pipeline.has_messages() || has_started_over)
 }
 
 /// Where to stream the old slot from after a recovery, or `None` to replace it. It is kept in two cases, because it
@@ -117,10 +145,20 @@ pub fn kept_slot(
 
 /// `command` is how to run a task for this pipeline, up to its action.
 pub fn halted(pipeline: &Pipeline, gap: &Gap, why: HaltCause, command: &str) -> Problem {
-    let (Gap { id, cause, .. }, outbox) = (gap, pipeline.outbox());
-    let recover = match pipeline.table {
-        Some(_) => format!("To send what the table holds, run: {command} recover --gap {id}. "),
-        None => String::new(),
+    halted_at(&pipeline.outbox(), !pipeline.tables.is_empty(), gap, why, command)
+}
+
+pub(super) fn halted_at(
+    outbox: &str,
+    has_table: bool,
+    gap: &Gap,
+    why: HaltCause,
+    command: &str,
+) -> Problem {
+    let Gap { id, cause, .. } = gap;
+    let recover = match has_table {
+        true => format!("To send what the table holds, run: {command} recover --gap {id}. "),
+        false => String::new(),
     };
     Problem::new(
         Reason::GapHalted,
@@ -133,12 +171,10 @@ pub fn halted(pipeline: &Pipeline, gap: &Gap, why: HaltCause, command: &str) -> 
 
 #[cfg(test)]
 mod tests {
-    use outbox_crds::manifest;
-
     use outbox_model::{Slot, Timeline};
 
     use super::*;
-    use crate::leader::checkpoints::tests::{candidate, started};
+    use crate::leader::checkpoints::tests::{candidate, pipeline, started};
 
     fn action(
         create: bool,
@@ -146,12 +182,7 @@ mod tests {
         confirmed: Option<u64>,
         version: u32,
     ) -> NextAction {
-        let text = format!(
-            "{{apiVersion: outbox-operator.io/v1, kind: OutboxPipeline, metadata: {{name: p}}, spec: {{
-               postgres: {{uri: {{value: x}}}}, kafka: {{bootstrapServers: {{value: k}}}},
-               outbox: {{table: t, create: {create}, existingRows: Publish}}}}}}"
-        );
-        let pipeline = Pipeline::new(&manifest::parse(&text).unwrap()).unwrap();
+        let pipeline = pipeline(&format!("table: t, create: {create}, existingRows: Publish"));
         let slot = confirmed.map(|lsn| {
             let mut slot = Slot::default();
             (slot.fits, slot.confirmed) = (true, Some(Lsn(lsn)));

@@ -2,7 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 
-use outbox_crds::Problem;
+use outbox_crds::{Problem, TableName};
 use outbox_model::{Gap, GapCause, HaltCause, Progress, Report};
 use tokio::sync::{Mutex, Notify};
 
@@ -21,6 +21,8 @@ pub struct ProgressStore<'a, E: Environment> {
     heartbeat_now: Notify,
     /// Events were delivered since the last heartbeat.
     is_busy: Cell<bool>,
+    /// For [`Report::tables`].
+    waiting_tables: RefCell<Vec<(TableName, Problem)>>,
 }
 
 impl<'a, E: Environment> ProgressStore<'a, E> {
@@ -32,6 +34,7 @@ impl<'a, E: Environment> ProgressStore<'a, E> {
             writing: Mutex::new(()),
             heartbeat_now: Notify::new(),
             is_busy: Cell::new(true),
+            waiting_tables: RefCell::default(),
         }
     }
 
@@ -60,10 +63,22 @@ impl<'a, E: Environment> ProgressStore<'a, E> {
         cause: GapCause,
         finding: Option<HaltCause>,
     ) -> Result<(), Problem> {
-        // It begins with a letter, so that YAML never reads it as a number.
-        let id = format!("{:08x}", self.relay.clock().random() % 0x6000_0000 + 0xA000_0000);
+        let id = self.new_gap_id();
         tracing::warn!(gap = id, "the slot may lack events: {cause}");
         self.record(|checkpoints| checkpoints.open_gap(Gap { id, cause, finding })).await
+    }
+
+    /// It begins with a letter, so that YAML never reads it as a number.
+    pub fn new_gap_id(&self) -> String {
+        format!("{:08x}", self.relay.clock().random() % 0x6000_0000 + 0xA000_0000)
+    }
+
+    /// A change reaches the pipeline's row at once.
+    pub fn report_waiting_tables(&self, tables: Vec<(TableName, Problem)>) {
+        if *self.waiting_tables.borrow() != tables {
+            self.waiting_tables.replace(tables);
+            self.request_heartbeat();
+        }
     }
 
     pub async fn store(&self) -> Result<(), Problem> {
@@ -84,9 +99,10 @@ impl<'a, E: Environment> ProgressStore<'a, E> {
             sent_lsn: relay.sent_lsn.get(),
             undelivered_since: relay.stats.lock().backlog.since(),
             standby_wait: relay.standby_wait.get(),
+            tables: self.waiting_tables.borrow().clone(),
         };
         store.write_heartbeat(lease, &progress, &report).await?;
-        relay.status.set_gap(progress.gap.as_ref());
+        relay.status.set_gap(&progress);
         if let Some(delivered) = progress.delivered {
             let (written, replicated) = store.flushed_here_and_on_standbys().await?;
             self.update(|checkpoints| {

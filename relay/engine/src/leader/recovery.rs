@@ -5,41 +5,38 @@ use std::{convert::Infallible, time::Duration};
 
 use outbox_crds::{Problem, Reason, SlotName};
 use outbox_model::{
-    CheckpointCandidate, GapCause, HaltCause, ObservedState, Proof, RecoveryScan, RecoveryScope,
-    Restart, Rows, ScanColumns, Table, WalSender,
+    HaltCause, ObservedState, Progress, RecoveryScan, Restart, Rows, Table, WalSender,
 };
 
 use super::{
     Leader,
     checkpoints::Checkpoints,
-    new_slot::{SlotMaker, SlotSnapshot},
+    joining,
+    new_slot::{HeldSnapshot, SlotMaker},
     next_action,
-    scan::{self, Outcome, Pages},
     standby_watch::await_standbys,
+    table_scans::{self, Reading, Survey, Verdict},
 };
 use crate::{
     kafka::KafkaSink,
-    ports::{Catalog, Clock, ConnectionOf, Environment, ReplicationConnection},
-    scan::Scan,
+    ports::{Catalog, Clock, ConnectionOf, Environment},
     standbys::Quorum,
 };
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Goal {
+    /// Or go on with the scan that is stored, whatever that is for.
+    Recover(Rows),
+    /// Send the rows of the waiting tables that are ready.
+    Join,
+}
 
 #[derive(Default)]
 pub(super) struct Recoverer {
     slot_maker: SlotMaker,
-    /// While a try reads the table: how many rows had been sent before it.
-    reading_from: Option<u64>,
+    reading: Reading,
     /// The last try failed while it read the table, and got no further than the one before.
     has_failed_scan: bool,
-}
-
-/// What comes of the first steps, which need the new slot's snapshot.
-enum Beginning {
-    /// It has found a cause to halt, or must begin again.
-    Abandoned,
-    NoRows(Restart),
-    /// The plan is stored. The snapshot is there if it is to be held.
-    Surveyed(Scan, Option<SlotSnapshot>),
 }
 
 impl Recoverer {
@@ -47,30 +44,50 @@ impl Recoverer {
         std::mem::take(&mut self.has_failed_scan)
     }
 
-    /// One try. If that finds a cause to halt, it stores the cause and succeeds.
+    /// One try. If that finds a cause to halt, it stores the cause and succeeds. Gives whether `connection` is of
+    /// further use.
     pub async fn run<'a, E: Environment>(
         &mut self,
         leader: &Leader<'a, E>,
         connection: &mut ConnectionOf<E>,
-        rows: Rows,
+        goal: Goal,
         observed: &ObservedState,
         sink: &mut KafkaSink<'a, E>,
         quorum: &mut Quorum,
-    ) -> Result<(), Problem> {
-        self.reading_from = None;
+    ) -> Result<bool, Problem> {
+        self.reading = Reading::default();
+        let is_joining = goal == Goal::Join || leader.progress.read(Progress::is_joining);
+        leader.waiting_room.joining_since.set(is_joining.then(|| leader.clock.now()));
+        let work = async {
+            match goal {
+                Goal::Recover(rows) if !is_joining => {
+                    self.recover(leader, connection, rows, observed, sink, quorum).await
+                }
+                _ => {
+                    joining::run(leader, connection, observed.timeline, quorum, &mut self.reading)
+                        .await
+                }
+            }
+        };
         let outcome = tokio::select! {
             biased;
-            outcome = self.recover(leader, connection, rows, observed, sink, quorum) => outcome,
+            outcome = work => outcome,
             Err(problem) = watch_wal_sender(leader) => Err(problem),
         };
-        if let Err(Problem { reason, .. }) = outcome {
-            self.has_failed_scan = self.reading_from == Some(rows_done(leader));
-            // A lock passes, and where a person must act the status says so already.
-            if self.has_failed_scan && reason != Reason::DatabaseBusy && !reason.stalls() {
-                leader.progress.update(Checkpoints::count_failed_scan);
-            }
+        leader.waiting_room.joining_since.set(None);
+        let Err(problem) = outcome else { return Ok(true) };
+        if is_joining {
+            return joining::blame(leader, self.reading.table, problem).map(|()| false);
         }
-        outcome
+        self.has_failed_scan = self.reading.from == Some(rows_done(leader));
+        // A lock passes, and where a person must act the status says so already.
+        if self.has_failed_scan
+            && problem.reason != Reason::DatabaseBusy
+            && !problem.reason.stalls()
+        {
+            leader.progress.update(Checkpoints::count_failed_scan);
+        }
+        Err(problem)
     }
 
     async fn recover<'a, E: Environment>(
@@ -82,71 +99,77 @@ impl Recoverer {
         sink: &mut KafkaSink<'a, E>,
         quorum: &mut Quorum,
     ) -> Result<(), Problem> {
-        let table = leader.require_table().await?;
-        table.iter().try_for_each(|table| ScanColumns::new(leader.pipeline, table).map(drop))?;
-        let (mut scan, mut snapshot) = (None, None);
-        if leader.progress.read(|progress| progress.scan().is_none()) {
-            let beginning =
-                self.begin(leader, connection, table.as_ref(), rows, observed, quorum).await?;
-            // Not when a scan goes on: a failover may have undone its end, after which events were streamed.
-            if !matches!(beginning, Beginning::Abandoned) {
-                sink.parts().0.set_source_offset(None);
-            }
-            match beginning {
-                Beginning::Abandoned => return Ok(()),
-                Beginning::NoRows(restart) => return finish(leader, sink, restart, rows).await,
-                Beginning::Surveyed(surveyed, held) => (scan, snapshot) = (Some(surveyed), held),
-            }
+        if rows != Rows::None {
+            keep_gap_of_tables_that_left(leader, observed).await?;
         }
-        let Some((plan, table)) = leader.progress.get().scan().cloned().zip(table) else {
-            return Err(Problem::new(
-                Reason::TableMissing,
-                "the recovery has no table to go on with",
-            ));
+        let Some(tables) = table_scans::fit_tables(leader, &observed.candidate.fingerprint).await?
+        else {
+            return Ok(());
         };
-        leader.tasks.set_recovered_events(plan.done());
-        await_standbys(leader, quorum, plan.end).await?;
-        self.reading_from = Some(plan.done());
-        let cursor = plan.cursor.clone();
-        let pages =
-            Pages { leader, connection, table: &table, plan: &plan, scan, snapshot, cursor };
-        match pages.send(sink).await? {
-            Outcome::Sent => finish(leader, sink, plan.restart, rows).await,
-            Outcome::Lacks(_) => leader.progress.record(Checkpoints::miss_rows).await,
-            // Only a new snapshot has the row as it is now, and a journal has its say on that.
-            Outcome::BadRowMended => leader.progress.record(Checkpoints::start_scan_over).await,
-            Outcome::Interrupted => Ok(()),
+        let mut survey = Survey::default();
+        if leader.progress.read(|progress| progress.scan().is_none()) {
+            let Some((restart, surveyed)) =
+                self.begin(leader, connection, &tables, rows, observed, quorum).await?
+            else {
+                return Ok(());
+            };
+            // Not when a scan goes on: a failover may have undone its end, after which events were streamed.
+            sink.parts().0.set_source_offset(None);
+            match surveyed {
+                Some(surveyed) => survey = surveyed,
+                None => return finish(leader, sink, restart, rows).await,
+            }
         }
+        let Some(restart) = leader.progress.read(|progress| progress.scan()?.restart.clone())
+        else {
+            return Ok(());
+        };
+        let scans = table_scans::Scans {
+            leader,
+            connection,
+            tables: &tables,
+            timeline: restart.timeline,
+            survey,
+        };
+        if scans.send(sink, quorum, &mut self.reading).await? {
+            finish(leader, sink, restart, rows).await?;
+        }
+        Ok(())
     }
 
+    /// The first steps, which need the new slot's snapshot. Gives `None` if it has found a cause to halt, or must begin
+    /// again. If there are rows to read, the plan is stored.
     async fn begin<E: Environment>(
         &mut self,
         leader: &Leader<'_, E>,
         connection: &mut ConnectionOf<E>,
-        table: Option<&Table>,
+        tables: &[Table],
         rows: Rows,
         observed: &ObservedState,
         quorum: &mut Quorum,
-    ) -> Result<Beginning, Problem> {
+    ) -> Result<Option<(Restart, Option<Survey>)>, Problem> {
         let Leader { pipeline, store, progress, .. } = leader;
         let (before, mut candidate) = (progress.get(), observed.candidate.clone());
         if rows == Rows::SinceCheckpoint {
             store.examine(&mut candidate, &before).await?;
         }
-        let proof =
-            Proof::of_recovery(rows, &leader.session.state, &before, &candidate.fingerprint);
-        if !candidate.joined_with_rows().is_empty()
-            && halts_for(leader, Some(HaltCause::RowsJoined)).await?
-        {
-            return Ok(Beginning::Abandoned);
-        }
-        // What the table lacks may still be in the old slot, so that is kept if the proof fails.
-        if let Some(proof) = proof
-            .as_ref()
-            .filter(|_| before.task().is_none() && observed.resume_lsn(&before).is_some())
-            && halts_for(leader, prove(leader, connection, proof).await?).await?
-        {
-            return Ok(Beginning::Abandoned);
+        // What a table lacks may still be in the old slot, so that is kept if the proof fails.
+        let proves_first = before.task().is_none() && observed.resume_lsn(&before).is_some();
+        let has_old_slot = observed.has_old_slot(&before);
+        for table in candidate.fingerprint.tables.iter() {
+            let joined =
+                (!candidate.joined_with_rows(table).is_empty()).then_some(HaltCause::RowsJoined);
+            let mut verdict = table_scans::judge(leader, table, joined, has_old_slot).await?;
+            if let Some(proof) = before.proof(&leader.session.state, rows, table)
+                && proves_first
+                && verdict == Verdict::Read
+            {
+                let finding = table_scans::prove(leader, connection, table, &proof).await?;
+                verdict = table_scans::judge(leader, table, finding, has_old_slot).await?;
+            }
+            if verdict == Verdict::Halt {
+                return Ok(None);
+            }
         }
         if rows != Rows::None {
             // Waiting here holds no snapshot, and makes the wait with one short.
@@ -161,53 +184,61 @@ impl Recoverer {
             Some(name) => Some(self.slot_maker.create(leader, connection, Some(name)).await?),
             None => self.slot_maker.replace(leader, connection, &candidate).await?,
         };
-        let Some((end, until)) = made else { return Ok(Beginning::Abandoned) };
-        let snapshot = SlotSnapshot { temporary };
+        let Some((end, until)) = made else { return Ok(None) };
+        let snapshot = HeldSnapshot { temporary };
         // A slot that is kept may hold events of that snapshot whose rows are gone.
         let checkpoint = kept.is_none().then(|| until.clone());
         let restart = Restart::new(kept.unwrap_or(end), checkpoint, &candidate, observed.timeline);
-        let Some(table) = table.filter(|_| rows != Rows::None) else {
-            return snapshot.end(connection).await.map(|()| Beginning::NoRows(restart));
-        };
+        if rows == Rows::None || tables.is_empty() {
+            return snapshot.end(connection).await.map(|()| Some((restart, None)));
+        }
 
-        self.reading_from = Some(0);
-        let mut finding = None;
-        if let Some(proof) = &proof {
-            finding = prove(leader, connection, proof).await?;
-            require_unrewritten(connection, &candidate).await?;
-        }
-        if halts_for(leader, finding).await? {
-            return snapshot.end(connection).await.map(|()| Beginning::Abandoned);
-        }
-        let scope = RecoveryScope::new(&before, rows, &candidate, proof.map(|_| finding), until);
-        let scan =
-            scan::survey(leader, connection, table, (&scope, &restart.fingerprint), None).await?;
-        self.reading_from = None;
+        self.reading.from = Some(0);
+        let is_streamed =
+            |table: &&Table| progress.read(|it| it.waiting_table(table.oid).is_none());
+        let wanted = Vec::from_iter(tables.iter().filter(is_streamed).map(|table| (table, rows)));
+        let surveyed =
+            table_scans::survey(leader, connection, &candidate, &wanted, &until, &mut self.reading)
+                .await?;
+        self.reading.from = None;
+        let Some((scans, mut survey)) = surveyed else {
+            return snapshot.end(connection).await.map(|()| None);
+        };
         if before.gap.is_some() && before.task().is_none() {
             // If a partition went before it was read, the next action is to halt.
-            let now = store.read_candidate().await?.fingerprint;
+            let now = store.read_candidate(&progress.get().oids()).await?.fingerprint;
             if progress.get().why_unsafe_to_recover(pipeline, &now).is_some() {
-                return snapshot.end(connection).await.map(|()| Beginning::Abandoned);
+                return snapshot.end(connection).await.map(|()| None);
             }
         }
-        let plan = RecoveryScan {
-            scope,
-            end,
-            total: scan.found,
-            cursor: None,
-            lacks_rows: false,
-            restart,
-        };
+        let plan = RecoveryScan::new(scans, end, Some(restart.clone()));
         progress.record(|checkpoints| checkpoints.set_scan(plan)).await?;
+        survey.keep_if_needed(snapshot, connection).await?;
+        Ok(Some((restart, Some(survey))))
+    }
+}
 
-        // With no journal, nothing says that the application leaves its rows alone. With a finding, it does not.
-        let earlier_finding = before.gap.and_then(|gap| gap.finding);
-        let removes_rows =
-            [finding, earlier_finding].into_iter().flatten().any(|it| !it.is_lack_of_proof());
-        if removes_rows || !candidate.fingerprint.has_journal() {
-            return Ok(Beginning::Surveyed(scan, Some(snapshot)));
-        }
-        snapshot.end(connection).await.map(|()| Beginning::Surveyed(scan, None))
+/// A task cannot recover what was in a table that is gone, so that part of the gap stays open.
+async fn keep_gap_of_tables_that_left<E: Environment>(
+    leader: &Leader<'_, E>,
+    observed: &ObservedState,
+) -> Result<(), Problem> {
+    let progress = leader.progress.get();
+    let Some(gap) = progress
+        .gap
+        .as_ref()
+        .filter(|_| progress.scan().is_none() && !observed.has_old_slot(&progress))
+    else {
+        return Ok(());
+    };
+    let left = progress
+        .tables()
+        .iter()
+        .filter(|table| observed.candidate.fingerprint.successor(table).is_none());
+    let left = Vec::from_iter(left.map(|table| (table.clone(), gap.cause.clone(), None)));
+    match left.is_empty() || !leader.pipeline.has_table_list() {
+        true => Ok(()),
+        false => super::tables::set_aside(leader, left).await,
     }
 }
 
@@ -239,46 +270,5 @@ async fn watch_wal_sender<E: Environment>(leader: &Leader<'_, E>) -> Result<Infa
             let cause = "the server has ended the replication connection";
             return Err(Problem::new(Reason::DatabaseUnreachable, cause));
         }
-    }
-}
-
-async fn prove<E: Environment>(
-    leader: &Leader<'_, E>,
-    connection: &mut ConnectionOf<E>,
-    proof: &Proof,
-) -> Result<Option<HaltCause>, Problem> {
-    let cause = format!("comparing {} with its journal", leader.pipeline.outbox());
-    leader.set_stopped(Problem::new(Reason::Recovering, cause));
-    Ok(connection.prove(proof).await?)
-}
-
-/// Stores `finding` with the gap if the pipeline is to halt for it. A task goes on whatever is found.
-async fn halts_for<E: Environment>(
-    leader: &Leader<'_, E>,
-    finding: Option<HaltCause>,
-) -> Result<bool, Problem> {
-    let progress = leader.progress.get();
-    if progress.task().is_some()
-        || !finding.is_some_and(|it| progress.halts_for(leader.pipeline, it))
-    {
-        return Ok(false);
-    }
-    match progress.gap {
-        Some(_) => leader.progress.record(|checkpoints| checkpoints.set_finding(finding)).await?,
-        None => leader.progress.open_gap(GapCause::RowsPrecedeFirstSlot, finding).await?,
-    }
-    Ok(true)
-}
-
-async fn require_unrewritten(
-    connection: &mut impl ReplicationConnection,
-    candidate: &CheckpointCandidate,
-) -> Result<(), Problem> {
-    match connection.was_rewritten(&candidate.fingerprint).await? {
-        true => Err(Problem::new(
-            Reason::DatabaseBusy,
-            "the table was rewritten just before it was read",
-        )),
-        false => Ok(()),
     }
 }

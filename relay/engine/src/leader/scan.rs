@@ -1,22 +1,28 @@
-//! Sends the rows of a recovery, and stores its cursor after each page.
+//! Sends the rows of one table in a recovery, and stores the cursor so that no more than a page is repeated.
 
-use std::time::Duration;
+use std::{collections::HashSet, time::Duration};
 
 use outbox_crds::{Problem, Reason};
-use outbox_model::{Cursor, Fingerprint, RecoveryScan, RecoveryScope, Selection, SentLsn, Table};
+use outbox_model::{
+    Cursor, Lsn, RecoveryScan, RecoveryScope, Selection, SentLsn, Snapshot, Table, TablePrint,
+    TableScan, Timeline,
+};
 use outbox_wire::Error;
 use tokio::sync::Notify;
 
-use super::{Leader, dead_letters, new_slot::SlotSnapshot};
+use super::{Leader, dead_letters, new_slot::HeldSnapshot};
 use crate::{
     backoff::{self, Backoff},
     kafka::KafkaSink,
     ports::{Catalog, Clock, ConnectionOf, Environment},
     scan::{self, Page, PageSender, Scan},
     status::events,
+    stream::SentRows,
 };
 
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
+/// Status says nothing of tables that join in less time than this.
+const QUIET_JOINING: Duration = Duration::from_secs(3);
 const LOCK_PAUSE: Duration = Duration::from_secs(1);
 
 /// Lists the rows of `scope` that follow `cursor`.
@@ -24,7 +30,7 @@ pub(super) async fn survey<E: Environment>(
     leader: &Leader<'_, E>,
     connection: &mut ConnectionOf<E>,
     table: &Table,
-    (scope, catalog): (&RecoveryScope, &Fingerprint),
+    (scope, catalog): (&RecoveryScope, &TablePrint),
     cursor: Option<&Cursor>,
 ) -> Result<Scan, Error> {
     let mut scan = loop {
@@ -58,7 +64,11 @@ pub(super) async fn survey<E: Environment>(
 /// Waits out another session's lock, and fails with any other error.
 async fn give_way<E: Environment>(leader: &Leader<'_, E>, error: Error) -> Result<(), Error> {
     let error = error.during("could not read the table");
-    if !scan::met_lock(&error) {
+    // A table that joins can try again later, unless it would have to send rows again.
+    let has_begun =
+        leader.progress.read(|progress| progress.scan().is_some_and(|scan| scan.cursor.is_some()));
+    if !scan::met_lock(&error) || (leader.waiting_room.joining_since.get().is_some() && !has_begun)
+    {
         return Err(error);
     }
     leader.set_stopped(error.problem);
@@ -66,13 +76,24 @@ async fn give_way<E: Environment>(leader: &Leader<'_, E>, error: Error) -> Resul
     Ok(())
 }
 
+pub(super) fn set_recovering<E: Environment>(
+    leader: &Leader<'_, E>,
+    cause: impl FnOnce() -> String,
+) {
+    let since = leader.waiting_room.joining_since.get();
+    let is_quiet = since.is_some_and(|since| leader.clock.now() - since < QUIET_JOINING);
+    if !is_quiet || !leader.relay.status.is_flowing() {
+        leader.set_stopped(Problem::new(Reason::Recovering, cause()));
+    }
+}
+
 fn report<E: Environment>(leader: &Leader<'_, E>, how_far: &str) {
     let what = leader.progress.read(|progress| match &progress.gap {
-        Some(gap) => format!("what was missed because {}", gap.cause),
-        None => "its existing rows".into(),
+        Some(gap) => format!("the table for what was missed because {}", gap.cause),
+        None if progress.started => "the tables that join, while the others wait".into(),
+        None => "the table for its existing rows".into(),
     });
-    let cause = format!("reading the table for {what}; {how_far}");
-    leader.set_stopped(Problem::new(Reason::Recovering, cause));
+    set_recovering(leader, || format!("reading {what}; {how_far}"));
 }
 
 pub(super) enum Outcome {
@@ -91,10 +112,13 @@ pub(super) struct Pages<'s, 'a, E: Environment> {
     pub leader: &'s Leader<'a, E>,
     pub connection: &'s mut ConnectionOf<E>,
     pub table: &'s Table,
-    pub plan: &'s RecoveryScan,
-    /// The survey that was made in the new slot's snapshot, and that snapshot while it is held.
+    pub plan: &'s TableScan,
+    /// Every row's commit precedes this.
+    pub end: Lsn,
+    pub timeline: Timeline,
+    /// The survey that was made in the scan's own snapshot, and that snapshot while it is held.
     pub scan: Option<Scan>,
-    pub snapshot: Option<SlotSnapshot>,
+    pub snapshot: &'s mut Option<HeldSnapshot>,
     /// That of the last page read.
     pub cursor: Option<Cursor>,
 }
@@ -106,9 +130,22 @@ enum Next {
 
 impl<'a, E: Environment> Pages<'_, 'a, E> {
     /// Trouble with Kafka is waited out here, with the page in hand, so that it costs the database nothing.
-    pub async fn send(mut self, sink: &mut KafkaSink<'a, E>) -> Result<Outcome, Problem> {
+    /// `unstored_rows` were sent since the cursor was last stored.
+    pub async fn send(
+        mut self,
+        sink: &mut KafkaSink<'a, E>,
+        unstored_rows: &mut usize,
+    ) -> Result<Outcome, Problem> {
         let (leader, plan) = (self.leader, self.plan);
-        let resend = leader.progress.read(|progress| progress.started).then_some("recovery");
+        let (oid, stored) = (self.table.oid, leader.progress.get());
+        let is_first_time =
+            stored.waiting_table(oid).map_or(!stored.started, |it| it.checkpoint().is_none());
+        let resend = (!is_first_time).then_some("recovery");
+        // What the checkpoint sees, the stream will not bring.
+        let streamed_before = Snapshot::before(stored.snapshot.as_ref().map_or(1, |it| it.xmin));
+        let room = if stored.is_joining() { leader.waiting_room.room_for_ids() } else { 0 };
+        let is_last = stored.scan().is_some_and(|scan| scan.tables.len() == 1);
+        let mut ids = HashSet::new();
         let mut sender = PageSender::new(leader.pipeline, self.table, resend)?;
         let mut reports_at = leader.clock.now();
         sink.parts().0.rewind();
@@ -120,25 +157,31 @@ impl<'a, E: Environment> Pages<'_, 'a, E> {
             let page = match next {
                 Next::Page(page) => page,
                 Next::End(outcome) => {
-                    if let Some(snapshot) = self.snapshot {
-                        snapshot.end(self.connection).await?;
-                    }
+                    let snapshot = plan.scope.until.clone();
+                    leader.waiting_room.note_sent(oid, SentRows { snapshot, end: self.end, ids });
                     return Ok(outcome);
                 }
             };
             let now = leader.clock.now();
             if now >= reports_at || leader.relay.status.reason() != Reason::Recovering {
                 reports_at = now + REPORT_INTERVAL;
-                let done = page.end.rows - page.rows.len() as u64;
-                report(leader, &how_far(done, plan.total, sink.dispatcher().is_throttled(now)));
+                let (done, total) = leader
+                    .progress
+                    .read(|it| it.scan().map_or((0, 0), |it| (it.done(), it.total())));
+                report(leader, &how_far(done, total, sink.dispatcher().is_throttled(now)));
             }
-            let sent_lsn =
-                SentLsn { timeline: plan.restart.timeline.id, commit: plan.end.before() };
+            let sent_lsn = SentLsn { timeline: self.timeline.id, commit: self.end.before() };
             leader.relay.sent_lsn.update(|known| known.max(Some(sent_lsn)));
 
+            // Small tables share one write of the pipeline's row.
+            if *unstored_rows > 0 && *unstored_rows + page.rows.len() > E::SCAN_SIZES.page_rows {
+                leader.progress.store().await?;
+                *unstored_rows = 0;
+            }
+            *unstored_rows = if is_last { 0 } else { *unstored_rows + page.rows.len() };
             let has_ended = Notify::new();
             let send = async {
-                let outcome = deliver(leader, &mut sender, sink, &page).await;
+                let outcome = deliver(leader, &mut sender, sink, &page, is_last).await;
                 has_ended.notify_one();
                 outcome
             };
@@ -153,8 +196,15 @@ impl<'a, E: Environment> Pages<'_, 'a, E> {
                 if !scan::is_unchanged(self.connection, page.versions[index]).await? {
                     return self.after_bad_row_changed().await;
                 }
-                bad_row = deliver(leader, &mut sender, sink, &page).await?;
+                bad_row = deliver(leader, &mut sender, sink, &page, is_last).await?;
             }
+            let recent = page
+                .rows
+                .iter()
+                .zip(&page.versions)
+                .filter(|(_, (_, xmin))| !streamed_before.sees_short(*xmin));
+            let recent = recent.take(room.saturating_sub(ids.len()));
+            ids.extend(recent.filter_map(|(row, _)| sender.mapper.id(row.body())));
         }
     }
 
@@ -195,11 +245,11 @@ impl<'a, E: Environment> Pages<'_, 'a, E> {
     }
 
     async fn try_to_read(&mut self) -> Result<Next, Error> {
-        let RecoveryScan { scope, restart, total, .. } = self.plan;
+        let TableScan { table, scope, total } = self.plan;
         let scan = match &mut self.scan {
             Some(scan) => scan,
             none => {
-                let rows = (scope, &restart.fingerprint);
+                let rows = (scope, table);
                 let scan =
                     survey(self.leader, self.connection, self.table, rows, self.cursor.as_ref())
                         .await?;
@@ -229,7 +279,7 @@ impl<'a, E: Environment> Pages<'_, 'a, E> {
     async fn await_visibility(&self) -> Result<(), Problem> {
         let Leader { clock, store, .. } = *self.leader;
         let (since, mut backoff) = (clock.now(), Backoff::default());
-        while !store.read_candidate().await?.snapshot.covers(&self.plan.scope.until) {
+        while !store.read_candidate(&[]).await?.snapshot.covers(&self.plan.scope.until) {
             if clock.now() - since > REPORT_INTERVAL {
                 let cause = "the table is read once the commits that wait for a synchronous standby are visible";
                 self.leader.set_stopped(Problem::new(Reason::WaitingForStandby, cause));
@@ -245,13 +295,14 @@ fn how_far(done: u64, total: u64, is_throttled: bool) -> String {
     format!("{done} of {} sent{pace}", events(total.max(done)))
 }
 
-/// Waits, however long, until each row is acknowledged or parked, and stores the cursor. Or it gives the index of a bad
+/// Waits, however long, until each row is acknowledged or parked, and moves or `stores` the cursor. Or it gives the index of a bad
 /// event that cannot be parked, once Kafka has all before that.
 async fn deliver<'a, E: Environment>(
     leader: &Leader<'a, E>,
     sender: &mut PageSender,
     sink: &mut KafkaSink<'a, E>,
     page: &Page,
+    stores: bool,
 ) -> Result<Option<usize>, Problem> {
     let mut backoff = Backoff::default();
     loop {
@@ -276,10 +327,11 @@ async fn deliver<'a, E: Environment>(
         leader.set_stopped(problem);
         backoff.wait(leader.clock, longest).await;
     }
-    leader.tasks.set_recovered_events(page.end.rows);
-    leader
-        .progress
-        .record(|checkpoints| checkpoints.move_cursor(page.end.clone()))
-        .await
-        .map(|()| None)
+    let progress = &leader.progress;
+    progress.update(|checkpoints| checkpoints.move_cursor(page.end.clone()));
+    leader.tasks.set_recovered_events(progress.read(|it| it.scan().map_or(0, RecoveryScan::done)));
+    if stores {
+        progress.store().await?;
+    }
+    Ok(None)
 }

@@ -3,10 +3,10 @@
 
 use std::time::{Duration, Instant};
 
-use outbox_crds::{Problem, Reason};
+use outbox_crds::{Problem, Reason, status::Activity};
 use outbox_model::{
-    CheckpointCandidate, DeadLetter, History, Kinship, Lsn, ObservedState, SentLsn, Timeline,
-    WalSender,
+    CheckpointCandidate, DeadLetter, GapCause, History, Lsn, ObservedState, SentLsn, Table,
+    TablePrint, Timeline, WalSender,
 };
 use outbox_wire::{
     Error, Frame,
@@ -16,7 +16,9 @@ use outbox_wire::{
 use super::{
     Leader,
     blocked::BlockedEvent,
-    dead_letters, standby_watch,
+    dead_letters,
+    relations::Relations,
+    standby_watch, tables,
     wal_frames::{self, SILENCE, STATUS_INTERVAL},
 };
 use crate::{
@@ -28,9 +30,8 @@ use crate::{
 
 /// How long a relay that is told to stop streams on, so that its last checkpoint covers all that it has sent.
 const LAST_CHECKPOINT: Duration = Duration::from_secs(1);
-/// How long a transaction that the stream has given may take to become visible.
-const VISIBILITY_TIMEOUT: Duration = Duration::from_secs(2);
-const VISIBILITY_POLL: Duration = Duration::from_millis(10);
+/// How long a stream that is behind goes on, once a table is ready to join.
+const BEFORE_JOINING: Duration = Duration::from_secs(1);
 const READ_TURN: Duration = Duration::from_millis(10);
 /// Behind a backlog, the position is stored for each so many milliseconds of commits. The server moves the slot's
 /// `restart_lsn` only one step for each confirmation.
@@ -44,6 +45,10 @@ pub(super) struct StreamMemory {
     /// Where the last dead letter was written.
     last_dead_letter: Option<SentLsn>,
     pub blocked: Option<BlockedEvent>,
+    /// See [`Decoder::unsteady`].
+    unsteady: Option<Lsn>,
+    /// The waiting table at whose first event the last stream ended.
+    pub awaited_table: Option<u32>,
 }
 
 pub(super) struct Start<'a> {
@@ -59,6 +64,11 @@ struct Stream<'s, 'a, E: Environment> {
     memory: &'s mut StreamMemory,
     connection: ConnectionOf<E>,
     decoder: Decoder,
+    relations: Relations,
+    /// Which tables were streamed at the start. It ends once one has left.
+    membership: u64,
+    /// Once a table is ready to join: the position to end at, and until when that is waited for.
+    pause: Option<(Lsn, Instant)>,
     /// The message that waits for Kafka or the standbys. Nothing is read past it.
     held: Option<Frame>,
     stall_detector: StallDetector,
@@ -91,24 +101,32 @@ pub(super) async fn run<'a, E: Environment>(
     quorum: &mut Quorum,
     memory: &mut StreamMemory,
 ) -> Result<(), Error> {
-    let (progress, fingerprint) = (leader.progress.get(), &observed.candidate.fingerprint);
+    let (progress, membership) = (leader.progress.get(), leader.membership());
     connection.start_streaming(from).await?;
     // Another client may have advanced the slot until now, and PostgreSQL would silently start there.
-    if let Some(cause) = leader.observe(observed.timeline).await?.gap(&progress) {
+    let observed = leader.observe(observed.timeline).await?;
+    if observed.gaps_of_tables(&progress).is_some() {
+        return Ok(());
+    }
+    if let Some(cause) = observed.gap(&progress) {
         return Ok(leader.progress.open_gap(cause, None).await?);
     }
     leader.progress.update(|checkpoints| checkpoints.enter_timeline(observed.timeline));
 
-    let mut decoder = Decoder::of(leader.pipeline, fingerprint);
-    if fingerprint.table().is_some() && !observed.candidate.partitioned {
-        decoder.expect_children(
-            progress.fingerprint.as_ref().map_or(&[], |stored| stored.partitions()),
-        );
-    }
-    let reconnect_at = progress.fingerprint.as_ref().and_then(|stored| stored.reconnect_at);
-    decoder.end_at(reconnect_at.filter(|position| from < *position));
+    let (mut decoder, stored) =
+        (Decoder::new(leader.pipeline), progress.fingerprint.unwrap_or_default());
+    let relations = Relations::new(leader, &observed.candidate).await?;
+    leader.waiting_room.forget_sent(from);
+    decoder.keep_prefixes(stored.message_prefixes(), observed.candidate.lsn);
+    let ends = stored.tables.iter().filter_map(|table| table.joined_at).chain(stored.reconnect_at);
+    decoder.end_at(ends.filter(|position| from < *position).min());
+    memory.unsteady.into_iter().for_each(|commit| sink.parts().0.forget_indexes(commit));
     decoder.begin(from, memory.last_dead_letter, history, sink.parts().0);
     let (end, now) = (leader.store.flushed_lsn().await?, leader.clock.now());
+    // A failover must not undo that a table was set aside, once Kafka is past its events.
+    if stored.waiting.iter().any(|table| table.checkpoint().is_some()) {
+        memory.last_dead_letter = Some(decoder.parked(end));
+    }
     let mut stream = Stream {
         stall_detector: StallDetector::new(end, sink.dispatcher(), now),
         acknowledged: (sink.dispatcher().count, from),
@@ -118,6 +136,9 @@ pub(super) async fn run<'a, E: Environment>(
         reads_at: None,
         heard_at: now,
         last_checkpoint: None,
+        pause: None,
+        membership,
+        relations,
         leader,
         sink,
         quorum,
@@ -126,8 +147,12 @@ pub(super) async fn run<'a, E: Environment>(
         decoder,
     };
     let outcome = stream.run().await;
+    let unfit = stream.unfit_table();
     stream.finish(outcome.as_ref().err().map(|error| &error.problem), observed.timeline).await;
-    outcome
+    let (Some(table), Err(error)) = (unfit, &outcome) else { return outcome };
+    memory.blocked = None;
+    let cause = GapCause::PassedOver(error.problem.cause.clone());
+    Ok(tables::set_aside(leader, vec![(table, cause, None)]).await?)
 }
 
 impl<E: Environment> Stream<'_, '_, E> {
@@ -136,18 +161,28 @@ impl<E: Environment> Stream<'_, '_, E> {
         let (mut ticks_at, mut looked_at) = (clock.now(), clock.now());
         loop {
             if session.stop.is_cancelled() && self.last_checkpoint.is_none() {
-                let candidate = self.leader.read_candidate_unless_locked().await?;
+                let candidate = self.leader.read_candidate_unless_locked(None).await?;
                 self.last_checkpoint = Some((candidate, clock.now() + LAST_CHECKPOINT));
                 // The write adds WAL, so that the stream reaches the candidate's position.
                 progress.store().await?;
+            }
+            if let Some(position) = self.leader.waiting_room.joins_at() {
+                self.pause.get_or_insert((position, clock.now() + BEFORE_JOINING));
+            } else if self.membership != self.leader.membership() {
+                self.pause = Some((Lsn(0), clock.now()));
             }
             let Decoded { was_pinged, interruption } = self.decode_buffered()?;
             self.account();
             let has_more = interruption.is_some();
             match interruption {
-                Some(DecodeOutcome::Described) => self.describe().await?,
-                Some(DecodeOutcome::Introduced { relation, xid }) => {
-                    self.describe_if_child(relation, xid).await?
+                Some(DecodeOutcome::Described) => {
+                    self.relations.settle(self.leader, &mut self.decoder).await?
+                }
+                Some(DecodeOutcome::Waits { relation, table, passed }) => {
+                    if !self.may_pass_over(table, passed + 1) {
+                        return Ok(());
+                    }
+                    self.decoder.pass_over(relation);
                 }
                 Some(DecodeOutcome::Bad(letter)) => self.park(*letter).await?,
                 Some(DecodeOutcome::Ended) => return Ok(()),
@@ -197,6 +232,7 @@ impl<E: Environment> Stream<'_, '_, E> {
         self.account();
         let Self { leader, sink, connection, last_checkpoint, held, decoder, memory, .. } = self;
         leader.relay.stats.lock().backlog.interrupt();
+        memory.unsteady = memory.unsteady.max(decoder.unsteady);
         connection.close().await;
         if failure.is_none_or(|problem| problem.reason != Reason::KafkaUnreachable) {
             // A failure shows at the next try.
@@ -217,10 +253,10 @@ impl<E: Environment> Stream<'_, '_, E> {
     }
 
     fn may_stop(&self, now: Instant) -> bool {
-        let is_over = |(candidate, until): &(CheckpointCandidate, Instant)| {
-            self.decoder.received >= candidate.lsn || now >= *until
-        };
-        self.last_checkpoint.as_ref().is_some_and(is_over) && !self.decoder.is_mid_transaction()
+        let is_over =
+            |(position, until): (Lsn, Instant)| self.decoder.received >= position || now >= until;
+        let last = self.last_checkpoint.as_ref().map(|(candidate, until)| (candidate.lsn, *until));
+        last.or(self.pause).is_some_and(is_over) && !self.decoder.is_mid_transaction()
     }
 
     fn decode_buffered(&mut self) -> Result<Decoded, Error> {
@@ -246,7 +282,7 @@ impl<E: Environment> Stream<'_, '_, E> {
                     self.held = Some(frame);
                     break;
                 }
-                Ok(DecodeOutcome::Bad(_)) | Err(_) => {
+                Ok(DecodeOutcome::Bad(_) | DecodeOutcome::Waits { .. }) | Err(_) => {
                     self.held = is_event(&frame).then_some(frame);
                     return Ok(Decoded { interruption: Some(outcome?), ..decoded });
                 }
@@ -258,37 +294,54 @@ impl<E: Environment> Stream<'_, '_, E> {
         Ok(decoded)
     }
 
-    async fn describe(&mut self) -> Result<(), Error> {
-        let candidate = self.leader.read_candidate_unless_locked().await?;
-        self.leader.progress.update(|checkpoints| checkpoints.compare(&candidate));
-        self.decoder.describe(self.leader.store.read_table().await?.as_ref());
-        Ok(())
+    /// Notes that `count` events of a waiting table are passed over, unless the stream is to end at this one.
+    fn may_pass_over(&mut self, oid: u32, count: u64) -> bool {
+        let Leader { progress, waiting_room, .. } = self.leader;
+        let Some(table) = progress.read(|progress| progress.waiting_table(oid).cloned()) else {
+            return false;
+        };
+        if table.gap.is_none() && waiting_room.take_first_event(oid) {
+            self.memory.awaited_table = Some(oid);
+            return false;
+        }
+        if count > table.passed {
+            progress.update(|checkpoints| {
+                checkpoints.update_waiting(oid, |table| table.passed = count)
+            });
+        }
+        true
     }
 
-    async fn describe_if_child(&mut self, relation: u32, xid: u32) -> Result<(), Error> {
-        let Leader { session, pipeline, clock, store, .. } = *self.leader;
-        let deadline = clock.now() + VISIBILITY_TIMEOUT;
-        loop {
-            match store.kinship(relation, xid).await? {
-                Kinship::Child => return self.describe().await,
-                // A publication of our own has held nothing but the table and its children.
-                Kinship::Dropped if session.state.made_publication_of(pipeline) => {
-                    let table = store.read_table().await?;
-                    if table.as_ref().is_some_and(|table| self.decoder.has_columns_of(table)) {
-                        self.decoder.describe(table.as_ref());
-                    }
-                    return Ok(());
-                }
-                Kinship::Dropped | Kinship::Unrelated => return Ok(()),
-                Kinship::Undecided if clock.now() < deadline => clock.sleep(VISIBILITY_POLL).await,
-                Kinship::Undecided => {
-                    let cause = format!(
-                        "the transaction {xid} has committed and is not visible yet, as when it waits for a synchronous standby"
-                    );
-                    return Err(Error::new(Reason::WaitingForStandby, cause));
-                }
-            }
+    /// The table whose columns have ended the stream, if another can be streamed without it.
+    fn unfit_table(&self) -> Option<TablePrint> {
+        let Leader { pipeline, progress, .. } = self.leader;
+        let (oid, name) = self.decoder.unfit_table.clone().filter(|_| pipeline.has_table_list())?;
+        let fits = |table: &Table| table.oid != oid && tables::require_fit(pipeline, table).is_ok();
+        let has_left = tables::find(self.relations.tables(), oid).is_none();
+        let has_other = progress.read(|progress| !progress.waiting().is_empty());
+        (has_left || has_other || self.relations.tables().iter().any(fits))
+            .then(|| TablePrint::named(oid, name))
+    }
+
+    /// A pipeline that has nothing to stream is not ready.
+    fn set_activity(&self, activity: Activity) {
+        let Leader { pipeline, progress, waiting_room, .. } = self.leader;
+        if !activity.flowing
+            || pipeline.has_messages()
+            || progress.read(|it| !it.tables().is_empty())
+        {
+            return self.leader.set_activity(activity);
         }
+        let first =
+            progress.read(|progress| match waiting_room.problems(progress.waiting()).first() {
+                Some((name, it)) => {
+                    Problem::new(it.reason, format!("{}: {}", name.path(), it.cause))
+                        .with_remedy(it.remedy())
+                }
+                None if progress.waiting().is_empty() => Problem::no_table_matches(),
+                None => Problem::new(Reason::TableJoining, "no table is streamed yet"),
+            });
+        self.leader.set_stopped(first);
     }
 
     async fn park(&mut self, letter: DeadLetter) -> Result<(), Error> {
@@ -323,7 +376,7 @@ impl<E: Environment> Stream<'_, '_, E> {
             }
         }
         if let Some(activity) = self.stall_detector.begins(dispatcher, self.quorum, clock.now()) {
-            self.leader.set_activity(activity);
+            self.set_activity(activity);
             relay.environment.request_maintenance();
         }
     }
@@ -357,7 +410,7 @@ impl<E: Environment> Stream<'_, '_, E> {
             is_throttled: self.sink.dispatcher().is_throttled(now),
         };
         if let Some(activity) = self.stall_detector.activity(&situation, self.quorum, now) {
-            self.leader.set_activity(activity);
+            self.set_activity(activity);
         }
         Ok(())
     }

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use outbox_crds::SlotName;
-use outbox_model::{Fingerprint, HaltCause, History, Lsn, Proof, Snapshot};
+use outbox_crds::{SlotName, TableName};
+use outbox_model::{HaltCause, History, Lsn, Proof, Snapshot, TablePrint};
 use outbox_wire::{Frame, Result};
 
 use super::TableReader;
@@ -23,7 +23,10 @@ pub trait ReplicationConnection: TableReader {
         lock_timeout: Duration,
     ) -> Result<(Lsn, Snapshot)>;
 
-    /// Ends the transaction that [`create_slot`](Self::create_slot) left open.
+    /// Opens such a transaction with an ordinary snapshot, and gives a position past every commit that it sees.
+    async fn hold_snapshot(&mut self) -> Result<(Lsn, Snapshot)>;
+
+    /// Ends the transaction that either has left open.
     async fn commit(&mut self) -> Result<()>;
 
     async fn drop_temporary_slot(&mut self, name: &SlotName) -> Result<()>;
@@ -32,10 +35,10 @@ pub trait ReplicationConnection: TableReader {
     async fn enable_failover(&mut self) -> Result<()>;
 
     /// Compares the journal with the table, and gives why the proof fails if it does. It may take any time.
-    async fn prove(&mut self, proof: &Proof) -> Result<Option<HaltCause>>;
+    async fn prove(&mut self, table: &TableName, proof: &Proof) -> Result<Option<HaltCause>>;
 
     /// Whether a part of the table was rewritten after the open transaction's snapshot, and so looks empty in it.
-    async fn was_rewritten(&mut self, fingerprint: &Fingerprint) -> Result<bool>;
+    async fn was_rewritten(&mut self, table: &TablePrint) -> Result<bool>;
 
     /// Starts the stream, which comes as frames. If the slot is past `from`, it starts there with no warning.
     async fn start_streaming(&mut self, from: Lsn) -> Result<()>;

@@ -1,14 +1,14 @@
 //! An SQL session with the primary, for one pipeline. Calls may overlap, and each ends within seconds.
 
 use outbox_crds::{
-    Problem,
+    Problem, TableName,
     status::Fork,
     task::{Phase, Replay},
 };
 use outbox_model::{
-    CheckpointCandidate, DeadLetter, DeadLetterBody, DeadLetterUsage, Kinship, Lease, Lsn, Parking,
-    PipelineState, Progress, ReplayProgress, Replication, Report, Slot, Table, Task, WalSender,
-    Writer,
+    CheckpointCandidate, DeadLetter, DeadLetterBody, DeadLetterUsage, Kinship, Lease, ListedTable,
+    Lsn, OpenWriters, Parking, PipelineState, Progress, ReplayProgress, Replication, Report, Slot,
+    Table, Task, WalSender, Writer,
 };
 use outbox_wire::{Error, Result};
 
@@ -31,6 +31,7 @@ pub trait Store: LeaseStore + Catalog + TaskStore + DeadLetterStore {
 
 /// The pipeline's row.
 pub trait LeaseStore {
+    /// With no fingerprint and no scan.
     async fn read_state(&self) -> Result<Option<PipelineState>>;
 
     /// Takes the lease if it is free, raises the epoch, and ends the connections of the last leader.
@@ -52,19 +53,28 @@ pub trait LeaseStore {
 
 /// What the server says of itself, and the dropping of the slot.
 pub trait Catalog {
+    /// The tables that match `outbox.tables`, in order of OID.
+    async fn list_tables(&self) -> Result<Vec<ListedTable>>;
+
+    /// Of whatever has the name in `outbox.table`, or else of those of `oids` that exist and match.
     /// Takes no lock that an application could hold.
-    async fn read_candidate(&self) -> Result<CheckpointCandidate>;
+    async fn read_candidate(&self, oids: &[u32]) -> Result<CheckpointCandidate>;
 
     /// Looks into what differs from the `stored` fingerprint. It may have to wait for a partition's lock.
     async fn examine(&self, candidate: &mut CheckpointCandidate, stored: &Progress) -> Result<()>;
 
-    /// Differs from one call to the next if the table's columns, triggers or partitions have changed.
+    /// Differs from one call to the next if the columns, triggers or partitions of a table have changed, or
+    /// which tables there are.
     async fn table_definition(&self, candidate: &CheckpointCandidate) -> Result<String>;
 
-    /// `None` if the pipeline names no table, or that does not exist.
-    async fn read_table(&self) -> Result<Option<Table>>;
+    /// The table that has the name in `outbox.table`, or else those of `oids` that exist, in order of OID.
+    async fn read_tables(&self, oids: &[u32]) -> Result<Vec<Table>>;
 
-    /// What `relation` is to the outbox, given that the committed transaction `xid` wrote to it.
+    async fn has_rows(&self, table: &TableName) -> Result<bool>;
+
+    async fn open_writers(&self, relations: &[u32]) -> Result<OpenWriters>;
+
+    /// What `relation` is to the pipeline, given that the committed transaction `xid` wrote to it.
     async fn kinship(&self, relation: u32, xid: u32) -> Result<Kinship>;
 
     async fn read_slot(&self) -> Result<Option<Slot>>;
@@ -126,6 +136,8 @@ pub struct StoredDeadLetter {
     pub seq: i64,
     /// Or why the event cannot be had, if it was parked as a reference to its row.
     pub body: std::result::Result<DeadLetterBody, String>,
+    /// That of a row, as it is now.
+    pub table: Option<Table>,
 }
 
 pub trait DeadLetterStore {
@@ -146,7 +158,6 @@ pub trait DeadLetterStore {
         task: i64,
         ids: &[String],
         seq: i64,
-        table: Option<&Table>,
     ) -> Result<Option<StoredDeadLetter>>;
 
     /// Removes a dead letter that Kafka has acknowledged, and counts it for `task`.

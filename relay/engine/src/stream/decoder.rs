@@ -1,25 +1,23 @@
 //! Follows one replication connection's transactions, and offers the outbox's inserts and messages for dispatch.
 
-use std::{
-    collections::{HashMap, HashSet},
-    time::Instant,
-};
+use std::{collections::HashMap, time::Instant};
 
-use outbox_crds::{Pipeline, Problem, TableName, spec::RecordSpec};
-use outbox_model::{
-    DeadLetter, Fingerprint, History, Lsn, SentLsn, SourceOffset, StreamColumn, Table,
-};
+use outbox_crds::{Pattern, Pipeline, Problem, TableName, spec::RecordSpec};
+use outbox_model::{DeadLetter, History, Lsn, SentLsn, SourceOffset, StreamColumn, Table};
 use outbox_records::{MessageMapper, Origin};
 use outbox_wire::{
     Error,
-    pgoutput::{self, Encoding, Message},
+    pgoutput::{self, Message},
 };
 
+use super::{Event, Introduction, ReadCoalescer, Relation, prefixes::Prefixes};
 use crate::{
     kafka::{Dispatcher, Position, RecordQueue, SendOutcome},
     standbys::Quorum,
-    stream::{Event, ReadCoalescer, RelationMapper},
 };
+
+/// With many tables, none keeps the memory of an event that is larger than this.
+const KEPT_BYTES: usize = 4096;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum DecodeOutcome {
@@ -28,13 +26,13 @@ pub enum DecodeOutcome {
     Ping,
     /// Taken. The server describes a table anew after any change to its publication, so the fingerprint
     /// must be compared before more is fed. Otherwise later events would overtake those that were left out.
-    /// [`Decoder::describe`] must be called too.
+    /// Then [`Decoder::settle`] must say what the relation is.
     Described,
-    /// Taken. The transaction `xid` writes to an unknown relation. If that has become a child of the table,
-    /// this counts as [`DecodeOutcome::Described`].
-    Introduced {
+    /// Not taken. It is of a waiting table, of which so many have been `passed` over. See [`Decoder::pass_over`].
+    Waits {
         relation: u32,
-        xid: u32,
+        table: u32,
+        passed: u64,
     },
     /// To be fed again after a report or a lookup.
     AwaitsKafka,
@@ -56,20 +54,19 @@ struct Transaction {
 }
 
 pub struct Decoder {
-    record: RecordSpec,
-    /// The backlog of a table that has since been replaced still comes under this name.
-    table: Option<TableName>,
-    /// The OIDs of the table and its partitions. An adopted publication may carry other tables.
-    relations: HashSet<u32>,
-    /// The table is not partitioned, so the inserts into a child come under the child's own name.
-    may_have_children: bool,
-    mappers: HashMap<u32, Result<RelationMapper, Problem>>,
-    /// The relation that was just described, and has no mapper yet.
-    described: Option<(u32, Vec<StreamColumn>)>,
+    /// An adopted publication may carry other tables than ours.
+    relations: HashMap<u32, Relation>,
+    /// The relation that was just described.
+    introduction: Option<Introduction>,
+    /// Which tables are streamed may differ in the next stream, so every insert has a place in its transaction.
+    has_table_list: bool,
+    /// The last transaction whose events the next stream may number in another way.
+    pub unsteady: Option<Lsn>,
+    /// The table whose columns `spec.record` has just failed on.
+    pub unfit_table: Option<(u32, TableName)>,
     /// The names of the types that are not built in.
     types: HashMap<u32, String>,
-    /// That of the logical messages that are events.
-    prefix: Option<Vec<u8>>,
+    prefixes: Prefixes,
     messages: MessageMapper,
     /// The log has said that messages are ignored: those that are not transactional, and those of other prefixes.
     warned: (bool, bool),
@@ -90,21 +87,16 @@ pub struct Decoder {
 }
 
 impl Decoder {
-    pub fn new(
-        record: RecordSpec,
-        table: Option<TableName>,
-        relations: impl IntoIterator<Item = u32>,
-    ) -> Self {
+    pub fn new(pipeline: &Pipeline) -> Self {
         Self {
-            prefix: None,
-            messages: MessageMapper::new(&record),
+            prefixes: Prefixes::of(pipeline),
+            messages: MessageMapper::new(&pipeline.spec.record),
             warned: (false, false),
-            record,
-            table,
-            relations: relations.into_iter().collect(),
-            may_have_children: false,
-            mappers: HashMap::new(),
-            described: None,
+            relations: HashMap::new(),
+            introduction: None,
+            has_table_list: pipeline.has_table_list(),
+            unsteady: None,
+            unfit_table: None,
             types: HashMap::new(),
             transaction: None,
             skipping_to: None,
@@ -118,30 +110,14 @@ impl Decoder {
         }
     }
 
-    pub fn of(pipeline: &Pipeline, fingerprint: &Fingerprint) -> Self {
-        let relations =
-            fingerprint.table().into_iter().chain(fingerprint.partitions().iter().copied());
-        Self {
-            prefix: pipeline.message_prefix().map(Into::into),
-            ..Self::new(pipeline.spec.record.clone(), pipeline.table.clone(), relations)
-        }
-    }
-
-    /// Looks out for children by inheritance. Those that it had `earlier` may still have rows in the stream.
-    pub fn expect_children(&mut self, earlier: &[u32]) {
-        self.may_have_children = true;
-        self.relations.extend(earlier);
+    /// Takes the messages of `earlier` prefixes too, up to `end`.
+    pub fn keep_prefixes(&mut self, earlier: impl Iterator<Item = Pattern>, end: Lsn) {
+        self.prefixes.keep_until(earlier, end);
     }
 
     /// Takes no transaction that commits at `position` or later.
     pub fn end_at(&mut self, position: Option<Lsn>) {
         self.ends_at = position;
-    }
-
-    /// Whether the relation that was just introduced has all of `table`'s columns, as a child must.
-    pub fn has_columns_of(&self, table: &Table) -> bool {
-        let Some((_, columns)) = &self.described else { return false };
-        table.streamed().all(|wanted| columns.iter().any(|column| column.name == wanted.name))
     }
 
     /// Settles what a stream that starts at `from` may skip. `letter` is what [`Decoder::parked`] last gave.
@@ -193,11 +169,36 @@ impl Decoder {
         self.transaction.as_ref().is_some_and(|open| open.begun)
     }
 
-    /// Takes what the catalog says of the outbox, after [`DecodeOutcome::Described`].
-    pub fn describe(&mut self, table: Option<&Table>) {
-        if let Some((oid, columns)) = self.described.take() {
-            self.mappers
-                .insert(oid, RelationMapper::new(&self.record, &columns, Encoding::Tuple, table));
+    /// After [`DecodeOutcome::Described`].
+    pub fn take_introduction(&mut self) -> Option<Introduction> {
+        self.introduction.take()
+    }
+
+    pub fn settle(&mut self, oid: u32, mut relation: Relation) {
+        if let (
+            Some(Relation::Waiting { passed: before, .. }),
+            Relation::Waiting { passed, limit, .. },
+        ) = (self.relations.get(&oid), &mut relation)
+        {
+            (*passed, *limit) = (*before, *before);
+        }
+        self.relations.insert(oid, relation);
+    }
+
+    /// Has the relation that was just described streamed, with nothing known of it but its name and columns.
+    pub fn stream_as_described(&mut self, record: &RecordSpec) {
+        if let Some(introduction) = self.take_introduction()
+            && let Some(name) = introduction.name.clone()
+        {
+            let table = Table::named(introduction.oid, name);
+            self.settle(table.oid, Relation::streamed(record, &introduction, &table));
+        }
+    }
+
+    /// Passes over as many more events of a waiting relation as it has, and one, before it asks again.
+    pub fn pass_over(&mut self, relation: u32) {
+        if let Some(Relation::Waiting { passed, limit, .. }) = self.relations.get_mut(&relation) {
+            *limit = passed.saturating_mul(2).saturating_add(1);
         }
     }
 
@@ -221,12 +222,14 @@ impl Decoder {
                     }
                     self.reads.caught_up();
                     self.pass(sent, dispatcher);
+                    if self.skipping_to.is_none() && self.ends_at.is_some_and(|end| end <= sent) {
+                        return Ok(DecodeOutcome::Ended);
+                    }
                 }
                 return Ok(if wants_reply { DecodeOutcome::Ping } else { DecodeOutcome::Taken });
             }
             Message::Begin { commit, unix_millis, xid } => {
-                let prefix =
-                    self.prefix.as_ref().map_or(0, |text| murmur2::murmur2(text.as_ref(), 1));
+                let prefix = self.prefixes.hash;
                 if let Some(known) = self.skipping_to.take_if(|known| known.commit <= commit) {
                     if (known.commit, known.xid, known.unix_millis) != (commit, xid, unix_millis) {
                         return Ok(diverged(dispatcher));
@@ -237,7 +240,7 @@ impl Decoder {
                 }
                 // Transactions before the source offset are in Kafka already, whichever connection gives them.
                 if self.skipping_to.is_none() {
-                    dispatcher.pass(commit);
+                    dispatcher.pass(self.ends_at.map_or(commit, |end| end.min(commit)));
                     if self.ends_at.is_some_and(|end| end <= commit) {
                         return Ok(DecodeOutcome::Ended);
                     }
@@ -245,25 +248,16 @@ impl Decoder {
                 let last =
                     SourceOffset { commit, xid, unix_millis, index: 0, prefix, letter: None };
                 self.transaction = Some(Transaction { last, begun: false });
+                if !self.prefixes.former(commit).is_empty() {
+                    self.unsettle();
+                }
             }
             Message::Commit { end } => {
                 self.transaction = None;
                 self.pass(end, dispatcher);
             }
             Message::Type { oid, name } => drop(self.types.insert(oid, name.into())),
-            Message::Relation { oid, name, columns } => {
-                let is_named = (self.table.as_ref())
-                    .is_some_and(|table| name == (table.schema.as_str(), table.name.as_str()));
-                let mut outcome = DecodeOutcome::Described;
-                if !is_named && !self.relations.contains(&oid) {
-                    self.mappers.remove(&oid);
-                    match self.source().filter(|_| self.may_have_children) {
-                        Some(SourceOffset { xid, .. }) => {
-                            outcome = DecodeOutcome::Introduced { relation: oid, xid }
-                        }
-                        None => return Ok(DecodeOutcome::Taken),
-                    }
-                }
+            Message::Relation { oid, name: (schema, name), columns } => {
                 let column = |(name, kind, modifier): (&str, u32, i32)| StreamColumn {
                     name: name.into(),
                     type_name: self
@@ -273,21 +267,38 @@ impl Decoder {
                         .unwrap_or_else(|| pgoutput::built_in_type(kind)),
                     modifier,
                 };
-                self.described = Some((oid, columns.into_iter().map(column).collect()));
-                return Ok(outcome);
+                let (name, columns) =
+                    (TableName::new(schema, name).ok(), columns.into_iter().map(column).collect());
+                self.introduction = Some(Introduction { oid, name, columns });
+                return Ok(DecodeOutcome::Described);
             }
-            Message::Insert { relation, tuple }
-                if self.relations.contains(&relation) || self.mappers.contains_key(&relation) =>
-            {
-                let offer = |decoder: &mut Self, event: Event<'_>, dispatcher: &mut Dispatcher| {
-                    let mapper = decoder.mappers.get_mut(&relation).ok_or_else(out_of_turn)?;
-                    let mapper = mapper.as_mut().map_err(|problem| problem.clone())?;
-                    mapper.offer(event, (dispatcher, queue), now)
-                };
-                return self.take((tuple, oversize), quorum, dispatcher, now, offer);
+            Message::Insert { relation, tuple } => {
+                let last = self.source().ok_or_else(out_of_turn)?;
+                match self.relations.get_mut(&relation).ok_or_else(out_of_turn)? {
+                    Relation::Streamed { joined_at, .. } => {
+                        if Some(last.commit) < *joined_at {
+                            self.unsettle();
+                        }
+                        let offer =
+                            |decoder: &mut Self, event: Event<'_>, dispatcher: &mut Dispatcher| {
+                                decoder.offer_row((relation, last), event, (dispatcher, queue), now)
+                            };
+                        return self.take((tuple, oversize), quorum, dispatcher, now, offer);
+                    }
+                    &mut Relation::Waiting { table, passed, limit } if passed >= limit => {
+                        return Ok(DecodeOutcome::Waits { relation, table, passed });
+                    }
+                    Relation::Waiting { passed, .. } => {
+                        *passed += 1;
+                        self.count_other(false);
+                    }
+                    &mut Relation::Ignored { is_steady } => self.count_other(is_steady),
+                }
             }
             Message::Logical { transactional, prefix, content }
-                if self.prefix.as_deref() == Some(prefix) =>
+                if self
+                    .prefixes
+                    .matches(prefix, self.source().map_or(self.received, |it| it.commit)) =>
             {
                 if transactional {
                     let offer =
@@ -312,6 +323,54 @@ impl Decoder {
         }
         self.progress.1 += 1;
         Ok(DecodeOutcome::Taken)
+    }
+
+    /// `source` is its transaction.
+    fn offer_row(
+        &mut self,
+        (relation, source): (u32, SourceOffset),
+        event: Event<'_>,
+        sink: (&mut Dispatcher, &mut impl RecordQueue),
+        now: Instant,
+    ) -> Result<SendOutcome<Box<DeadLetter>>, Problem> {
+        let Some(Relation::Streamed { table, mapper, sent, .. }) =
+            self.relations.get_mut(&relation)
+        else {
+            return Err(out_of_turn().into());
+        };
+        let mapper = mapper.as_mut().map_err(|problem| {
+            self.unfit_table = Some(table.clone());
+            problem.clone()
+        })?;
+        let sent = sent
+            .as_ref()
+            .filter(|sent| source.commit < sent.end && sent.snapshot.sees_short(source.xid));
+        if sent.is_some_and(|sent| mapper.id(event.bytes).is_some_and(|id| sent.ids.contains(&id)))
+        {
+            return Ok(SendOutcome::Taken);
+        }
+        let offered = mapper.offer(event, sink, now);
+        if self.has_table_list && event.bytes.len() > KEPT_BYTES {
+            mapper.shrink();
+        }
+        offered
+    }
+
+    /// Gives an insert that is no event its place in the transaction.
+    fn count_other(&mut self, is_steady: bool) {
+        if let Some(open) = self.transaction.as_mut().filter(|_| self.has_table_list) {
+            open.last.index += 1;
+            if !is_steady {
+                self.unsettle();
+            }
+        }
+    }
+
+    /// Notes that another stream may number the rest of this transaction in another way, so none may skip by that.
+    fn unsettle(&mut self) {
+        if let Some(Transaction { last, .. }) = &mut self.transaction {
+            (last.prefix, self.unsteady) = (!self.prefixes.hash, Some(last.commit));
+        }
     }
 
     /// Gives the next event of the transaction to `offer`, unless Kafka has it or the standbys lack it.
@@ -362,7 +421,7 @@ impl Decoder {
     fn pass(&mut self, lsn: Lsn, dispatcher: &mut Dispatcher) {
         self.received = self.received.max(lsn);
         if self.skipping_to.is_none() {
-            dispatcher.pass(lsn);
+            dispatcher.pass(self.ends_at.map_or(lsn, |end| end.min(lsn)));
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{ops::Range, time::Instant};
 
-use outbox_crds::{Problem, spec::RecordSpec};
+use outbox_crds::{Problem, TableName, spec::RecordSpec};
 use outbox_model::{DeadLetter, DeadLetterBody, Row, StreamColumn, Table, Values};
 use outbox_records::{Mapper, MessageMapper, Origin, name_event};
 use outbox_wire::{
@@ -39,7 +39,7 @@ impl Event<'_> {
             (None, Origin::Table { .. }) => format!("row {index} of those read from the table"),
         };
         let id = id.map(|id| String::from_utf8_lossy(&id).replace('\0', "\u{FFFD}"));
-        Box::new(DeadLetter { id, reason: format!("{name} {why}"), body })
+        Box::new(DeadLetter { id, reason: format!("{name} {why}"), body, table: None })
     }
 
     /// Offers the content of a logical message. One past the size limit has no row to be parked by, and halts.
@@ -75,6 +75,7 @@ impl Event<'_> {
 pub struct RelationMapper {
     mapper: Mapper,
     encoding: Encoding,
+    table: Option<TableName>,
     names: Vec<String>,
     cells: Vec<Option<Range<usize>>>,
     /// Takes the place of each record's own.
@@ -92,6 +93,7 @@ impl RelationMapper {
         Ok(Self {
             mapper: Mapper::new(spec, columns, table)?,
             encoding,
+            table: table.map(|table| table.name.clone()),
             names,
             cells: Vec::new(),
             topic: None,
@@ -136,7 +138,22 @@ impl RelationMapper {
             }
             Err(why) => SendOutcome::Bad(why),
         };
-        Ok(offer.map(|why| event.letter(self.mapper.id(row), &why, self.body(row, event))))
+        Ok(offer.map(|why| {
+            let mut letter = event.letter(self.mapper.id(row), &why, self.body(row, event));
+            letter.table.clone_from(&self.table);
+            letter
+        }))
+    }
+
+    /// The id of the event that has these `bytes`.
+    pub fn id(&mut self, bytes: &[u8]) -> Option<Vec<u8>> {
+        pgoutput::split(self.encoding, bytes, &mut self.cells).then_some(())?;
+        self.mapper.id(Row { bytes, cells: &self.cells })
+    }
+
+    /// Gives back the memory that a large event took.
+    pub fn shrink(&mut self) {
+        self.mapper.shrink();
     }
 
     fn body(&self, row: Row<'_>, event: Event<'_>) -> DeadLetterBody {

@@ -51,11 +51,11 @@ fn refusal(
     observed: &ObservedState,
 ) -> Option<&'static str> {
     let Action::Recover(_) = task.action else { return None };
-    if pipeline.table.is_none() {
+    if pipeline.tables.is_empty() {
         return Some("The pipeline has no table to recover from. Run an acceptGap task.");
     }
     let is_replaced = |stored| !observed.candidate.fingerprint.has_publication_of(stored);
-    let drops_messages = pipeline.message_prefix().is_some()
+    let drops_messages = pipeline.has_messages()
         && observed.resume_lsn(progress).is_some()
         && progress.new_slot().is_none()
         && progress.fingerprint.as_ref().is_some_and(is_replaced);
@@ -72,7 +72,8 @@ pub(super) async fn reconcile<E: Environment>(
     id: &str,
     stored: &Progress,
 ) -> Result<(), Problem> {
-    let is_open = stored.gap.as_ref().is_some_and(|gap| gap.id == id);
+    let mut gaps = stored.gap.iter().chain(stored.waiting().iter().flat_map(|table| &table.gap));
+    let is_open = gaps.any(|gap| gap.id == id);
     let recovery = stored.recovery.as_ref().filter(|recovery| recovery.task == Some(task.id));
     let (phase, message) = match (task.phase, recovery) {
         (_, Some(recovery)) if let Some(cause) = recovery.halt_cause() => {

@@ -8,7 +8,7 @@ use super::Ending;
 use crate::{
     kafka::{KafkaSink, Position},
     leader::Leader,
-    ports::{Catalog, DeadLetterStore, Environment, TaskStore},
+    ports::{DeadLetterStore, Environment, TaskStore},
     stream::{Event, RelationMapper},
 };
 
@@ -25,12 +25,11 @@ pub(super) async fn run<E: Environment>(
         store.update_task(task.id, Phase::Running, None, "").await?;
     }
     let mut sink = leader.relay.sink(&leader.session.secrets)?;
-    let table = store.read_table().await?;
     let (mut seq, mut left, mut last_reason) = (0, 0, String::new());
-    while let Some(letter) = store.next_dead_letter(task.id, &ids, seq, table.as_ref()).await? {
+    while let Some(letter) = store.next_dead_letter(task.id, &ids, seq).await? {
         seq = letter.seq;
         let still_bad = match letter.body {
-            Ok(body) => resend(leader, &mut sink, body, table.as_ref()).await?,
+            Ok(body) => resend(leader, &mut sink, body, letter.table.as_ref()).await?,
             Err(why) => Some(why),
         };
         match still_bad {

@@ -17,6 +17,7 @@ const LEAF: u32 = 1;
 const STRETCH_BLOCKS: usize = 5;
 
 pub struct OpenScan {
+    table: u32,
     rows: Rows,
     file: u32,
     is_located: bool,
@@ -40,6 +41,10 @@ impl Replication {
         let statement = |postgres: &mut Postgres| {
             if world.run.now() < postgres.locked_until {
                 return Err(Error::server(SqlState::LOCK_NOT_AVAILABLE, "lock timeout"));
+            } else if postgres.tenant(scan.table).is_revoked {
+                return Err(Error::server(SqlState::INSUFFICIENT_PRIVILEGE, "permission denied"));
+            } else if !postgres.tenant(scan.table).exists {
+                return Err(Error::server(SqlState::UNDEFINED_TABLE, "it was dropped"));
             } else if postgres.file() != scan.file {
                 world.run.cover("a scan finds the table rewritten");
                 return Err(Error::server(SqlState::UNDEFINED_TABLE, "it was rewritten"));
@@ -53,7 +58,7 @@ impl Replication {
                     .collect()
             };
             let mut rows: Vec<Event> = self.snapshot.clone().unwrap_or_else(visible);
-            rows.retain(|row| !row.is_deleted);
+            rows.retain(|row| !row.is_deleted && row.table() == scan.table);
             match &scan.rows {
                 Rows::Replay(task) => {
                     let asked = world.replays.borrow().get(task).cloned().unwrap_or_default();
@@ -78,8 +83,13 @@ impl Replication {
 }
 
 impl TableReader for Replication {
-    async fn open_scan(&mut self, _: &Table, selection: Selection<'_>) -> Result<Layout> {
-        let file = self.connection.call(|postgres| postgres.file()).await?;
+    async fn open_scan(&mut self, table: &Table, selection: Selection<'_>) -> Result<Layout> {
+        let file = self
+            .connection
+            .call(|postgres| postgres.tenant(table.oid).exists.then(|| postgres.file()));
+        let file = file
+            .await?
+            .ok_or_else(|| Error::server(SqlState::UNDEFINED_TABLE, "it was dropped"))?;
         let rows = match selection {
             Selection::Replay(_, to) => Rows::Replay(to.as_microsecond()),
             Selection::Recovery(scope, _) => {
@@ -90,7 +100,7 @@ impl TableReader for Replication {
                 Rows::Recovery(scope.clone())
             }
         };
-        self.scan = Some(OpenScan { rows, file, is_located: false });
+        self.scan = Some(OpenScan { table: table.oid, rows, file, is_located: false });
         Ok(Layout { order: "commit".into(), files: [(LEAF, file)].into() })
     }
 

@@ -2,16 +2,16 @@
 
 use std::{collections::VecDeque, time::Duration};
 
-use outbox_crds::SlotName;
+use outbox_crds::{SlotName, TableName};
 use outbox_engine::ports::ReplicationConnection;
-use outbox_model::{Fingerprint, HaltCause, History, Lsn, Proof, Snapshot};
+use outbox_model::{HaltCause, History, Lsn, Proof, Snapshot, TablePrint};
 use outbox_wire::{Error, Frame, Result, SqlState};
 
 use super::{Surroundings, reader::OpenScan};
 use crate::{
     application::Event,
     kafka::Source,
-    postgres::{Connection, Postgres, Sender, is_visible},
+    postgres::{Connection, Postgres, Sender, is_visible, name},
 };
 
 pub struct Replication {
@@ -119,6 +119,16 @@ impl ReplicationConnection for Replication {
         made.await?
     }
 
+    async fn hold_snapshot(&mut self) -> Result<(Lsn, Snapshot)> {
+        let hold = |postgres: &mut Postgres| {
+            self.snapshot = Some(
+                committed_rows(postgres).into_iter().filter(|row| postgres.sees(row)).collect(),
+            );
+            (postgres.head(), postgres.snapshot(|_| true))
+        };
+        self.connection.call(hold).await
+    }
+
     async fn commit(&mut self) -> Result<()> {
         self.connection.call(|_| self.snapshot = None).await
     }
@@ -131,21 +141,23 @@ impl ReplicationConnection for Replication {
         self.connection.call(|_| ()).await
     }
 
-    async fn prove(&mut self, proof: &Proof) -> Result<Option<HaltCause>> {
+    async fn prove(&mut self, table: &TableName, proof: &Proof) -> Result<Option<HaltCause>> {
         let (Proof::SinceCheckpoint(since) | Proof::BeforeFirstSlot(since)) = proof;
         let rows = self
             .connection
             .call(|postgres| self.snapshot.clone().unwrap_or_else(|| committed_rows(postgres)))
             .await?;
         let covers = is_visible(since, true);
-        let fails = rows.iter().any(|row| row.is_deleted && !covers(row.xid));
+        let fails = rows
+            .iter()
+            .any(|row| row.is_deleted && !covers(row.xid) && name(row.table()) == *table);
         if fails {
             self.around.world.run.cover("a proof fails");
         }
         Ok(fails.then_some(HaltCause::RowsRemoved))
     }
 
-    async fn was_rewritten(&mut self, _: &Fingerprint) -> Result<bool> {
+    async fn was_rewritten(&mut self, _: &TablePrint) -> Result<bool> {
         self.connection.call(|_| self.around.world.run.one_in(50)).await
     }
 

@@ -2,17 +2,17 @@
 
 use std::rc::Rc;
 
-use outbox_crds::{Reason, Secrets, status::Fork};
+use outbox_crds::{Reason, Secrets, TableName, status::Fork};
 use outbox_engine::ports::{Catalog, LeaseStore, Store};
 use outbox_model::{
-    CheckpointCandidate, Kinship, Lease, Lsn, PipelineState, Progress, Replication, Report, Slot,
-    Table, WalSender, Writer,
+    CheckpointCandidate, Kinship, Lease, ListedTable, Lsn, OpenWriters, PipelineState, Progress,
+    Replication, Report, Slot, Table, WalSender, Writer,
 };
 use outbox_wire::{Error, Result};
 
 use super::{Surroundings, replication};
 use crate::{
-    application::Fate,
+    application::{Event, Fate},
     postgres::{self, Connection, Postgres},
 };
 
@@ -137,12 +137,24 @@ impl LeaseStore for Session {
                 let at = postgres.head();
                 let recovery = recovery.as_ref().map(|it| {
                     let scan =
-                        it.scan.as_ref().map(|scan| (scan.done(), scan.total, scan.lacks_rows));
+                        it.scan.as_ref().map(|scan| (scan.done(), scan.total(), scan.lacks_rows));
                     (it.rows, it.failures, it.task, &it.new_slot, scan)
                 });
                 self.around.log(format_args!(
                     "stores at {at}: {delivered:?}, {snapshot:?}, {gap:?}, {recovery:?}"
                 ));
+                if world.setup.has_tenants {
+                    let waiting = progress
+                        .waiting()
+                        .iter()
+                        .map(|it| (it.oid(), &it.owed, &it.gap, it.task, it.passed));
+                    let streamed = progress.tables().iter().map(|it| (it.id(), it.joined_at));
+                    self.around.log(format_args!(
+                        "  streamed {:?}, waiting {:?}",
+                        Vec::from_iter(streamed),
+                        Vec::from_iter(waiting)
+                    ));
+                }
                 world.audit.borrow_mut().row_is_written(postgres, progress);
                 postgres.update(|state| {
                     (state.progress, state.report, state.heartbeat_at) =
@@ -165,8 +177,12 @@ impl LeaseStore for Session {
 }
 
 impl Catalog for Session {
-    async fn read_candidate(&self) -> Result<CheckpointCandidate> {
-        self.connection.call(|postgres| postgres.candidate()).await
+    async fn list_tables(&self) -> Result<Vec<ListedTable>> {
+        self.connection.call(|postgres| postgres.listed_tables()).await
+    }
+
+    async fn read_candidate(&self, oids: &[u32]) -> Result<CheckpointCandidate> {
+        self.connection.call(|postgres| postgres.candidate(oids)).await
     }
 
     async fn examine(&self, candidate: &mut CheckpointCandidate, stored: &Progress) -> Result<()> {
@@ -177,12 +193,32 @@ impl Catalog for Session {
         self.connection.call(|postgres| postgres.definition()).await
     }
 
-    async fn read_table(&self) -> Result<Option<Table>> {
-        self.connection.call(|_| Some(postgres::table())).await
+    async fn read_tables(&self, oids: &[u32]) -> Result<Vec<Table>> {
+        self.connection.call(|postgres| postgres.described_tables(oids)).await
     }
 
-    async fn kinship(&self, _: u32, _: u32) -> Result<Kinship> {
-        self.connection.call(|_| Kinship::Unrelated).await
+    async fn has_rows(&self, table: &TableName) -> Result<bool> {
+        let is_its = |row: &Event| {
+            !row.is_message() && !row.is_deleted && postgres::name(row.table()) == *table
+        };
+        self.connection
+            .call(|postgres| postgres.events.iter().any(|row| is_its(row) && postgres.sees(row)))
+            .await
+    }
+
+    async fn open_writers(&self, relations: &[u32]) -> Result<OpenWriters> {
+        self.connection.call(|postgres| postgres.open_writers(relations)).await
+    }
+
+    async fn kinship(&self, relation: u32, xid: u32) -> Result<Kinship> {
+        let kinship = |postgres: &mut Postgres| match postgres.tenant(relation).exists {
+            true => Kinship::Of(relation),
+            false if postgres.running.iter().any(|open| open.xid == u64::from(xid)) => {
+                Kinship::Undecided
+            }
+            false => Kinship::Dropped,
+        };
+        self.connection.call(kinship).await
     }
 
     async fn read_slot(&self) -> Result<Option<Slot>> {

@@ -23,7 +23,9 @@ impl Session {
         asked
             .into_iter()
             .map(|id| postgres.events[id])
-            .filter(|row| row.commit().is_some() && !row.is_deleted)
+            .filter(|row| {
+                row.commit().is_some() && !row.is_deleted && !postgres.is_dropped(row.table())
+            })
             .collect()
     }
 
@@ -55,7 +57,7 @@ impl TaskStore for Session {
             .call(|postgres| {
                 self.around.log(format_args!("task {id} is {phase:?}: {message}"));
                 let has_ended = matches!(phase, Phase::Succeeded | Phase::Failed);
-                if has_ended {
+                if has_ended && !message.contains("Tables left out") {
                     self.nothing_is_left_out_of_the_replay(postgres, id);
                 }
                 postgres.update(|state| {
@@ -129,22 +131,23 @@ impl DeadLetterStore for Session {
         _: i64,
         _: &[String],
         seq: i64,
-        _: Option<&Table>,
     ) -> Result<Option<StoredDeadLetter>> {
         let next = self
             .connection
             .call(|postgres| {
-                postgres.events.iter().skip(seq as usize).find(|event| event.is_parked).copied()
+                let event =
+                    *postgres.events.iter().skip(seq as usize).find(|event| event.is_parked)?;
+                Some((event, postgres.described_tables(&[event.table()]).pop()))
             })
             .await?;
-        Ok(next.map(|event| {
+        Ok(next.map(|(event, table)| {
             let body = match event.is_message() {
                 true => DeadLetterBody::Message(event.json().into()),
                 false => DeadLetterBody::Row(
                     COLUMNS.map(String::from).into_iter().zip(event.values().map(Some)).collect(),
                 ),
             };
-            StoredDeadLetter { seq: event.id as i64 + 1, body: Ok(body) }
+            StoredDeadLetter { seq: event.id as i64 + 1, body: Ok(body), table }
         }))
     }
 

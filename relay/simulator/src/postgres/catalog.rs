@@ -1,23 +1,24 @@
 //! Snapshots and the catalog, as the relay's queries show them.
 
 use outbox_model::{
-    CheckpointCandidate, Column, Fingerprint, GapCause, Lsn, Progress, Replication, Slot, Snapshot,
-    Standby, Synchronous, Table, Unstreamed,
+    CheckpointCandidate, Column, Fingerprint, GapCause, Lsn, Progress, Replication, Sighting, Slot,
+    Snapshot, Standby, Synchronous, Table, TablePrint, Unstreamed,
 };
 use serde_json::json;
 
-use super::{Change, Open, Postgres};
+use super::{Alteration, Change, Open, Postgres, name};
 use crate::{
     application::{COLUMNS, Detour, Event},
-    setup::{PREFIX, Setup},
+    setup::{PATTERN, PREFIX, Setup},
 };
 
 pub const TABLE: u32 = 7;
 
 /// What a snapshot sees of the changes to the catalog.
-#[derive(Clone, Default, PartialEq)]
+#[derive(Clone, PartialEq)]
 pub struct CatalogVersion {
-    alterations: usize,
+    /// What put the table in the publication, while it is there.
+    entry: Option<u64>,
     leaves: Vec<u32>,
 }
 
@@ -26,33 +27,33 @@ pub fn leaf_of(event: &Event) -> u32 {
     100 + event.id as u32
 }
 
-pub fn table() -> Table {
-    let column = |name: &str| Column {
-        name: name.into(),
-        type_name: "text".into(),
-        modifier: -1,
-        ..Column::default()
-    };
-    Table { path: "s.t".into(), columns: COLUMNS.map(column).into(), ..Table::default() }
-}
-
-/// With no snapshot or position yet.
-pub fn candidate(
+fn print(
     setup: &Setup,
-    CatalogVersion { alterations, leaves }: &CatalogVersion,
-) -> CheckpointCandidate {
-    let has_table = alterations.is_multiple_of(2);
-    let table = json!({
-        "schema": "s", "name": "t", "oid": TABLE, "entries": Vec::from_iter(has_table.then_some(alterations)),
+    table: u32,
+    CatalogVersion { entry, leaves }: &CatalogVersion,
+) -> TablePrint {
+    serde_json::from_value(json!({
+        "schema": name(table).schema, "name": "t", "oid": table, "entries": Vec::from_iter(*entry),
         "partitions": leaves, "leaves": Vec::from_iter(leaves.iter().map(|oid| json!([oid, 1, {"toast": 1}]))),
         "unlogged": false, "journal": setup.has_journal.then_some("1"),
-    });
-    serde_json::from_value(json!({
-        "snapshot": "1:1:", "lsn": "0/0", "in_flux": false, "partitioned": true,
-        "fingerprint": {"publication": [1, 1], "tables": [table], "prefix": setup.has_messages.then_some(PREFIX)},
-        "publication": {"owned": true, "operations": ["insert"], "via_root": true, "has_table": has_table, "filtered": false},
     }))
     .unwrap()
+}
+
+fn fingerprint(setup: &Setup, tables: Vec<TablePrint>) -> Fingerprint {
+    Fingerprint {
+        publication: Some((1, 1)),
+        tables: tables.into(),
+        table_list: Vec::from_iter(setup.has_tenants.then(|| PATTERN.into())),
+        prefix: setup.has_messages.then(|| PREFIX.into()),
+        ..Fingerprint::default()
+    }
+}
+
+/// As provisioning stores it.
+pub fn first_fingerprint(setup: &Setup) -> Fingerprint {
+    let table = print(setup, TABLE, &CatalogVersion { entry: Some(0), leaves: Vec::new() });
+    Fingerprint { first_seen: "1:1:".parse().ok(), ..fingerprint(setup, vec![table]) }
 }
 
 /// Tells whether `snapshot` sees a committed transaction. Unless `exact`, it goes by the lower bound alone.
@@ -63,7 +64,7 @@ pub fn is_visible(snapshot: &Snapshot, exact: bool) -> impl Fn(u64) -> bool + us
 }
 
 impl Postgres {
-    pub(super) fn snapshot(&self, hides: impl Fn(&Open) -> bool) -> Snapshot {
+    pub fn snapshot(&self, hides: impl Fn(&Open) -> bool) -> Snapshot {
         let hidden =
             Vec::from_iter(self.running.iter().filter(|open| hides(open)).map(|open| open.xid));
         let (oldest, next) = (hidden.first().unwrap_or(&self.next_xid), self.next_xid);
@@ -71,7 +72,38 @@ impl Postgres {
         format!("{oldest}:{next}:{hidden}").parse().unwrap()
     }
 
-    pub fn candidate(&mut self) -> CheckpointCandidate {
+    /// With `outbox.table` that one, and otherwise those of `oids` that exist.
+    fn chosen(&self, oids: &[u32]) -> Vec<u32> {
+        self.tables().filter(|table| !self.setup.has_tenants || oids.contains(table)).collect()
+    }
+
+    pub fn described_tables(&self, oids: &[u32]) -> Vec<Table> {
+        let column = |name: &str| Column {
+            name: name.into(),
+            type_name: "text".into(),
+            modifier: -1,
+            ..Column::default()
+        };
+        let table = |oid| Table {
+            columns: COLUMNS.map(column).into(),
+            readable: !self.tenant(oid).is_revoked,
+            ..Table::named(oid, name(oid))
+        };
+        self.chosen(oids).into_iter().map(table).collect()
+    }
+
+    /// And whether a change to it is in flux.
+    fn catalog_version(&self, table: u32) -> (CatalogVersion, bool) {
+        if table != TABLE {
+            let in_flux = matches!(
+                self.open_alteration(table),
+                Some(Alteration::Publish | Alteration::Unpublish | Alteration::Drop)
+            );
+            return (
+                CatalogVersion { entry: self.tenant(table).entry, leaves: Vec::new() },
+                in_flux,
+            );
+        }
         let is_hidden =
             self.running.iter().any(|open| open.alters_publication && open.has_committed);
         if is_hidden {
@@ -79,31 +111,55 @@ impl Postgres {
         }
         let detoured =
             self.events.iter().filter(|event| event.detour.is_some() && self.sees(event));
-        let version = CatalogVersion {
-            alterations: self.alterations - usize::from(is_hidden),
-            leaves: detoured.map(leaf_of).collect(),
-        };
-        if self.catalog.0 != version {
-            self.catalog = (version.clone(), candidate(&self.setup, &version));
+        let alterations = (self.alterations - usize::from(is_hidden)) as u64;
+        let entry = alterations.is_multiple_of(2).then_some(alterations);
+        (CatalogVersion { entry, leaves: detoured.map(leaf_of).collect() }, self.is_in_flux())
+    }
+
+    pub fn candidate(&mut self, oids: &[u32]) -> CheckpointCandidate {
+        let (mut prints, mut sightings) = (Vec::new(), Vec::new());
+        for table in self.chosen(oids) {
+            let (version, in_flux) = self.catalog_version(table);
+            let is_published = version.entry.is_some();
+            sightings.push(Sighting {
+                in_flux,
+                partitioned: true,
+                is_listed: is_published,
+                is_published,
+                ..Sighting::default()
+            });
+            if self.prints.get(&table).is_none_or(|(known, _)| *known != version) {
+                self.prints.insert(table, (version.clone(), print(&self.setup, table, &version)));
+            }
+            prints.push(self.prints[&table].1.clone());
         }
-        let mut candidate = self.catalog.1.clone();
-        (candidate.snapshot, candidate.lsn) = (self.snapshot(|_| true), self.head());
-        candidate.in_flux = self.is_in_flux();
-        candidate.unexamined = true;
-        candidate
+        CheckpointCandidate {
+            snapshot: self.snapshot(|_| true),
+            lsn: self.head(),
+            fingerprint: fingerprint(&self.setup, prints),
+            in_flux: false,
+            sightings,
+            unexamined: true,
+            unstreamed: Vec::new(),
+            moved_to: None,
+        }
     }
 
     pub fn examine(&self, candidate: &mut CheckpointCandidate, stored: &Progress) {
         let is_new = |event: &&Event| {
-            let has = |print: &Fingerprint| print.leaf(leaf_of(event)).is_some();
-            has(&candidate.fingerprint) && !stored.fingerprint.as_ref().is_some_and(has)
+            let has =
+                |print: Option<&TablePrint>| print.map(|it| it.leaf(leaf_of(event)).is_some());
+            let waiting = stored.waiting_table(TABLE).and_then(|it| Some(it.checkpoint()?.table));
+            has(candidate.fingerprint.table(TABLE)) == Some(true)
+                && has(stored.tables().iter().find(|it| it.id() == TABLE).or(waiting))
+                    == Some(false)
         };
         let unstreamed = self.events.iter().filter(is_new).filter_map(|event| {
             let cause = match event.detour? {
                 Detour::Attached => GapCause::PartitionAttached("leaf".into()),
                 Detour::Unlogged => GapCause::LeafUnlogged("leaf".into()),
             };
-            Some(Unstreamed { oid: leaf_of(event), cause })
+            Some(Unstreamed { table: TABLE, oid: leaf_of(event), cause })
         });
         (candidate.unstreamed, candidate.unexamined) = (unstreamed.collect(), false);
     }

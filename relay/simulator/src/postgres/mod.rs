@@ -5,20 +5,23 @@ mod catalog;
 mod connection;
 mod copies;
 mod sender;
+mod tenants;
 
 use std::{
+    collections::BTreeMap,
     rc::Rc,
     time::{Duration, Instant},
 };
 
-use outbox_model::{CheckpointCandidate, Lsn, NewSlot, Progress, Report, Task};
+use outbox_model::{Lsn, NewSlot, Progress, Report, TablePrint, Task};
 
-use self::{catalog::CatalogVersion, connection::Backends, copies::Standby};
+use self::{catalog::CatalogVersion, connection::Backends, copies::Standby, tenants::Altered};
 pub use self::{
-    catalog::{is_visible, leaf_of, table},
+    catalog::{TABLE, is_visible, leaf_of},
     connection::Connection,
     copies::Slot,
     sender::Sender,
+    tenants::{Alteration, TENANTS, name},
 };
 use super::{
     application::{Event, Fate},
@@ -67,6 +70,7 @@ pub struct Open {
     pub xid: u64,
     pub events: Vec<usize>,
     pub alters_publication: bool,
+    pub alters_tenant: Option<(u32, Alteration)>,
     pub has_committed: bool,
 }
 
@@ -86,8 +90,9 @@ pub struct Postgres {
     ancestors: Vec<(u32, Lsn)>,
     /// How many changes to the publication the WAL has. An odd number leaves the table out.
     alterations: usize,
-    /// The last candidate, which is costly to make.
-    catalog: (CatalogVersion, CheckpointCandidate),
+    altered: Vec<Altered>,
+    /// The last of each table, which is costly to make.
+    prints: BTreeMap<u32, (CatalogVersion, TablePrint)>,
     pub slot: Option<Slot>,
     pub standbys: [Standby; 2],
     pub backends: Backends,
@@ -118,9 +123,7 @@ fn records_before(end: Lsn) -> usize {
 impl Postgres {
     /// The pipeline is provisioned, and every standby has that.
     pub fn new(run: Rc<Run>, setup: Setup) -> Self {
-        let catalog = catalog::candidate(&setup, &CatalogVersion::default());
-        let mut fingerprint = catalog.fingerprint.clone();
-        fingerprint.first_seen = Some(catalog.snapshot.clone());
+        let fingerprint = catalog::first_fingerprint(&setup);
         let progress = Progress { fingerprint: Some(fingerprint), ..Progress::default() };
         let state = State { progress, ..State::default() };
         let standby = Standby { flushed: position(1), copy: None, away_until: run.now() };
@@ -135,7 +138,8 @@ impl Postgres {
             timeline: 1,
             ancestors: Vec::new(),
             alterations: 0,
-            catalog: (CatalogVersion::default(), catalog),
+            altered: Vec::new(),
+            prints: BTreeMap::new(),
             slot: setup.adopts.then(|| Slot { is_foreign: true, ..Slot::new(position(1)) }),
             standbys: [standby; 2],
             backends: Backends::default(),
@@ -222,7 +226,15 @@ impl Postgres {
     }
 
     pub fn insert(&mut self, writer: usize, event: Event) {
-        let left_out = event.detour.is_some() || (!self.is_published() && !event.is_message());
+        let is_published = match event.table() {
+            TABLE => self.is_published() || event.is_message(),
+            tenant => {
+                let mut earlier = self.running[writer].events.iter().map(|id| &self.events[*id]);
+                self.tenant_at(tenant, self.wal.len()).entry.is_some()
+                    && !earlier.any(|row| row.table() == tenant && row.left_out)
+            }
+        };
+        let left_out = event.detour.is_some() || !is_published;
         if left_out {
             self.run.cover("a row is left out of the stream");
         }
@@ -255,6 +267,13 @@ impl Postgres {
             if self.lost.contains(&head) {
                 self.run.cover("another event's commit reuses a position");
             }
+        }
+        if let Some((table, alteration)) = open.alters_tenant {
+            self.run.log(format_args!(
+                "postgres: commits at {head}: {alteration:?} of {}",
+                name(table)
+            ));
+            self.altered.push(Altered { record: self.wal.len(), xid: open.xid, table, alteration });
         }
         let (xid, change) = match open.alters_publication {
             true => (open.xid, Change::Publication),
@@ -326,6 +345,7 @@ impl Postgres {
                 _ => {}
             }
         }
+        self.altered.retain(|altered| altered.record < records);
         // Transaction ids are used again, as positions are.
         self.next_xid = self.wal.iter().map(|commit| commit.xid + 1).max().unwrap_or_default();
         self.flushed = records;

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use outbox_model::Lsn;
 use outbox_wire::{Error, Result, SqlState, pgoutput::write};
 
-use super::{Change, Commit, Postgres, Slot, catalog::TABLE, position, records_before};
+use super::{Change, Commit, Postgres, Slot, TABLE, name, position, records_before};
 use crate::{
     application::{COLUMNS, Event},
     setup::PREFIX,
@@ -16,8 +16,10 @@ pub struct Sender {
     next: usize,
     /// It passes over the commits before this.
     from: Lsn,
-    has_described: bool,
+    described: Vec<u32>,
     is_blind: bool,
+    /// The tables that it takes for unpublished, since it has met a writer from before their `ADD TABLE`.
+    stale: Vec<u32>,
     /// What has reached the client, and outlasts the server.
     pub arrived: VecDeque<Vec<u8>>,
 }
@@ -45,7 +47,14 @@ impl Sender {
         };
         postgres.backends.sender = Some(pid);
         let (next, from) = (records_before(confirmed), from.max(confirmed));
-        Ok(Self { next, from, is_blind, has_described: false, arrived: VecDeque::new() })
+        Ok(Self {
+            next,
+            from,
+            is_blind,
+            described: Vec::new(),
+            stale: Vec::new(),
+            arrived: VecDeque::new(),
+        })
     }
 
     /// Sends some of what it may, whether or not that is visible.
@@ -81,10 +90,24 @@ impl Sender {
     fn decode(&mut self, postgres: &Postgres) {
         let (Commit { xid, micros, change }, Lsn(start)) =
             (&postgres.wal[self.next], position(self.next));
-        self.has_described &= !matches!(change, Change::Publication);
+        if matches!(change, Change::Publication) {
+            self.described.clear();
+        }
         let ids = if let Change::Events(ids) = change { &ids[..] } else { &[] };
-        let is_blind = self.is_blind;
-        let is_streamed = |event: &Event| !event.left_out && (event.is_message() || !is_blind);
+        for table in
+            ids.iter().map(|id| &postgres.events[*id]).filter(|it| it.left_out).map(Event::table)
+        {
+            if table != TABLE
+                && postgres.tenant_at(table, self.next).entry.is_some()
+                && postgres.run.one_in(2)
+            {
+                postgres.run.cover("a sender takes a new table for unpublished");
+                self.stale.push(table);
+            }
+        }
+        let is_hidden = |row: &Event| self.is_blind || self.stale.contains(&row.table());
+        let is_streamed =
+            |event: &Event| !event.left_out && (event.is_message() || !is_hidden(event));
         let mut events = ids.iter().map(|id| postgres.events[*id]).filter(is_streamed).peekable();
         if events.peek().is_none() && !postgres.setup.sends_empty_transactions {
             return;
@@ -95,11 +118,17 @@ impl Sender {
             if event.is_message() {
                 self.arrived.push_back(write::message(PREFIX, &event.json()));
             } else {
-                if !std::mem::replace(&mut self.has_described, true) {
-                    self.arrived.push_back(write::relation(TABLE, &COLUMNS));
+                let table = event.table();
+                if !self.described.contains(&table) {
+                    self.described.push(table);
+                    self.arrived.push_back(write::relation_in(
+                        name(table).schema.as_str(),
+                        table,
+                        &COLUMNS,
+                    ));
                 }
                 self.arrived.push_back(write::insert(
-                    TABLE,
+                    table,
                     &values.each_ref().map(|value| Some(&**value)),
                 ));
             }

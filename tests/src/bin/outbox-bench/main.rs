@@ -16,6 +16,7 @@ mod readers;
 mod recovery;
 mod rig;
 mod standby;
+mod tenants;
 mod wal;
 
 use anyhow::{Result, ensure};
@@ -54,6 +55,7 @@ enum Part {
     Wal,
     BackPressure,
     BadEvents,
+    Tenants,
     /// Takes an hour.
     Churn,
     Operator,
@@ -94,6 +96,7 @@ async fn main() -> Result<()> {
             Part::Wal => wal::measure(&bench).await?,
             Part::BackPressure => back_pressure::measure(&bench).await?,
             Part::BadEvents => bad_events::measure(&bench).await?,
+            Part::Tenants => tenants::measure(&bench).await?,
             Part::Churn => churn::measure(&bench).await?,
             Part::Operator => operator::measure(&bench).await?,
             Part::Page => {}

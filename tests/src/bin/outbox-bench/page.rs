@@ -86,6 +86,16 @@ const TABLES: &[(&str, &[(&str, &str)])] = &[
             ("parking repeats", "Repeats, % of the good events"),
         ],
     ),
+    (
+        "tenants",
+        &[
+            ("tenants rate", "Events/s"),
+            ("tenants memory", "Peak MiB"),
+            ("tenants idle", "Idle database CPU, in % of a core"),
+            ("tenants start", "Start to first record, ms"),
+            ("tenants first start", "First start, s"),
+        ],
+    ),
     ("churn", &[("churn memory", "Anonymous resident memory, MiB")]),
     ("operator", &[("operator", "With 200 pipelines")]),
 ];

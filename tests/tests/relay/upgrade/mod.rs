@@ -84,8 +84,9 @@ async fn go_on(stage: &Stage, resend: Option<&str>) -> Result<Vec<String>> {
     Ok(ids(resend))
 }
 
-async fn with_the_slot_lost(fixture: &Path) -> Result<()> {
+async fn with_the_slot_lost(fixture: &Path, edit: Value) -> Result<()> {
     let (mut stage, undelivered) = load(fixture).await?;
+    stage.spec(edit);
     // The two scenarios would fence each other.
     stage.spec(json!({"delivery": {"guarantee": "AtLeastOnce"}}));
     assert_eq!(go_on(&stage, Some("recovery")).await?, undelivered);
@@ -93,9 +94,14 @@ async fn with_the_slot_lost(fixture: &Path) -> Result<()> {
 }
 
 /// The undelivered events are in the slot, and by the source offset Kafka has the first 3 of them.
-async fn with_the_slot_and_the_bookmark(fixture: &Path) -> Result<()> {
-    let (stage, undelivered) = load(fixture).await?;
+async fn with_the_slot_and_the_bookmark(fixture: &Path, edit: Value) -> Result<()> {
+    let (mut stage, undelivered) = load(fixture).await?;
+    stage.spec(edit);
     let postgres = &stage.postgres;
+    // The id is in the group's name, and each run needs a group of its own.
+    let old_id: String = postgres.value(&row_has("id::text")).await?;
+    let renew = "UPDATE outbox_operator.pipelines SET id = gen_random_uuid(), writer = pg_current_xact_id()::xid RETURNING id::text";
+    let id: String = postgres.value(renew).await?;
     postgres
         .execute(&format!("SELECT pg_create_logical_replication_slot('{SLOT}', 'pgoutput')"))
         .await?;
@@ -121,8 +127,10 @@ async fn with_the_slot_and_the_bookmark(fixture: &Path) -> Result<()> {
     metadata["commit"] = Lsn(number(&begin[1..9])).to_string().into();
     metadata["unix_millis"] = (number(&begin[9..17]) / 1000 + 946_684_800_000).into();
     metadata["xid"] = number(&begin[17..21]).into();
-    let (mut offsets, member) =
-        (TopicPartitionList::new(), group_member(&stage.kafka, text("group")?)?);
+    let (mut offsets, member) = (
+        TopicPartitionList::new(),
+        group_member(&stage.kafka, &text("group")?.replace(&old_id, &id))?,
+    );
     let mut element = offsets.add_partition(&stage.outbox.topic(), 0);
     element.set_offset(Offset::Offset(stored["offset"].as_i64().context("no offset")?))?;
     element.set_metadata(metadata.to_string());
@@ -142,8 +150,13 @@ async fn the_state_of_every_release_is_opened_and_its_work_finished() -> Result<
         record::write(&directory).await?;
     }
     for fixture in fixtures::all()? {
-        tokio::try_join!(with_the_slot_lost(&fixture), with_the_slot_and_the_bookmark(&fixture))
-            .with_context(|| format!("opening {}", fixture.display()))?;
+        for edit in [json!({}), json!({"outbox": {"table": null, "tables": ["outbox_events"]}})] {
+            tokio::try_join!(
+                with_the_slot_lost(&fixture, edit.clone()),
+                with_the_slot_and_the_bookmark(&fixture, edit.clone())
+            )
+            .with_context(|| format!("opening {} with the edit {edit}", fixture.display()))?;
+        }
     }
     Ok(())
 }

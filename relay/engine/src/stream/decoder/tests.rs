@@ -5,7 +5,7 @@ use outbox_records::Record;
 use outbox_wire::pgoutput::write::*;
 
 use super::*;
-use crate::kafka::DeliveryError;
+use crate::{kafka::DeliveryError, leader::checkpoints::tests::pipeline};
 
 const TABLE: u32 = 7;
 
@@ -21,7 +21,7 @@ impl RecordQueue for Vec<String> {
 }
 
 fn decoder() -> Decoder {
-    Decoder::new(RecordSpec::default(), TableName::parse("outbox").ok(), [TABLE])
+    Decoder::new(&pipeline("table: t"))
 }
 
 /// The decoder with a producer that only remembers. Sequence numbers count the records sent, from 0.
@@ -44,7 +44,7 @@ impl Rig {
         self.dispatcher.start_over(Instant::now());
         self.dispatcher.learn("events.order", Ok(1), Instant::now());
         self.feed(relation(TABLE, &["id", "aggregate_type", "aggregate_id", "payload"]));
-        self.decoder.describe(None);
+        self.decoder.stream_as_described(&RecordSpec::default());
     }
 
     fn feed(&mut self, data: Vec<u8>) -> DecodeOutcome {
@@ -89,6 +89,7 @@ fn a_position_is_delivered_only_when_all_before_it_is() {
 #[test]
 fn a_keepalive_within_a_transaction_passes_nothing_and_other_tables_are_left_out() {
     let mut rig = Rig::new();
+    rig.decoder.settle(TABLE + 1, Relation::Ignored { is_steady: true });
     for message in [begin(10), insert(TABLE + 1, &[]), keepalive(50)] {
         rig.feed(message);
     }
@@ -200,7 +201,7 @@ fn a_stream_that_is_to_end_sends_nothing_past_that_even_of_the_source_offsets_tr
     let mut rig = with_source_offset(20, 0);
     rig.decoder.end_at(Some(Lsn(5)));
     rig.transaction(10, "a");
-    assert_eq!((rig.feed(begin(20)), rig.dispatcher.delivered()), (DecodeOutcome::Ended, Lsn(20)));
+    assert_eq!((rig.feed(begin(20)), rig.dispatcher.delivered()), (DecodeOutcome::Ended, Lsn(5)));
     assert!(rig.sent.is_empty());
 }
 
@@ -217,4 +218,34 @@ fn one_record_that_is_never_acknowledged_is_a_stall_whatever_passes_it() {
     assert!(rig.dispatcher.deadlines.stalls_at(false).unwrap() < later);
     rig.dispatcher.report(1, Ok(()), later);
     assert_eq!(rig.dispatcher.deadlines.stalls_at(false), None);
+}
+
+#[test]
+fn a_stream_that_is_to_end_passes_nothing_beyond_that_by_a_keepalive() {
+    let mut rig = Rig::new();
+    rig.decoder.end_at(Some(Lsn(15)));
+    assert_eq!(
+        (rig.feed(keepalive(40)), rig.dispatcher.delivered()),
+        (DecodeOutcome::Ended, Lsn(15))
+    );
+}
+
+#[test]
+fn nothing_is_skipped_by_a_count_that_has_an_event_of_a_waiting_table_in_it() {
+    let mut rig = with_source_offset(0, 0);
+    let introduce = relation(TABLE, &["id", "aggregate_type", "aggregate_id", "payload"]);
+    rig.decoder = Decoder::new(&pipeline("tables: [t]"));
+    rig.feed(introduce);
+    rig.decoder.stream_as_described(&RecordSpec::default());
+    rig.decoder.settle(8, Relation::Waiting { table: 8, passed: 0, limit: 0 });
+    rig.feed(begin(10));
+    let steady = rig.decoder.source().unwrap().prefix;
+    assert_eq!(rig.feed(insert(8, &[])), DecodeOutcome::Waits { relation: 8, table: 8, passed: 0 });
+    rig.decoder.pass_over(8);
+    assert_eq!(
+        [rig.feed(insert(8, &[])), rig.event("a")],
+        [DecodeOutcome::Taken, DecodeOutcome::Taken]
+    );
+    let last = rig.decoder.source().unwrap();
+    assert_eq!((last.index, last.prefix, rig.decoder.unsteady), (2, !steady, Some(Lsn(10))));
 }

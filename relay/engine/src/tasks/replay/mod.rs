@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use outbox_crds::{
-    Problem,
+    Problem, TableName,
     task::{Action, Phase, Replay},
 };
 use outbox_model::{ReplayProgress, Selection, Table, Task};
@@ -102,27 +102,71 @@ impl<E: Environment> Replayer<'_, '_, E> {
 
     async fn attempt(&mut self) -> Result<Ending, Problem> {
         let Leader { relay, session, pipeline, clock, store, .. } = *self.leader;
-        let Some(table) = self.leader.require_table().await? else {
-            let why = "The pipeline has no table, and logical messages cannot be replayed.";
-            return Ok(Ending(Phase::Failed, why.into()));
+        let (tables, left_out) = match self.tables().await? {
+            Ok(tables) => tables,
+            Err(refusal) => return Ok(Ending(Phase::Failed, refusal)),
         };
-        if let Some(problem) = store.refuse_replay(&table, &self.request) {
-            return Ok(Ending(Phase::Failed, problem.message()));
-        }
-        let mut sender = PageSender::new(pipeline, &table, Some("replay"))?;
-        sender.mapper.topic.clone_from(&self.request.topic);
         let (mut reader, mut sink) = (store.reader().await?, relay.sink(&session.secrets)?);
-        loop {
-            match self.scan(&mut reader, &table, &mut sender, &mut sink).await {
-                Err(error) if scan::is_table_changed(&error) => {
-                    self.leader.require_table().await?;
-                    clock.sleep(POLL).await;
+        let from = if pipeline.has_table_list() { self.progress.table } else { 0 };
+        for table in tables.iter().filter(|table| table.oid >= from) {
+            if pipeline.has_table_list() && ![0, table.oid].contains(&self.progress.table) {
+                self.progress.gone =
+                    self.progress.found.saturating_sub(self.sent + self.progress.bad);
+                self.progress.cursor = None;
+            }
+            self.progress.table = table.oid;
+            let mut sender = PageSender::new(pipeline, table, Some("replay"))?;
+            sender.mapper.topic.clone_from(&self.request.topic);
+            sink.parts().0.rewind();
+            while let Err(error) = self.scan(&mut reader, table, &mut sender, &mut sink).await {
+                if !scan::is_table_changed(&error) {
+                    return Err(error.into());
                 }
-                outcome => break outcome?,
+                let now = store.read_tables(&[table.oid]).await?;
+                if now.first().is_none_or(|now| now.name != table.name) {
+                    return Err(Table::missing(&table.name));
+                }
+                clock.sleep(POLL).await;
             }
         }
         let range = self.request.from..self.to;
-        Ok(summary::ending(pipeline, range, self.sent, &self.progress, clock.wall_time()))
+        Ok(summary::ending(pipeline, range, self.sent, &self.progress, left_out, clock.wall_time()))
+    }
+
+    /// The streamed tables that the request is for, and how many that wait it leaves out. Or why it cannot be served.
+    async fn tables(&self) -> Result<Result<(Vec<Table>, usize), String>, Problem> {
+        let Leader { pipeline, store, progress, .. } = self.leader;
+        if pipeline.tables.is_empty() {
+            return Ok(Err(
+                "The pipeline has no table, and logical messages cannot be replayed.".into()
+            ));
+        }
+        let stored = progress.get();
+        let mut tables = store.read_tables(&stored.oids()).await?;
+        if let Some(name) = pipeline.table.as_ref().filter(|_| tables.is_empty()) {
+            return Err(Table::missing(name));
+        }
+        let wanted = self.request.table.as_deref().and_then(|name| TableName::parse(name).ok());
+        let is_wanted = |name: &TableName| wanted.as_ref().is_none_or(|wanted| wanted == name);
+        tables.retain(|table| is_wanted(&table.name));
+        if let Some(name) = wanted.as_ref().filter(|_| tables.is_empty()) {
+            return Ok(Err(format!(
+                "The pipeline does not stream a table {name} at present. See its status."
+            )));
+        }
+        for table in &tables {
+            outbox_records::resolve(&pipeline.spec.record, table)?;
+            if let Some(problem) = store.refuse_replay(table, &self.request) {
+                return Ok(Err(problem.message()));
+            }
+        }
+        let left_out = stored.waiting().iter().filter(|table| is_wanted(&table.print.name)).count();
+        Ok(Ok((tables, left_out)))
+    }
+
+    /// How many of the events found are done with.
+    fn settled(&self) -> u64 {
+        self.sent + self.progress.bad + self.progress.gone
     }
 
     /// Sends the rows that follow the stored cursor.
@@ -134,6 +178,10 @@ impl<E: Environment> Replayer<'_, '_, E> {
         sink: &mut KafkaSink<'_, E>,
     ) -> Result<(), Error> {
         let mut scan = self.survey(reader, table).await?;
+        if scan.found == 0 {
+            return Ok(());
+        }
+        self.store().await?;
         self.await_stream().await?;
         loop {
             let page = match scan.next_page(reader, self.leader.clock.now()).await {
@@ -148,7 +196,7 @@ impl<E: Environment> Replayer<'_, '_, E> {
                 self.await_stream().await?;
             }
             self.send(&page.rows, sender, sink).await?;
-            self.progress.found = self.progress.found.max(self.sent + self.progress.bad);
+            self.progress.found = self.progress.found.max(self.settled());
             self.progress.cursor = Some(page.end);
             self.store().await?;
         }
@@ -184,9 +232,8 @@ impl<E: Environment> Replayer<'_, '_, E> {
             }
         }
         // Rows that an earlier try listed and this one did not stay in the count, so the summary calls them removed.
-        self.progress.found = self.progress.found.max(self.sent + self.progress.bad + scan.found);
+        self.progress.found = self.progress.found.max(self.settled() + scan.found);
         self.progress.oldest = self.progress.oldest.into_iter().chain(scan.oldest).min();
-        self.store().await?;
         Ok(scan)
     }
 
@@ -194,7 +241,7 @@ impl<E: Environment> Replayer<'_, '_, E> {
     /// overtakes no first delivery, and sends nothing that a failover could undo.
     async fn await_stream(&self) -> Result<(), Problem> {
         let (leader, clock) = (self.leader, self.leader.clock);
-        let horizon = leader.store.read_candidate().await?.lsn;
+        let horizon = leader.store.read_candidate(&[]).await?.lsn;
         let mut quorum = standby_watch::quorum(leader);
         // A heartbeat gives the stream something to pass.
         leader.progress.request_heartbeat();
@@ -202,6 +249,9 @@ impl<E: Environment> Replayer<'_, '_, E> {
         // The stream alone would not do: it passes over the rows of a gap that is accepted.
         while !quorum.admits(horizon.before(), clock.now())
             || leader.progress.read(|progress| progress.delivered) < Some(horizon)
+            || leader
+                .progress
+                .read(|progress| progress.waiting_table(self.progress.table).is_some())
         {
             clock.sleep(POLL).await;
             if quorum.next_look(clock.now()).is_some() {

@@ -1,0 +1,62 @@
+//! What the decoder does with the inserts into one relation.
+
+use std::{collections::HashSet, rc::Rc};
+
+use outbox_crds::{Problem, TableName, spec::RecordSpec};
+use outbox_model::{Lsn, Snapshot, StreamColumn, Table};
+use outbox_wire::pgoutput::Encoding;
+
+use super::RelationMapper;
+
+/// What the stream has just said of a relation.
+pub struct Introduction {
+    pub oid: u32,
+    /// As it was when the row was written.
+    pub name: Option<TableName>,
+    pub columns: Vec<StreamColumn>,
+}
+
+impl Introduction {
+    /// Whether it has all of `table`'s columns, as a child must.
+    pub fn has_columns_of(&self, table: &Table) -> bool {
+        table.streamed().all(|wanted| self.columns.iter().any(|column| column.name == wanted.name))
+    }
+}
+
+pub enum Relation {
+    Streamed {
+        table: (u32, TableName),
+        mapper: Result<Box<RelationMapper>, Problem>,
+        /// Before this position, another stream may lack its events.
+        joined_at: Option<Lsn>,
+        sent: Option<Rc<SentRows>>,
+    },
+    /// So many of its events have been passed over, and so many may be without asking.
+    Waiting { table: u32, passed: u64, limit: u64 },
+    /// It `is_steady` if every stream will have the same inserts into it.
+    Ignored { is_steady: bool },
+}
+
+impl Relation {
+    /// For a relation that holds rows of `table`, which has long been streamed.
+    pub fn streamed(record: &RecordSpec, introduction: &Introduction, table: &Table) -> Self {
+        let mapper =
+            RelationMapper::new(record, &introduction.columns, Encoding::Tuple, Some(table));
+        Self::Streamed {
+            table: (table.oid, table.name.clone()),
+            mapper: mapper.map(Box::new),
+            joined_at: None,
+            sent: None,
+        }
+    }
+}
+
+/// The newest rows that a table sent on joining, which the stream may bring again.
+///
+/// The snapshot alone cannot tell those: a row that was deleted at once is only in the stream.
+pub struct SentRows {
+    pub snapshot: Snapshot,
+    /// Their commits precede this.
+    pub end: Lsn,
+    pub ids: HashSet<Vec<u8>>,
+}
