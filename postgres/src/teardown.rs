@@ -35,6 +35,15 @@ pub async fn undelivered(
     let Some(row) = row else { return Ok(Undelivered::None) };
     let candidate = catalog::read_examined_candidate(session, pipeline, &row.progress).await?;
     let (progress, now) = (&row.progress, &candidate.fingerprint);
+    // No relay has seen these yet.
+    let mut unknown = catalog::list_tables(session, pipeline).await?;
+    unknown.retain(|table| {
+        progress.fingerprint.as_ref().is_none_or(|stored| !stored.knows(table.oid))
+    });
+    let owes_rows = async || {
+        owes_rows(session, pipeline, progress).await
+            || any_has_rows(session, unknown.iter().map(|it| &it.name).collect()).await
+    };
     let slot = slot::read(session, &pipeline.slot).await?;
     let slot = slot.filter(|slot| slot.fits && slot.invalidated.is_none());
     if !progress.started {
@@ -44,8 +53,7 @@ pub async fn undelivered(
         let is_skipped = row.existing_rows(pipeline) == Ok(Rows::None);
         let names =
             now.tables.iter().filter(|it| it.oid.is_some() && !is_skipped).map(|it| &it.name);
-        let owed = any_has_rows(session, names.collect()).await
-            || owes_rows(session, pipeline, progress).await;
+        let owed = any_has_rows(session, names.collect()).await || owes_rows().await;
         let why = "the pipeline never sent the rows that it found";
         return Ok(if owed { Undelivered::NotInSlot(why) } else { Undelivered::None });
     }
@@ -62,23 +70,27 @@ pub async fn undelivered(
         false => Undelivered::None,
     };
     if !gap && progress.delivered >= Some(until) {
-        return Ok(spent(owes_rows(session, pipeline, progress).await));
+        return Ok(spent(owes_rows().await));
     }
     // With no relay, `delivered` stands still while the WAL goes on, whether or not there are events in it.
     if slot.active_pid.is_none() {
         // The inserts into a child by inheritance come under its own OID.
         let has_own_oids =
             candidate.tables().all(|(table, seen)| seen.partitioned || table.partitions.is_empty());
-        let tables =
-            Some(progress.oids()).filter(|oids| !gap && has_own_oids && *oids == now.oids());
+        let streams_all = unknown.is_empty() && progress.waiting().is_empty();
+        let tables = Some(progress.oids())
+            .filter(|oids| !gap && has_own_oids && streams_all && *oids == now.oids());
         let from = progress.delivered.unwrap_or_default();
         if is_spent(session, pipeline, from, until, tables).await.unwrap_or(false) {
             return Ok(if gap {
                 Undelivered::NotInSlot("a gap is open")
             } else {
-                spent(owes_rows(session, pipeline, progress).await)
+                spent(owes_rows().await)
             });
         }
+    }
+    if !unknown.is_empty() || !progress.waiting().is_empty() {
+        return Ok(Undelivered::OnlyInSlot("some tables have yet to join"));
     }
     let cause = match progress.why_unsafe_to_recover(pipeline, now) {
         None => match journal::first_finding(session, pipeline, progress, now).await {
@@ -105,7 +117,8 @@ async fn any_has_rows(session: &Session, tables: Vec<&TableName>) -> bool {
 async fn owes_rows(session: &Session, pipeline: &Pipeline, progress: &Progress) -> bool {
     let owed = progress.waiting().iter().filter(|table| table.rows(pipeline) != Ok(Rows::None));
     let names = Vec::from_iter(owed.map(|table| &table.print.name));
-    progress.waiting().iter().any(|table| table.gap.is_some()) || any_has_rows(session, names).await
+    progress.waiting().iter().any(|table| table.gap.is_some() || table.passed > 0)
+        || any_has_rows(session, names).await
 }
 
 /// Whether the slot is sure to hold no event committed from `from` to `until`: no message with a prefix of the

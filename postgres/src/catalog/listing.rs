@@ -38,7 +38,7 @@ fn matching(pipeline: &Pipeline) -> String {
 }
 
 /// The same, less those that lie below another of them. The pipeline must have tables.
-pub(super) fn listed(pipeline: &Pipeline) -> String {
+pub(crate) fn listed(pipeline: &Pipeline) -> String {
     format!(
         "WITH RECURSIVE matching AS MATERIALIZED ({}),
             above (oid, ancestor) AS (SELECT oid, inhparent FROM matching JOIN pg_inherits ON inhrelid = oid
@@ -55,11 +55,13 @@ pub async fn list_tables(session: &Session, pipeline: &Pipeline) -> Result<Vec<L
     }
     let statement = format!(
         "SELECT c.oid::bigint, nspname AS schema, relname AS name,
-            concat_ws(' ', c.xmin, n.xmin,
+            concat_ws(' ', c.xmin, n.xmin, (SELECT xmin FROM pg_publication WHERE pubname = $1),
                 (SELECT xmin FROM pg_publication_rel
                  WHERE prrelid = c.oid AND prpubid = (SELECT oid FROM pg_publication WHERE pubname = $1)),
-                CASE WHEN relhassubclass
-                    THEN (SELECT sum(xmin::text::bigint) FROM pg_inherits WHERE inhparent = c.oid) END) AS version
+                CASE WHEN relhassubclass AND relkind = 'r' THEN (WITH RECURSIVE below (oid, link) AS (SELECT c.oid, 0::bigint
+                        UNION SELECT inhrelid, pg_inherits.xmin::text::bigint FROM below JOIN pg_inherits ON inhparent = below.oid)
+                    SELECT sum(link) FROM below)
+                WHEN relhassubclass THEN (SELECT sum(xmin::text::bigint) FROM pg_inherits WHERE inhparent = c.oid) END) AS version
          FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
          WHERE c.oid = ANY (ARRAY({})) ORDER BY c.oid LIMIT {}",
         listed(pipeline),

@@ -15,6 +15,7 @@ pub use candidate::{
 };
 pub use identity::identify;
 pub use listing::list_tables;
+pub(crate) use listing::listed;
 pub(crate) use publication::{entries, read_publication};
 pub use replication_reader::ReplicationReader;
 pub use server::{Server, oldest_writer, open_writers};

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use jiff::{SignedDuration, Timestamp};
 use outbox_crds::{Pipeline, TableName, manifest};
+use outbox_model::ListedTable;
 use outbox_wire::{Result, Session};
 use serde::{Deserialize, Serialize};
 use tokio_postgres::types::Json;
@@ -57,6 +58,29 @@ impl Inspection {
         let key = format!("{}{table}", prefix(pipeline, "inspection"));
         session.execute(&statement, &[&key, &Json(self)]).await.map(drop)
     }
+}
+
+/// Has the dead letters of each table that was renamed since its last pass follow it. Retention spares a row, and a
+/// retry finds it, by that name.
+pub(super) async fn follow_renames(
+    session: &Session,
+    pipeline: &Pipeline,
+    listed: &[ListedTable],
+) -> Result<()> {
+    let statement = format!(
+        "WITH renamed AS (DELETE FROM {0}.upkeep USING unnest($3::oid[], $4::text[], $5::text[], $6::text[]) now (oid, quoted, schema, name)
+                WHERE slot ^@ $2 AND split_part(notes ->> 'version', ' ', 1) = oid::text AND slot <> $2 || quoted
+                RETURNING parse_ident(substr(slot, length($2) + 1)) AS earlier, schema, name)
+         UPDATE {0}.dead_letters SET table_schema = schema, table_name = name FROM renamed
+         WHERE slot = $1 AND ARRAY[table_schema, table_name] = earlier",
+        pipeline.state_schema
+    );
+    let oids = Vec::from_iter(listed.iter().map(|table| table.oid));
+    let quoted = Vec::from_iter(listed.iter().map(|table| table.name.to_string()));
+    let [schemas, names] =
+        [0, 1].map(|part| Vec::from_iter(listed.iter().map(|table| table.name.parts()[part])));
+    let (slot, ours) = (pipeline.slot.as_str(), prefix(pipeline, "inspection"));
+    session.execute(&statement, &[&slot, &ours, &oids, &quoted, &schemas, &names]).await.map(drop)
 }
 
 /// Those of `tables`. What is stored of any other is deleted.

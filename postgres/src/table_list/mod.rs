@@ -79,6 +79,7 @@ pub(crate) async fn maintain(
         return inspect(session, pipeline, seen, Duration::ZERO).await;
     }
     let versions = versions(pipeline, seen);
+    inspections::follow_renames(session, pipeline, &seen.listed).await?;
     let mut known = inspections::read(session, pipeline, &versions).await?;
     let due = inspections::due(pipeline, &versions, &known, seen.server.now);
     let mut list = TableList::default();

@@ -1,11 +1,13 @@
 //! Adds tables to the publication and takes them out, many at a time.
 
+use std::time::Instant;
+
 use outbox_crds::{MAX_TABLES, Pipeline, Reason};
 use outbox_model::TablePrint;
 use outbox_wire::{Result, Session};
 
 use crate::{
-    catalog::{IS_IDENTIFIED, IS_UNLOGGED, entries},
+    catalog::{IS_IDENTIFIED, IS_UNLOGGED, entries, listed},
     provision::{self, Inventory},
 };
 
@@ -68,8 +70,10 @@ pub(super) async fn remove_strangers(
                 UNION SELECT oid, inhparent FROM above JOIN pg_inherits ON inhrelid = ancestor)
          SELECT ARRAY(SELECT oid::regclass::text FROM above
             WHERE (SELECT count(*) FROM {}.pipelines WHERE publication = $1 AND NOT released) = 1
-            GROUP BY oid HAVING NOT bool_or(ancestor = ANY ($2)) ORDER BY 1)",
-        pipeline.state_schema
+            GROUP BY oid HAVING NOT bool_or(ancestor = ANY ($2) OR ancestor IN ({})) ORDER BY 1)",
+        pipeline.state_schema,
+        // A table may have been made and published since `seen`.
+        listed(pipeline)
     );
     let names: Vec<String> =
         session.value(&names, &[&pipeline.publication.as_str(), &kept]).await?;
@@ -84,8 +88,9 @@ async fn alter(
     verb: &str,
     names: &[String],
 ) -> Result<Option<String>> {
-    let mut altered = Vec::new();
-    for some in names.chunks(TABLES_PER_STATEMENT) {
+    let (mut altered, began) = (Vec::new(), Instant::now());
+    let mut pending = Vec::from_iter(names.chunks(TABLES_PER_STATEMENT).rev());
+    while let Some(some) = pending.pop() {
         let sql = format!(
             "SELECT pg_advisory_xact_lock({}); SET LOCAL lock_timeout = '60ms'; ALTER PUBLICATION {} {verb} TABLE ONLY {}",
             provision::LOCK,
@@ -95,6 +100,14 @@ async fn alter(
         match session.transaction(session.batch(&sql)).await {
             Ok(()) => altered.extend(some),
             Err(error) if error.problem.reason == Reason::DatabaseUnreachable => return Err(error),
+            // One locked table holds up no other.
+            Err(error)
+                if error.problem.reason == Reason::DatabaseBusy
+                    && some.len() > 1
+                    && began.elapsed() < super::TURN =>
+            {
+                pending.extend(some.chunks(some.len().div_ceil(2)));
+            }
             Err(error) => {
                 tracing::debug!(pipeline = %pipeline.owner, "could not alter the publication: {}", error.problem.cause)
             }

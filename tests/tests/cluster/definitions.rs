@@ -118,8 +118,7 @@ pub fn examples(kind: &str) -> Vec<Value> {
     let mut migrated = pipeline(&text, scram(&text));
     migrated["record"] = json!({"debezium": {"transforms": "outbox"}});
     let mut tenants = pipeline(&text, scram(&text));
-    tenants["outbox"] =
-        json!({"tables": ["tenant_*.outbox", "shop.events"], "messagePrefixes": ["outbox.*"]});
+    tenants["outbox"] = json!({"tables": ["tenant_*.outbox", "shop.events"], "messagePrefixes": ["outbox.*"], "create": false});
     [&both(&secret)[..], &both(&text), &[migrated, tenants]].concat()
 }
 

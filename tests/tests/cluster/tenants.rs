@@ -10,7 +10,7 @@ use crate::shop::Shop;
 async fn a_pipeline_takes_in_tenants_and_its_status_names_and_mends_the_one_with_a_gap()
 -> Result<()> {
     let mut shop = Shop::new().await?;
-    shop.stream(json!({})).await?;
+    shop.stream(json!({"relay": {"replicas": null}})).await?;
     let load = shop.load();
     let list =
         json!({"table": null, "create": false, "tables": ["outbox_events", "tenant_*.outbox"]});

@@ -9,7 +9,7 @@ use outbox_crds::{Problem, Reason, spec::OnBadEvent};
 use outbox_model::{DeadLetter, DeadLetterBody, DeadLetterUsage, Lsn, Parking, SourceOffset};
 
 use super::Leader;
-use crate::ports::{Clock, DeadLetterStore, Environment};
+use crate::ports::{Catalog, Clock, DeadLetterStore, Environment};
 
 /// How often the dead letters are counted anew while events are parked. Others may remove some.
 const RECOUNT: Duration = Duration::from_secs(1);
@@ -17,6 +17,19 @@ const RECOUNT: Duration = Duration::from_secs(1);
 /// What the dead letters take up, and when that was counted.
 #[derive(Default)]
 pub(super) struct Room(Cell<Option<(DeadLetterUsage, Instant)>>);
+
+/// The same as [`park`] for a row of the listed table `oid`, which may have another name by now.
+pub(super) async fn park_streamed<E: Environment>(
+    leader: &Leader<'_, E>,
+    mut letter: DeadLetter,
+    oid: Option<u32>,
+    source: Option<SourceOffset>,
+) -> Result<(), Problem> {
+    if let (Some(oid), DeadLetterBody::Oversize(..)) = (oid, &letter.body) {
+        letter.table = leader.store.read_tables(&[oid]).await?.pop().map(|table| table.name);
+    }
+    park(leader, letter, source).await
+}
 
 /// Fails unless the event is in the table of dead letters, so that its source may go past it.
 /// `source` is the transaction of a streamed event.

@@ -31,6 +31,20 @@ pub(super) struct Relations {
     single_looks: usize,
 }
 
+/// Whether it matched `outbox.tables` when its event was written, and has another name now.
+async fn was_renamed_away<E: Environment>(
+    leader: &Leader<'_, E>,
+    introduction: &Introduction,
+) -> Result<bool, Error> {
+    let Leader { pipeline, store, .. } = leader;
+    let matched = |name: &&TableName| {
+        let [schema, table] = name.parts();
+        pipeline.has_table_list() && pipeline.matches(schema, table) && !table.ends_with("_journal")
+    };
+    let Some(name) = introduction.name.as_ref().filter(matched) else { return Ok(false) };
+    Ok(store.read_tables(&[introduction.oid]).await?.iter().all(|now| now.name != *name))
+}
+
 impl Relations {
     /// `candidate` is examined, and shows no gap.
     pub async fn new<E: Environment>(
@@ -128,7 +142,9 @@ impl Relations {
                     }
                 }
                 Kinship::Dropped => return Ok(self.owner_of_dropped(leader, introduction)),
-                Kinship::Unrelated => break,
+                Kinship::Unrelated => {
+                    return Ok(was_renamed_away(leader, introduction).await?.then_some(*oid));
+                }
                 Kinship::Undecided if clock.now() < deadline => {}
                 Kinship::Undecided => {
                     let cause = format!(

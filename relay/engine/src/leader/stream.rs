@@ -3,7 +3,7 @@
 
 use std::time::{Duration, Instant};
 
-use outbox_crds::{Problem, Reason, status::Activity};
+use outbox_crds::{Problem, Reason, spec::OnBadEvent, status::Activity};
 use outbox_model::{
     CheckpointCandidate, DeadLetter, GapCause, History, Lsn, ObservedState, SentLsn, Table,
     TablePrint, Timeline, WalSender,
@@ -312,7 +312,7 @@ impl<E: Environment> Stream<'_, '_, E> {
         true
     }
 
-    /// The table whose columns have ended the stream, if another can be streamed without it.
+    /// The table whose row has ended the stream, if another can be streamed without it.
     fn unfit_table(&self) -> Option<TablePrint> {
         let Leader { pipeline, progress, .. } = self.leader;
         let (oid, name) = self.decoder.unfit_table.clone().filter(|_| pipeline.has_table_list())?;
@@ -345,8 +345,20 @@ impl<E: Environment> Stream<'_, '_, E> {
     }
 
     async fn park(&mut self, letter: DeadLetter) -> Result<(), Error> {
-        let parked = dead_letters::park(self.leader, letter, self.decoder.source()).await;
-        parked.inspect_err(|_| self.decoder.take_back())?;
+        let pipeline = self.leader.pipeline;
+        let table = self.decoder.table_of_bad_row.take().filter(|_| pipeline.has_table_list());
+        let oid = table.as_ref().map(|(oid, _)| *oid);
+        if let Err(problem) =
+            dead_letters::park_streamed(self.leader, letter, oid, self.decoder.source()).await
+        {
+            self.decoder.take_back();
+            if problem.reason == Reason::BadEvent
+                && pipeline.spec.delivery.on_bad_event == OnBadEvent::DeadLetter
+            {
+                self.decoder.unfit_table = table;
+            }
+            return Err(problem.into());
+        }
         self.held = None;
         let end = self.leader.store.flushed_lsn().await?;
         self.memory.last_dead_letter = Some(self.decoder.parked(end));

@@ -62,8 +62,10 @@ pub struct Decoder {
     has_table_list: bool,
     /// The last transaction whose events the next stream may number in another way.
     pub unsteady: Option<Lsn>,
-    /// The table whose columns `spec.record` has just failed on.
+    /// The table whose row has just been found neither to fit `spec.record`, nor to be one that can be parked.
     pub unfit_table: Option<(u32, TableName)>,
+    /// To be taken with each [`DecodeOutcome::Bad`].
+    pub table_of_bad_row: Option<(u32, TableName)>,
     /// The names of the types that are not built in.
     types: HashMap<u32, String>,
     prefixes: Prefixes,
@@ -97,6 +99,7 @@ impl Decoder {
             has_table_list: pipeline.has_table_list(),
             unsteady: None,
             unfit_table: None,
+            table_of_bad_row: None,
             types: HashMap::new(),
             transaction: None,
             skipping_to: None,
@@ -350,6 +353,9 @@ impl Decoder {
             return Ok(SendOutcome::Taken);
         }
         let offered = mapper.offer(event, sink, now);
+        if matches!(offered, Ok(SendOutcome::Bad(_))) {
+            self.table_of_bad_row = Some(table.clone());
+        }
         if self.has_table_list && event.bytes.len() > KEPT_BYTES {
             mapper.shrink();
         }

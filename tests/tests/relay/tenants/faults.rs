@@ -173,3 +173,52 @@ async fn each_table_gets_its_partitions_and_retention() -> Result<()> {
     }
     Ok(())
 }
+
+#[tokio::test]
+async fn a_row_that_is_too_large_is_parked_through_renames_and_holds_up_no_other_once_dropped()
+-> Result<()> {
+    let mut stage = stage(NEWEST_POSTGRES).await?;
+    stage.spec(json!({"delivery": {"onBadEvent": "DeadLetter"}}));
+    let doomed = tenant(&stage, "doomed").await?;
+    let (relay, good, bad) = two(&stage).await?;
+    stage.stop(relay).await?;
+    for tenant in [&bad, &doomed] {
+        tenant.insert_many(&stage.postgres.client().await?, 1, 1, 9 << 20).await?;
+    }
+    stage
+        .migrate(
+            "ALTER SCHEMA tenant_bad RENAME TO tenant_second; DROP SCHEMA tenant_doomed CASCADE",
+        )
+        .await?;
+    let relay = stage.stream().await?;
+    halted(&relay, &doomed).await?;
+    flow(&stage, &[&good]).await?;
+    let parked_in = |schema| {
+        format!("SELECT array_agg(table_schema) = '{{{schema}}}' FROM outbox_operator.dead_letters")
+    };
+    stage.postgres.until(&parked_in("tenant_second")).await?;
+    stage
+        .postgres
+        .until("SELECT count(*) > 0 FROM outbox_operator.upkeep WHERE slot LIKE '%tenant_second%'")
+        .await?;
+    stage.migrate("ALTER SCHEMA tenant_second RENAME TO tenant_third").await?;
+    stage.postgres.until(&parked_in("tenant_third")).await
+}
+
+#[tokio::test]
+async fn one_table_with_ids_of_its_own_holds_up_none_that_shares_the_sequence() -> Result<()> {
+    let mut stage = stage(NEWEST_POSTGRES).await?;
+    stage.spec(json!({"record": {"topic": stage.outbox.topic()}}));
+    let make = |name, id| {
+        format!(
+            "CREATE SCHEMA tenant_{name}; CREATE TABLE tenant_{name}.outbox (id {id}, aggregate_id text, payload text);"
+        )
+    };
+    let shared = "bigint DEFAULT nextval('ids')";
+    stage.migrate(&format!("CREATE SEQUENCE ids; {}", make("a", shared))).await?;
+    let relay = stage.stream().await?;
+    stage.migrate(&(make("odd", "serial") + &make("b", shared))).await?;
+    assert_eq!(problem(&relay, "tenant_odd.outbox").await?.0, Reason::IdsMayCollide);
+    stage.migrate("INSERT INTO tenant_b.outbox (aggregate_id) VALUES ('key')").await?;
+    stage.kafka.wait_for(&stage.outbox.topic(), 1).await.map(drop)
+}

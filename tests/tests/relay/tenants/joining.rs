@@ -1,6 +1,10 @@
 //! Tables come and go while others flow.
 
 use outbox_crds::status::ConditionType;
+use outbox_postgres::{
+    catalog,
+    teardown::{self, Undelivered},
+};
 
 use super::*;
 
@@ -163,4 +167,32 @@ async fn more_tables_than_the_limit_are_refused() -> Result<()> {
     assert_names(&stage.start()?.stopped_by(Reason::TooManyTables).await?, "several pipelines");
     assert_eq!(stage.postgres.value::<i64>("SELECT count(*) FROM pg_replication_slots").await?, 0);
     Ok(())
+}
+
+#[tokio::test]
+async fn what_the_slot_has_of_a_table_that_came_and_went_unseen_is_sent() -> Result<()> {
+    let stage = stage(NEWEST_POSTGRES).await?;
+    let first = tenant(&stage, "a").await?;
+    stage.stop(stage.stream().await?).await?;
+    let (renamed, dropped) = (tenant(&stage, "b").await?, tenant(&stage, "c").await?);
+    stage
+        .migrate(&format!("ALTER PUBLICATION {SLOT} ADD TABLE tenant_b.outbox, tenant_c.outbox"))
+        .await?;
+    write(&stage, &renamed).await?;
+    write(&stage, &dropped).await?;
+    let (session, pipeline) = crate::roles::as_operator(&stage.manifest).await?;
+    let until = catalog::flushed(&session).await?;
+    assert!(matches!(
+        teardown::undelivered(&session, &pipeline, until).await?,
+        Undelivered::OnlyInSlot(_)
+    ));
+    stage.migrate("ALTER SCHEMA tenant_b RENAME TO archived; DROP SCHEMA tenant_c CASCADE").await?;
+    write(&stage, &Outbox { table: "archived.outbox".into(), ..renamed.clone() }).await?;
+
+    let relay = stage.stream().await?;
+    flow(&stage, &[&first]).await?;
+    for tenant in [renamed, dropped] {
+        assert_eq!(stage.kafka.wait_for(&tenant.topic(), 10).await?.len(), 10);
+    }
+    streams(&relay, 1).await
 }

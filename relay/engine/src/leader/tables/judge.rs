@@ -33,7 +33,13 @@ pub(super) async fn judge<E: Environment>(
         false => store.read_tables(&progress.get().oids()).await?,
     };
     let present = tables.iter().filter(|table| candidate.sighting(table.oid).is_some());
-    let counters = IdCounters::new(pipeline, present.chain(&streamed));
+    // One odd table among those that wait holds up none that agrees with the streamed ones.
+    let counters = match IdCounters::new(pipeline, streamed.iter()) {
+        counters if counters.is_empty() => {
+            IdCounters::new(pipeline, present.filter(|it| require_fit(pipeline, it).is_ok()))
+        }
+        counters => counters,
+    };
     for oid in oids {
         let outcome = match candidate.fingerprint.table(oid).zip(find(&tables, oid)) {
             Some((now, table)) => {
