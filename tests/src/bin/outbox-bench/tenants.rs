@@ -53,6 +53,13 @@ async fn run(bench: &Bench, count: u32, subject: &str) -> Result<()> {
     })
     .await?;
     bench.note("tenants first start", subject, began.elapsed().as_secs_f64());
+    let inspected =
+        "SELECT count(*) FROM outbox_operator.upkeep WHERE slot ^@ 'tenants inspection'";
+    eventually("each table has had its first pass", 10 * DEADLINE, || async {
+        ensure!(postgres.value::<i64>(inspected).await? == i64::from(count));
+        Ok(())
+    })
+    .await?;
     postgres.execute("ANALYZE").await?;
     sleep(IDLE / 4).await;
     let backends = "SELECT ARRAY(SELECT pid FROM pg_stat_activity WHERE application_name LIKE 'outbox-relay%')";
@@ -65,6 +72,15 @@ async fn run(bench: &Bench, count: u32, subject: &str) -> Result<()> {
         (precise_cpu_seconds(&pids)? - before) * 100.0 / IDLE.as_secs_f64(),
     );
     relay.terminate().await?;
+
+    let tap = Tap::new(&bench.kafka, &outbox.topic()).await?;
+    for _ in 0..bench.runs {
+        let (id, began) = (table(0).insert(&client, "first").await?, Instant::now());
+        let relay = Relay::start(&manifest)?;
+        bench.note("tenants start", subject, millis(tap.arrival(&id).await? - began));
+        relay.terminate().await?;
+    }
+    drop(tap);
 
     let write = format!(
         "DO $$ BEGIN FOR n IN 1..{} LOOP
@@ -79,24 +95,16 @@ async fn run(bench: &Bench, count: u32, subject: &str) -> Result<()> {
     for _ in 0..bench.runs {
         bench.kafka.delete_topic(&outbox.topic()).await?;
         bench.kafka.create_topic(&outbox.topic(), crate::rig::PARTITIONS, &[]).await?;
-        let tap = Tap::new(&bench.kafka, &outbox.topic()).await?;
-        let (id, began) = (table(0).insert(&client, "first").await?, Instant::now());
-        let relay = Relay::start(&manifest)?;
-        bench.note("tenants start", subject, millis(tap.arrival(&id).await? - began));
-        drop(tap);
-        relay.terminate().await?;
-
         postgres.execute(&write).await?;
         postgres.execute("CHECKPOINT").await?;
         let relay = Relay::start(&manifest)?;
         let pace =
-            gauges::pace(&bench.kafka, &outbox.topic(), bench.events + 1, relay.process().id())
-                .await?;
+            gauges::pace(&bench.kafka, &outbox.topic(), bench.events, relay.process().id()).await?;
         bench.note("tenants rate", subject, pace.per_second.round());
         bench.note("tenants memory", subject, gauges::peak_mebibytes(relay.process().id())?);
         relay.terminate().await?;
         ensure!(
-            bench.kafka.count(&outbox.topic()).await? == bench.events as usize + 1,
+            bench.kafka.count(&outbox.topic()).await? == bench.events as usize,
             "events were repeated"
         );
     }
