@@ -92,6 +92,7 @@ const TABLES: &[(&str, &[(&str, &str)])] = &[
             ("tenants rate", "Events/s"),
             ("tenants memory", "Peak MiB"),
             ("tenants idle", "Idle database CPU, in % of a core"),
+            ("tenants join", "A new table flows after, s"),
             ("tenants start", "Start to first record, ms"),
             ("tenants first start", "First start, s"),
         ],

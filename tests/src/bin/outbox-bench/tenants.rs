@@ -17,7 +17,7 @@ const IDLE: Duration = Duration::from_secs(70);
 const EVENTS_PER_TRANSACTION: u32 = 10;
 
 pub async fn measure(bench: &Bench) -> Result<()> {
-    for (count, subject) in [(1, "1 table"), (100, "100 tables"), (1000, "1,000 tables")] {
+    for (count, subject) in [(1, "1 table"), (100, "100 tables"), (1000, "1000 tables")] {
         if bench.wants(subject) {
             run(bench, count, subject).await?;
         }
@@ -71,9 +71,17 @@ async fn run(bench: &Bench, count: u32, subject: &str) -> Result<()> {
         subject,
         (precise_cpu_seconds(&pids)? - before) * 100.0 / IDLE.as_secs_f64(),
     );
+    let tap = Tap::new(&bench.kafka, &outbox.topic()).await?;
+    for number in (count..).take(bench.runs) {
+        client.batch_execute(&format!("BEGIN; CREATE SCHEMA tenant_{number}")).await?;
+        table(number).create_plain_table(&client).await?;
+        let id = table(number).insert(&client, "new").await?;
+        client.batch_execute("COMMIT").await?;
+        let began = Instant::now();
+        bench.note("tenants join", subject, (tap.arrival(&id).await? - began).as_secs_f64());
+    }
     relay.terminate().await?;
 
-    let tap = Tap::new(&bench.kafka, &outbox.topic()).await?;
     for _ in 0..bench.runs {
         let (id, began) = (table(0).insert(&client, "first").await?, Instant::now());
         let relay = Relay::start(&manifest)?;
