@@ -141,6 +141,9 @@ pub(crate) fn split_table(text: &str) -> Result<[Vec<String>; 2], String> {
         }
         if c == '.' && !quoted {
             parts.push(std::mem::take(&mut pieces));
+            if parts.len() > 2 {
+                break;
+            }
         }
     }
     if parts.len() == 1 {

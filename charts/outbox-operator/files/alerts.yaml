@@ -182,6 +182,23 @@ groups:
             $labels.pipeline_namespace $labels.pipeline | query }}Its reason is {{ . | first | label "reason" }}.{{ end }}
           runbook_url: docs/alerts.md#outboxupkeepfailing
 
+      - alert: OutboxTableNotStreamed
+        expr: |-
+          max by (pipeline_namespace, pipeline) (
+            outbox_pipeline_condition{type="TablesReady", status="False", reason!="TableMissing"}
+          )
+          unless on (pipeline_namespace, pipeline) outbox_pipeline_suspended == 1
+        for: 15m
+        keep_firing_for: 2m
+        labels: {severity: critical, namespace: "{{ $labels.pipeline_namespace }}"}
+        annotations:
+          summary: The events of an outbox table do not reach Kafka.
+          description: >-
+            {{ $labels.pipeline_namespace }}/{{ $labels.pipeline }} does not stream every table.
+            {{ with printf `outbox_pipeline_condition{type="TablesReady",pipeline_namespace=%q,pipeline=%q}`
+            $labels.pipeline_namespace $labels.pipeline | query }}Its reason is {{ . | first | label "reason" }}.{{ end }}
+          runbook_url: docs/alerts.md#outboxtablenotstreamed
+
       - alert: OutboxFailoverUnsafe
         expr: |-
           max by (pipeline_namespace, pipeline) (

@@ -243,7 +243,7 @@ impl Decoder {
                 }
                 // Transactions before the source offset are in Kafka already, whichever connection gives them.
                 if self.skipping_to.is_none() {
-                    dispatcher.pass(self.ends_at.map_or(commit, |end| end.min(commit)));
+                    self.pass(commit, dispatcher);
                     if self.ends_at.is_some_and(|end| end <= commit) {
                         return Ok(DecodeOutcome::Ended);
                     }
