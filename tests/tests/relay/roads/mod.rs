@@ -8,7 +8,7 @@ use std::ops::RangeInclusive;
 use anyhow::{Context, Result, ensure};
 use futures::StreamExt;
 use outbox_crds::Reason;
-use outbox_tests::{DEADLINE, Relay, eventually, on_each_postgres};
+use outbox_tests::{DEADLINE, NEWEST_POSTGRES, Relay, eventually, on_each_postgres, scale};
 use serde_json::json;
 
 use crate::stage::*;
@@ -217,12 +217,18 @@ async fn every_road_into_and_out_of_the_table_ends_in_the_event_or_a_remedy() ->
         for road in matrix::ROADS.iter().filter(is_wanted) {
             for (outbox, outcomes) in road.outcomes {
                 let states = [RelayState::Streaming, RelayState::Stopped, RelayState::SlotLost];
-                cases.extend(states.into_iter().zip(outcomes).map(|(state, outcome)| async move {
-                    let travelled = travel(version, road, *outbox, state, *outcome).await;
-                    let case =
-                        format!("{}: {outbox:?}, {state:?}, expecting {outcome:?}", road.name);
-                    travelled.err().map(|error| format!("FAILED {case}: {error:#}"))
-                }));
+                // Versions differ in what they stream. The other states on older ones are left to make test-long.
+                let is_run = |(state, _): &(RelayState, _)| {
+                    scale(version == NEWEST_POSTGRES || *state == RelayState::Streaming, true)
+                };
+                cases.extend(states.into_iter().zip(outcomes).filter(is_run).map(
+                    |(state, outcome)| async move {
+                        let travelled = travel(version, road, *outbox, state, *outcome).await;
+                        let case =
+                            format!("{}: {outbox:?}, {state:?}, expecting {outcome:?}", road.name);
+                        travelled.err().map(|error| format!("FAILED {case}: {error:#}"))
+                    },
+                ));
             }
         }
         ensure!(!cases.is_empty(), "no road has {only:?} in its name");
