@@ -35,6 +35,9 @@ pub struct ReplayProgress {
     /// How many events of the tables before that were found, and gone when their turn came.
     #[serde(default)]
     pub gone: u64,
+    /// The most tables that a try has left out because they were not streamed.
+    #[serde(default)]
+    pub left_out: usize,
     /// In that table, Kafka has acknowledged all that is not bad, up to this row.
     pub cursor: Option<Cursor>,
 }

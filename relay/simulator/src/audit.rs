@@ -100,6 +100,9 @@ impl Audit {
         match postgres.state().tasks.iter().find(is_for_gap).map(|task| &task.action) {
             Some(Action::AcceptGap(_)) => {
                 run.cover("a task accepts a gap");
+                // A stale sender may lack a tenant's rows up to where the stream connects anew.
+                let end = new.fingerprint.as_ref().and_then(|it| it.reconnect_at);
+                self.waive(postgres, |event| event.table() != TABLE && precedes(event, end));
                 self.waive(postgres, |event| {
                     (event.left_out && is_concerned(event)) || is_passed(event)
                 });
@@ -109,6 +112,7 @@ impl Audit {
                 self.waive(postgres, |event| {
                     (event.is_message() && is_passed(event))
                         || (event.is_deleted && (event.left_out || is_passed(event)))
+                        || (postgres.is_dropped(event.table()) && has_left(event))
                 });
             }
             None if old.started => run.cover("a gap is recovered from"),

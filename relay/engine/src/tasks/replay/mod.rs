@@ -106,6 +106,9 @@ impl<E: Environment> Replayer<'_, '_, E> {
             Ok(tables) => tables,
             Err(refusal) => return Ok(Ending(Phase::Failed, refusal)),
         };
+        // A later try goes on past them.
+        let left_out = left_out.max(self.progress.left_out);
+        self.progress.left_out = left_out;
         let (mut reader, mut sink) = (store.reader().await?, relay.sink(&session.secrets)?);
         let from = if pipeline.has_table_list() { self.progress.table } else { 0 };
         for table in tables.iter().filter(|table| table.oid >= from) {

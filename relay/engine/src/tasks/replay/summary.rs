@@ -34,9 +34,8 @@ pub(super) fn ending(
         }),
         (gone > 0).then(|| format!("Removed or changed before being sent: {gone}.")),
         pipeline.has_messages().then(|| "Logical messages cannot be replayed.".into()),
-        (left_out > 0).then(|| {
-            format!("Tables left out, because they are not streamed at present: {left_out}.")
-        }),
+        (left_out > 0)
+            .then(|| format!("Tables left out, because they were not streamed: {left_out}.")),
         (*bad > 0).then(|| format!("Passed over as bad: {bad}. The last: {last_bad}.")),
     ];
     let phase = if *bad > 0 { Phase::Failed } else { Phase::Succeeded };
