@@ -72,6 +72,17 @@ reasons! {
     InvalidSecret: Stalls, "A Secret or ConfigMap holds something unusable.", "Correct its content.";
     InvalidUri: Stalls, "The PostgreSQL URI cannot be used.",
         "Write it as postgresql://user:password@host:5432/database, with special characters percent-encoded.";
+    IdentityNotPermitted: Stalls, "The relay's service account has not permitted this use of its identity.",
+        "Have someone who may change that service account run the command in the message.";
+    IdentityMissing: Waits, "The relay's service account or environment names no identity in the cloud.",
+        "Create the service account, and annotate it as the cloud asks.";
+    OwnerNeedsLogin: Stalls, "Only the relay's Pods can get a token, so the operator cannot log in to PostgreSQL.",
+        "Give postgres.owner a username and a password.";
+    TokenRefused: Waits, "The cloud's token service refused the identity.",
+        "Make the cloud's role trust the relay's service account. A change can take minutes to spread.";
+    TokenUnavailable: Waits, "The token service cannot be reached, or answers with an error.",
+        "Check the service's health and the network policy. Open connections go on, and new ones wait.";
+    TokensFresh: Good, "Tokens are renewed ahead of their expiry.", "";
 
     DatabaseUnreachable: Waits, "PostgreSQL cannot be reached, or stopped answering.",
         "Check that PostgreSQL is up, and the host, port and network policy.";
