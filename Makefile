@@ -87,6 +87,7 @@ lint: build
 	tree=$$(cargo tree --locked $(PURE) --prefix none) && ! echo "$$tree" | grep -E '^(rdkafka|tokio-postgres|openssl|mio)'
 	git apply --check tests/bugs/*.patch
 	$(DEV) tool shellcheck .ci/run $$(git ls-files '*.sh')
+	$(DEV) tool ruff check --no-cache
 	$(DEV) tool lua-language-server --check=$(CURDIR)/deploy/gitops/argocd --checklevel=Hint
 	$(DEV) tool helm lint --strict charts/outbox-operator
 	$(DEV) tool actionlint

@@ -91,6 +91,7 @@ impl Pipeline {
         Reference::all(spec)?;
         Reference::postgres(spec)?;
         spec.kafka.check()?;
+        spec.issuers()?;
         if !(0..=16).contains(&spec.postgres.standbys.quorum) {
             return Err(Problem::invalid("postgres.standbys.quorum", "it must be from 0 to 16"));
         }

@@ -31,6 +31,10 @@ impl Problem {
             .with_remedy("Create one, or correct the list. Case matters.")
     }
 
+    pub fn tokens_fresh() -> Self {
+        Self::new(Reason::TokensFresh, Reason::TokensFresh.meaning())
+    }
+
     pub fn with_remedy(self, remedy: impl Into<String>) -> Self {
         Self { remedy: Some(remedy.into()), ..self }
     }

@@ -35,7 +35,7 @@ impl Reference {
         let mut all = Self::of_login(spec)?;
         if let Some(owner) = &spec.postgres.owner {
             all.extend(Self::of_value("postgres.owner.username", &owner.username)?);
-            all.push(Self::of_key(&owner.password.secret_key_ref));
+            all.extend(owner.password.iter().map(|source| Self::of_key(&source.secret_key_ref)));
         }
         Self::checked(all)
     }
@@ -114,7 +114,7 @@ impl Reference {
             all.extend(Self::of_tls(tls)?);
         }
         match kafka.sasl.as_ref().map(|sasl| sasl.login()).transpose()? {
-            None => {}
+            None | Some(Login::Identity(_)) => {}
             Some(Login::Password { username, password }) => {
                 all.extend(Self::of_value("kafka.sasl.username", username)?);
                 all.push(Self::of_key(&password.secret_key_ref));

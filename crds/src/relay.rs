@@ -10,6 +10,9 @@ pub const MANAGED: &str = "app.kubernetes.io/managed-by=outbox-operator";
 
 pub const PIPELINE_LABEL: &str = "outbox-operator.io/pipeline";
 
+/// Below the relay's `--secrets-dir`, the token for `serviceAccountToken`. No Secret can have this name.
+pub const TOKEN_FILE: &str = "_serviceaccount/token";
+
 const SUFFIX: &str = "-relay";
 
 /// The pipeline's name, or where that is too long for a label, its start and a hash.

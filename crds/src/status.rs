@@ -202,6 +202,7 @@ pub enum ConditionType {
     FailoverSafe,
     PartitionsReady,
     TablesReady,
+    IdentityReady,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -8,7 +8,7 @@ use std::{
 };
 
 use outbox_crds::{Pipeline, Problem, Reason};
-use outbox_wire::{Access, ConnectOptions, Session};
+use outbox_wire::{ConnectOptions, Session};
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore};
 
 use crate::sources::Sources;
@@ -31,9 +31,7 @@ impl Databases {
         pipeline: &Pipeline,
         sources: &Sources,
     ) -> Result<Database, Problem> {
-        let secrets = sources.for_operator(&pipeline.spec)?;
-        let target =
-            ConnectOptions::new(&pipeline.spec.postgres, secrets, Access::Restricted, crate::NAME)?;
+        let target = sources.connect_options(&pipeline.spec)?;
         let servers = target.servers();
         let turn = self.queue(&servers).await.acquire_owned();
         let Ok(Ok(turn)) = tokio::time::timeout(QUEUE_TIMEOUT, turn).await else {

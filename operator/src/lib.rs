@@ -13,6 +13,7 @@ mod conditions;
 mod database;
 mod election;
 mod events;
+mod identity;
 mod metrics;
 mod pipeline;
 mod reconcile;
@@ -26,14 +27,13 @@ use std::{future::ready, sync::Arc};
 use anyhow::{Context, Result, bail};
 use axum::{Router, routing::get};
 use futures::future::select_all;
-use kube::Client;
-use tokio::{
-    net::TcpListener,
-    signal::unix::{SignalKind, signal},
-};
+use kube::{Client, Config};
+use tokio::signal::unix::{SignalKind, signal};
 
 pub use crate::settings::Settings;
-use crate::{database::Databases, election::Election, events::Events, metrics::Metrics};
+use crate::{
+    database::Databases, election::Election, events::Events, identity::Identities, metrics::Metrics,
+};
 
 /// The field manager, the reporter of Events, and the `application_name` in PostgreSQL.
 const NAME: &str = "outbox-operator";
@@ -44,17 +44,21 @@ struct Operator {
     settings: Settings,
     databases: Databases,
     events: Events,
+    identities: Identities,
     metrics: Arc<Metrics>,
 }
 
 /// Runs until a signal asks it to stop, and fails if it can no longer be sure that it leads.
 pub async fn run(settings: Settings) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
-    let client = Client::try_default().await.context("no Kubernetes cluster is configured")?;
+    let config = Config::infer().await.context("no Kubernetes cluster is configured")?;
+    let client =
+        Client::try_from(config.clone()).context("the Kubernetes configuration is unusable")?;
+    let identities = Identities::new(&client, &config);
     let election = Election::new(&client, &settings);
     let events = Events::new(&client, &settings.identity);
     let (databases, metrics) = (Databases::default(), Arc::default());
-    let operator = Arc::new(Operator { client, settings, databases, events, metrics });
+    let operator = Arc::new(Operator { client, settings, databases, events, identities, metrics });
     let outcome = tokio::select! {
         outcome = serve(&operator, election.as_ref()) => outcome,
         _ = terminate.recv() => Ok(()),
@@ -72,8 +76,9 @@ async fn serve(operator: &Arc<Operator>, election: Option<&Election>) -> Result<
         watch::require_definitions(&operator.client, *scope).await?;
     }
     let address = operator.settings.listen;
-    let listener =
-        TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
+    let listener = outbox_http::listen(address)
+        .await
+        .with_context(|| format!("cannot listen on {address}"))?;
     // A replica that stands by is ready too, or a rollout would never finish.
     let probes = Router::new().route("/healthz", get("ok")).route("/readyz", get("ok"));
     let metrics = operator.metrics.clone();

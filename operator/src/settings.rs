@@ -12,7 +12,7 @@ pub struct Settings {
     /// Serves only this namespace. Repeat it for several. Unset: all.
     #[arg(long = "namespace", value_name = "NAME", value_parser = NonEmpty::new())]
     namespaces: Vec<String>,
-    /// Where to serve /healthz, /readyz and /metrics.
+    /// Where to serve /healthz, /readyz and /metrics. [::]:8080 is every address, of IPv4 too.
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:8080")]
     pub(crate) listen: SocketAddr,
     /// Where the replicas keep their Lease. Unset: no election, so run only one.

@@ -1,14 +1,23 @@
-//! What a pipeline's Secrets and ConfigMaps hold. Only the keys that its spec selects are kept.
+//! What a pipeline's Secrets and ConfigMaps hold, and what its service account permits. Only the keys that its
+//! spec selects are kept.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use kube::{Api, Client};
-use outbox_crds::{Pipeline, Problem, Reference, Secrets, Store, spec::PipelineSpec};
+use outbox_crds::{
+    Pipeline, Problem, Reference, Secrets, Store,
+    spec::{PipelineSpec, PostgresSpec},
+};
+use outbox_wire::{Access, ConnectOptions};
+
+use crate::{Operator, identity::Permitted};
 
 #[derive(Clone, Default)]
 pub struct Sources {
     secrets: Secrets,
+    /// `None` unless the pipeline has an `identity`.
+    pub identity: Option<Result<Permitted, Problem>>,
 }
 
 /// All that the operator or the relay reads. An invalid spec refers to nothing.
@@ -17,13 +26,14 @@ pub fn references(spec: &PipelineSpec) -> BTreeSet<Reference> {
 }
 
 impl Sources {
-    pub async fn read(client: &Client, pipeline: &Pipeline) -> kube::Result<Self> {
+    pub async fn read(operator: &Operator, pipeline: &Pipeline) -> kube::Result<Self> {
         let references = Vec::from_iter(references(&pipeline.spec));
         let mut sources = Self::default();
         for of_one in references.chunk_by(|a, b| (a.store, &a.name) == (b.store, &b.name)) {
-            let content = content(client, &pipeline.owner.namespace, &of_one[0]).await?;
+            let content = content(&operator.client, &pipeline.owner.namespace, &of_one[0]).await?;
             of_one.iter().for_each(|reference| sources.add(reference, &content));
         }
+        sources.identity = operator.identities.read(pipeline, &sources.secrets).await?;
         Ok(sources)
     }
 
@@ -34,8 +44,31 @@ impl Sources {
     }
 
     /// Fails unless they hold what the operator needs to connect.
-    pub fn for_operator(&self, spec: &PipelineSpec) -> Result<&Secrets, Problem> {
-        self.secrets.require(&Reference::postgres(spec)?).map(|()| &self.secrets)
+    pub fn require_for_operator(&self, spec: &PipelineSpec) -> Result<(), Problem> {
+        self.secrets.require(&Reference::postgres(spec)?)?;
+        self.refusal().filter(|_| needs_token(&spec.postgres)).map_or(Ok(()), Err)
+    }
+
+    /// How the operator connects.
+    pub fn connect_options(&self, spec: &PipelineSpec) -> Result<ConnectOptions, Problem> {
+        self.require_for_operator(spec)?;
+        let postgres = &spec.postgres;
+        let target = ConnectOptions::new(postgres, &self.secrets, Access::Restricted, crate::NAME)?;
+        match self.permitted() {
+            _ if postgres.is_owner_enough() => Ok(target.owner_alone()),
+            Some(permitted) => target.with_account(postgres, &permitted.account),
+            None if needs_token(postgres) => spec.issuers().map(|_| target),
+            None => Ok(target),
+        }
+    }
+
+    pub fn permitted(&self) -> Option<&Permitted> {
+        self.identity.as_ref()?.as_ref().ok()
+    }
+
+    /// Why the pipeline may not have the identity that it asks for.
+    pub fn refusal(&self) -> Option<Problem> {
+        self.identity.as_ref()?.as_ref().err().cloned()
     }
 
     /// Fails unless they hold what the relay needs.
@@ -47,6 +80,12 @@ impl Sources {
     pub fn certificates(&self, reference: &Reference) -> String {
         self.secrets.certificates(reference)
     }
+}
+
+/// Whether the operator cannot connect without one.
+fn needs_token(spec: &PostgresSpec) -> bool {
+    let by_owner = spec.owner.as_ref().is_some_and(|owner| owner.identity.is_some());
+    by_owner || (spec.identity.is_some() && !spec.is_owner_enough())
 }
 
 /// An object that does not exist has no keys.

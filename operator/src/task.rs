@@ -12,7 +12,9 @@ use outbox_crds::{
 use outbox_model::Task;
 use outbox_postgres::state::{self, tasks};
 
-use crate::{Operator, conditions, pipeline::Guarded, reconcile, sources::Sources};
+use crate::{
+    Operator, conditions, identity::is_object_name, pipeline::Guarded, reconcile, sources::Sources,
+};
 
 pub async fn reconcile(
     resource: Arc<DeserializeGuard<OutboxTask>>,
@@ -40,7 +42,7 @@ async fn mirror(
     }
     let found = match find_pipeline(resource, &namespace, operator).await? {
         Ok(pipeline) => {
-            let sources = Sources::read(&operator.client, &pipeline).await?;
+            let sources = Sources::read(operator, &pipeline).await?;
             submit(resource, &pipeline, &sources, operator).await
         }
         Err(problem) => Err(problem),
@@ -66,11 +68,8 @@ async fn find_pipeline(
     operator: &Operator,
 ) -> kube::Result<Result<Pipeline, Problem>> {
     let name = &resource.spec.pipeline;
-    // Any other text would not be one segment of a URL's path.
-    let is_name = name.starts_with(|c: char| c.is_ascii_alphanumeric())
-        && name.bytes().all(|b| b.is_ascii_alphanumeric() || b"-.".contains(&b));
     let api = Api::<Guarded>::namespaced(operator.client.clone(), namespace);
-    Ok(match if is_name { api.get_opt(name).await? } else { None } {
+    Ok(match if is_object_name(name) { api.get_opt(name).await? } else { None } {
         Some(DeserializeGuard(Ok(found))) => Pipeline::locate(&found),
         Some(_) => Err(Problem::new(Reason::InvalidSpec, format!("{name:?} cannot be read"))),
         None => {

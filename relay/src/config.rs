@@ -7,7 +7,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use outbox_crds::{Pipeline, Problem, Reason, Reference, Secrets, manifest};
+use outbox_crds::{Pipeline, Problem, Reason, Reference, Secrets, manifest, relay::TOKEN_FILE};
+use outbox_identity::{Account, Hosts, Origin};
 use outbox_wire::{Access, ConnectOptions};
 
 pub const PROGRAM: &str = "outbox-relay";
@@ -15,6 +16,8 @@ pub const PROGRAM: &str = "outbox-relay";
 pub struct Config {
     pub pipeline: Pipeline,
     pub revision: String,
+    /// Gets the tokens for every `identity`.
+    pub account: Account,
     /// From the manifest. A file of the same name and key takes precedence.
     own_secrets: Secrets,
     secrets_dir: PathBuf,
@@ -23,7 +26,8 @@ pub struct Config {
 
 impl Config {
     /// A `managed` relay runs for the operator, on a manifest by someone who may use only the namespace.
-    pub fn load(file: &Path, secrets_dir: &Path, managed: bool) -> Result<Self, Problem> {
+    /// It sends tokens only to those hosts.
+    pub fn load(file: &Path, secrets_dir: &Path, managed: Option<Hosts>) -> Result<Self, Problem> {
         let text = File::open(file)
             .and_then(|file| io::read_to_string(file.take(manifest::MAX_BYTES as u64 + 1)))
             .map_err(|error| {
@@ -35,7 +39,7 @@ impl Config {
             })?;
         let mut pipeline = Pipeline::locate(&manifest::parse(&text)?)?;
         outbox_records::check(&pipeline)?;
-        if managed {
+        if managed.is_some() {
             pipeline.spec.postgres.owner = None;
         } else {
             // A file exported from a cluster must not pass for the pipeline that runs there.
@@ -46,7 +50,11 @@ impl Config {
             pipeline,
             revision: manifest::revision(&text),
             secrets_dir: secrets_dir.into(),
-            access: if managed { Access::Restricted } else { Access::Local },
+            access: if managed.is_some() { Access::Restricted } else { Access::Local },
+            account: Account::new(
+                Origin::Own { token_file: secrets_dir.join(TOKEN_FILE) },
+                managed,
+            ),
         })
     }
 
@@ -82,6 +90,7 @@ impl Config {
     }
 
     pub fn connect_options(&self, secrets: &Secrets) -> Result<ConnectOptions, Problem> {
-        ConnectOptions::new(&self.pipeline.spec.postgres, secrets, self.access, PROGRAM)
+        let spec = &self.pipeline.spec.postgres;
+        ConnectOptions::new(spec, secrets, self.access, PROGRAM)?.with_account(spec, &self.account)
     }
 }

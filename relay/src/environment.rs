@@ -33,7 +33,7 @@ impl Environment for Production {
     }
 
     fn broker(&self, secrets: &Secrets) -> Result<Cluster, Problem> {
-        Cluster::new(&self.config.pipeline, secrets, self.tracer.clone())
+        Cluster::new(&self.config.pipeline, secrets, &self.config.account, self.tracer.clone())
     }
 
     fn request_maintenance(&self) {

@@ -6,6 +6,7 @@ mod commands;
 mod config;
 mod environment;
 mod http;
+mod identity;
 mod kafka;
 mod maintenance;
 mod postgres;

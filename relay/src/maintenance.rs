@@ -19,7 +19,10 @@ pub async fn run(config: &Config, shared: &SharedStatus, wanted: &Notify) -> Inf
         // The engine tells of these itself, and knows sooner when they are over.
         let passing = matches!(
             problem.reason,
-            Reason::DatabaseUnreachable | Reason::NoPrimary | Reason::DatabaseBusy
+            Reason::DatabaseUnreachable
+                | Reason::NoPrimary
+                | Reason::DatabaseBusy
+                | Reason::TokenUnavailable
         );
         shared.set_blocker((!passing).then_some(problem));
         sleep(RETRY).await;

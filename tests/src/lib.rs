@@ -31,6 +31,7 @@ mod application;
 mod cache;
 mod certificates;
 mod checker;
+mod cloud;
 mod cluster;
 mod collector;
 mod debezium;
@@ -55,10 +56,13 @@ mod workload;
 pub use application::{Application, Language};
 pub use certificates::{Authority, Identity};
 pub use checker::Report;
+pub use cloud::{Cloud, Flow, unsigned_jwt};
 pub use cluster::{Cluster, Namespace, node};
 pub use collector::{Collector, Received};
 pub use debezium::Debezium;
-pub use kafka::{Door, Kafka, Lane, Record, SecuredKafka, TlsListener, TokenEndpoint};
+pub use kafka::{
+    Door, Kafka, Lane, Record, SecuredKafka, TlsListener, TokenEndpoint, ValidatingKafka,
+};
 pub use manifest::Manifest;
 pub use outbox::Outbox;
 pub use port::{Port, host};

@@ -15,6 +15,8 @@ pub struct Manifest {
     pub pipeline: Value,
     /// Each Secret's name, keys and values.
     pub secrets: BTreeMap<String, BTreeMap<String, String>>,
+    /// More variables for a relay that runs without Kubernetes.
+    pub environment: BTreeMap<String, String>,
 }
 
 impl Manifest {
@@ -31,7 +33,8 @@ impl Manifest {
                 "kafka": {"bootstrapServers": {"value": bootstrap_servers}},
             },
         });
-        Self { pipeline, secrets: BTreeMap::new() }.secret("shop-app", "uri", uri)
+        Self { pipeline, secrets: BTreeMap::new(), environment: BTreeMap::new() }
+            .secret("shop-app", "uri", uri)
     }
 
     /// What the built `kubectl-outbox import` prints for a connector's configuration.
@@ -48,7 +51,11 @@ impl Manifest {
         let secret = |secret: Value| {
             serde_json::from_value(json!([secret["metadata"]["name"], secret["stringData"]]))
         };
-        Ok(Self { pipeline, secrets: documents.map(secret).collect::<Result<_, _>>()? })
+        Ok(Self {
+            environment: BTreeMap::new(),
+            pipeline,
+            secrets: documents.map(secret).collect::<Result<_, _>>()?,
+        })
     }
 
     /// Applies a JSON merge patch to the whole resource: objects merge, and `null` removes.

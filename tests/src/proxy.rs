@@ -31,6 +31,7 @@ struct Rules {
     bytes_per_second: Option<u32>,
     trap: Option<Trap>,
     rewrite: Option<fn(&mut [u8])>,
+    rewrite_answers: Option<fn(&mut [u8])>,
     /// A connection ends when this differs from what it was at the start.
     cuts: u64,
 }
@@ -62,6 +63,7 @@ impl Proxy {
             bytes_per_second: None,
             trap: None,
             rewrite: None,
+            rewrite_answers: None,
             cuts: 0,
         });
         let mut acceptor = JoinSet::new();
@@ -134,6 +136,11 @@ impl Proxy {
         self.rules.send_modify(|rules| rules.rewrite = Some(change));
     }
 
+    /// The same for what the server sends, for good.
+    pub fn rewrite_answers(&self, change: fn(&mut [u8])) {
+        self.rules.send_modify(|rules| rules.rewrite_answers = Some(change));
+    }
+
     /// Ends refusing, freezing, throttling and rewriting. Bytes that were held go on their way.
     pub fn heal(&self) {
         self.rules.send_modify(|rules| {
@@ -180,7 +187,10 @@ async fn forward(
     let (from_server, to_server) = server.split();
     tokio::try_join!(
         pump(from_client, to_server, rules.subscribe(), |bytes| note_write(&rules, bytes)),
-        pump(from_server, to_client, rules.subscribe(), |_| false)
+        pump(from_server, to_client, rules.subscribe(), |bytes| {
+            rules.borrow().rewrite_answers.iter().for_each(|change| change(bytes));
+            false
+        })
     )
     .map(drop)
 }

@@ -231,20 +231,26 @@ fn command(subcommand: &str, manifest: &Manifest, scratch: &Scratch) -> Result<C
             write_secret(scratch, name, key, value)?;
         }
     }
-    command_on(subcommand, &manifest.yaml()?, scratch)
+    let mut command = command_on(subcommand, &manifest.yaml()?, scratch)?;
+    command.envs(&manifest.environment);
+    Ok(command)
 }
 
 fn command_on(subcommand: &str, text: &str, scratch: &Scratch) -> Result<Command> {
     let mut command = Command::new(tools::built("outbox-relay")?);
     command.arg(subcommand).arg(scratch.write("pipeline.yaml", text)?);
     command.arg("--secrets-dir").arg(scratch.join("secrets"));
-    // A developer's own settings for libpq or OpenTelemetry must not steer a test.
+    // A developer's own settings for libpq, OpenTelemetry or a cloud must not steer a test.
     let steers = |name: &OsString| {
-        ["PG", "OTEL_"].iter().any(|start| name.as_encoded_bytes().starts_with(start.as_bytes()))
+        ["PG", "OTEL_", "AWS_", "AZURE_", "GOOGLE_"]
+            .iter()
+            .any(|start| name.as_encoded_bytes().starts_with(start.as_bytes()))
     };
     for name in std::env::vars_os().map(|(name, _)| name).filter(steers) {
         command.env_remove(name);
     }
+    // No test may reach a real metadata server.
+    command.env("GCE_METADATA_HOST", "127.0.0.1:1");
     Ok(command)
 }
 

@@ -11,7 +11,7 @@ use futures::future::try_join_all;
 use nix::unistd::geteuid;
 
 use crate::process::run;
-use crate::{NEWEST_POSTGRES, cache, package, postgres_versions};
+use crate::{NEWEST_POSTGRES, cache, cloud, kafka::validating, package, postgres_versions};
 
 const KAFKA_VERSION: &str = "4.4.0";
 const DEBEZIUM_VERSION: &str = "3.7.1.Final";
@@ -22,6 +22,9 @@ const KUBERNETES: &[&str] = &["kubernetes-server=1.34", "kubernetes-node=1.34", 
 /// The JVMs of tests are short-lived and share few cores, so they are tuned to start cheaply.
 pub const QUICK_JVM: &[&str] =
     &["-Xmx768m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-XX:-UsePerfData"];
+
+/// In a broker's working directory, classes and jars to add to its own.
+pub(crate) const KAFKA_PLUGINS: &str = "plugins";
 
 /// Those of Kafka's own start script.
 const SERVER_JVM: &[&str] = &["-Xms1g", "-Xmx1g", "-XX:+UseG1GC", "-XX:MaxGCPauseMillis=20"];
@@ -37,7 +40,8 @@ pub async fn install() -> Result<()> {
     let versions = postgres_versions()?.into_iter().chain([NEWEST_POSTGRES]);
     let servers = try_join_all(versions.map(postgres));
     let clients = try_join_all(["helm", "kubectl", "actionlint", "cargo-deny"].map(program));
-    tokio::try_join!(kafka(), debezium(), servers, clients, typescript("node")).map(drop)
+    let identity = async { tokio::try_join!(cloud::python(), validating::strimzi()) };
+    tokio::try_join!(kafka(), debezium(), servers, clients, identity, typescript("node")).map(drop)
 }
 
 /// The directory of PostgreSQL's programs.
@@ -58,6 +62,7 @@ pub async fn program(name: &str) -> Result<PathBuf> {
         "shellcheck" => "shellcheck=0.11",
         "actionlint" => "actionlint=1.7",
         "cargo-deny" => "cargo-deny=0.19",
+        "ruff" => "ruff=0.14",
         "lua" => "lua=5.1",
         "lua-language-server" => "lua-language-server=3.17",
         "pgbouncer" => {
@@ -146,16 +151,32 @@ pub async fn kafka() -> Result<Command> {
 
 /// Like [`kafka`], with other options for the JVM. Kafka's tools bring Kafka Connect with them.
 pub async fn kafka_with(options: &[&str]) -> Result<Command> {
+    let mut command = Command::new(java().await?.join("lib/jvm/bin/java"));
+    command.arg("-Dorg.slf4j.simpleLogger.defaultLogLevel=warn").args(options);
+    let plugins = Path::new(KAFKA_PLUGINS);
+    let class_path = [kafka_libraries().await?.join("*"), plugins.into(), plugins.join("*")];
+    command.arg("-cp").arg(env::join_paths(class_path)?);
+    Ok(command)
+}
+
+pub(crate) async fn kafka_libraries() -> Result<PathBuf> {
     let artifacts = [
         ("org.apache.kafka", "kafka_2.13", KAFKA_VERSION),
         ("org.apache.kafka", "kafka-tools", KAFKA_VERSION),
         ("org.slf4j", "slf4j-simple", "1.7.36"),
     ];
-    let libraries = maven("kafka", &artifacts, &[]).await?;
-    let mut command = Command::new(java().await?.join("lib/jvm/bin/java"));
-    command.arg("-Dorg.slf4j.simpleLogger.defaultLogLevel=warn").args(options);
-    command.arg("-cp").arg(libraries.join("libs/*"));
-    Ok(command)
+    Ok(maven("kafka", &artifacts, &[]).await?.join("libs"))
+}
+
+/// The interpreter of a virtual environment with `requirements` from PyPI, one on each line.
+pub(crate) async fn python_with(name: &str, requirements: &str) -> Result<PathBuf> {
+    let python = conda("python", &["python=3.12"]).await?.join("python");
+    let entry = cache::entry(name, requirements, |directory| async move {
+        run(Command::new(python).args(["-m", "venv"]).arg(directory.join("venv"))).await?;
+        let mut pip = Command::new(directory.join("venv/bin/pip"));
+        run(pip.args(["install", "--quiet"]).args(requirements.lines())).await.map(drop)
+    });
+    Ok(entry.await?.join("venv/bin/python"))
 }
 
 /// A `plugin.path` for Kafka Connect that holds Debezium's PostgreSQL connector.
@@ -167,7 +188,11 @@ pub async fn debezium() -> Result<PathBuf> {
 }
 
 /// A directory whose `libs` holds these artifacts, each a group, name and version, and what they need.
-async fn maven(name: &str, artifacts: &[(&str, &str, &str)], options: &[&str]) -> Result<PathBuf> {
+pub(crate) async fn maven(
+    name: &str,
+    artifacts: &[(&str, &str, &str)],
+    options: &[&str],
+) -> Result<PathBuf> {
     let java = java().await?;
     let pom = pom(name, artifacts);
     let recipe = format!("{pom}{}", options.concat());
@@ -193,7 +218,7 @@ async fn maven(name: &str, artifacts: &[(&str, &str, &str)], options: &[&str]) -
 }
 
 /// The prefix of the JDK and Maven. The machine's own may be too old for Kafka, or a bare runtime.
-async fn java() -> Result<PathBuf> {
+pub(crate) async fn java() -> Result<PathBuf> {
     Ok(conda("java", JAVA).await?.with_file_name(""))
 }
 

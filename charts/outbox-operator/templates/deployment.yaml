@@ -40,7 +40,7 @@ spec:
             {{- range .Values.watchNamespaces }}
             - --namespace={{ . }}
             {{- end }}
-            - --listen=0.0.0.0:8080
+            - --listen=[::]:8080
             - --leader-election-namespace=$(POD_NAMESPACE)
             - --leader-election-name={{ $name }}
           env:

@@ -32,6 +32,10 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list]
+  # To see what one permits of its identity. Only an account's own namespace can grant a token of it.
+  - apiGroups: [""]
+    resources: [serviceaccounts]
+    verbs: [get]
   # OwnerReferencesPermissionEnforcement asks for delete when a restored child gets its new owner.
   - apiGroups: [""]
     resources: [configmaps]

@@ -4,11 +4,14 @@ use kube::KubeSchema;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{CaSource, ProducerSpec, SecretSource, TlsSpec, ValueSource};
+use super::{
+    CaSource, Issuer, KafkaIdentity, ProducerSpec, SecretSource, TlsSpec, ValueSource, Verify,
+};
 use crate::Problem;
 
-const ONE_LOGIN: &str =
-    "OAUTHBEARER takes oauth alone, and any other mechanism takes username and password";
+const ONE_LOGIN: &str = "OAUTHBEARER takes either oauth or identity, and any other mechanism takes username and password";
+const EXTENSIONS: &str = "an extension's name has only letters and is not auth, and its value has only printable ASCII with no comma or backslash";
+const MIN_RECORD_BYTES: i32 = 1024;
 
 #[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -25,6 +28,11 @@ pub struct KafkaSpec {
     /// Unset: the brokers' auto.create.topics.enable decides.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub create_topics: Option<CreateTopics>,
+    /// A record that is larger than this before compression is a bad event, and is not sent. It is for a
+    /// service that hangs up on a large request, as Event Hubs does. Unset: learnt by trying.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = MIN_RECORD_BYTES))]
+    pub max_record_bytes: Option<i32>,
     /// Tuning, under librdkafka's names. No key here can weaken a guarantee or raise the relay's queue limit.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub producer: Option<ProducerSpec>,
@@ -38,8 +46,30 @@ impl KafkaSpec {
         {
             oauth.check()?;
         }
+        if self.max_record_bytes.is_some_and(|bytes| bytes < MIN_RECORD_BYTES) {
+            let why = format!("it must be at least {MIN_RECORD_BYTES}");
+            return Err(Problem::invalid("kafka.maxRecordBytes", why));
+        }
         self.create_topics.as_ref().map_or(Ok(()), CreateTopics::check)?;
         self.producer.as_ref().map_or(Ok(()), ProducerSpec::check)
+    }
+
+    /// Who vouches for the relay, with `sasl.identity`.
+    pub fn issuer(&self) -> Result<Option<Issuer>, Problem> {
+        let Some(Login::Identity(identity)) =
+            self.sasl.as_ref().map(SaslSpec::login).transpose()?
+        else {
+            return Ok(None);
+        };
+        // With the system's roots and no check of the name, any public certificate would pass.
+        if !self.tls.as_ref().is_some_and(|tls| tls.verify == Verify::Full || !tls.ca.is_empty()) {
+            return Err(Problem::invalid(
+                "kafka.sasl.identity",
+                "a token goes only over verified TLS",
+            )
+            .with_remedy("Set kafka.tls: {}. With verify: Ca, also give the authority in ca."));
+        }
+        identity.issuer().map(Some)
     }
 }
 
@@ -80,10 +110,10 @@ impl CreateTopics {
 }
 
 #[derive(KubeSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[x_kube(validation = Rule::new("self.mechanism == 'OAUTHBEARER' ? has(self.oauth) && !has(self.username) && !has(self.password) : !has(self.oauth) && has(self.username) && has(self.password)").message(ONE_LOGIN))]
+#[x_kube(validation = Rule::new("self.mechanism == 'OAUTHBEARER' ? has(self.oauth) != has(self.identity) && !has(self.username) && !has(self.password) : !has(self.oauth) && !has(self.identity) && has(self.username) && has(self.password)").message(ONE_LOGIN))]
 #[serde(rename_all = "camelCase")]
 pub struct SaslSpec {
-    /// OAUTHBEARER takes oauth. The others take username and password.
+    /// OAUTHBEARER takes oauth or identity. The others take username and password.
     #[serde(default)]
     pub mechanism: Mechanism,
     /// The Kafka user.
@@ -95,20 +125,26 @@ pub struct SaslSpec {
     /// Gets tokens with the OAuth 2 client credentials grant, and renews them before they expire.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub oauth: Option<OAuthSpec>,
+    /// Logs in with a short-lived token of relay.serviceAccountName, in place of oauth. That service account
+    /// must permit it, and kafka.tls must verify the brokers.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub identity: Option<KafkaIdentity>,
 }
 
 /// The fields of a [`SaslSpec`] that its mechanism uses.
 pub enum Login<'a> {
     Password { username: &'a ValueSource, password: &'a SecretSource },
     Token(&'a OAuthSpec),
+    Identity(&'a KafkaIdentity),
 }
 
 impl SaslSpec {
     pub fn login(&self) -> Result<Login<'_>, Problem> {
         let by_token = self.mechanism == Mechanism::OAuthBearer;
-        match (by_token, &self.username, &self.password, &self.oauth) {
-            (true, None, None, Some(oauth)) => Ok(Login::Token(oauth)),
-            (false, Some(username), Some(password), None) => {
+        match (by_token, &self.username, &self.password, &self.oauth, &self.identity) {
+            (true, None, None, Some(oauth), None) => Ok(Login::Token(oauth)),
+            (true, None, None, None, Some(identity)) => Ok(Login::Identity(identity)),
+            (false, Some(username), Some(password), None, None) => {
                 Ok(Login::Password { username, password })
             }
             _ => Err(Problem::invalid("kafka.sasl", ONE_LOGIN)),
@@ -143,6 +179,10 @@ pub struct OAuthSpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1, max = 1024))]
     pub scope: Option<String>,
+    /// SASL extensions to send with each token, such as logicalCluster and identityPoolId for Confluent Cloud.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[schemars(extend("maxProperties" = 16))]
+    pub extensions: BTreeMap<String, String>,
     /// The authorities to trust for tokenEndpoint, in PEM. Unset: the system's roots.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 16))]
@@ -157,6 +197,15 @@ impl OAuthSpec {
         if server.is_empty() || server.contains(['@', '#']) || url.contains(char::is_whitespace) {
             let why = "it must be an https or http URL with no user or password";
             return Err(Problem::invalid("kafka.sasl.oauth.tokenEndpoint", why));
+        }
+        let is_sendable = |(name, value): (&String, &String)| {
+            !["", "auth"].contains(&name.as_str())
+                && name.bytes().all(|b| b.is_ascii_alphabetic())
+                && !value.is_empty()
+                && value.bytes().all(|b| b.is_ascii_graphic() && !b",\\".contains(&b))
+        };
+        if !self.extensions.iter().all(is_sendable) {
+            return Err(Problem::invalid("kafka.sasl.oauth.extensions", EXTENSIONS));
         }
         Ok(())
     }

@@ -1,6 +1,7 @@
 //! `OutboxPipeline` as users write it. The doc of each field is what `kubectl explain` prints.
 
 mod delivery;
+mod identity;
 mod kafka;
 mod outbox;
 mod postgres;
@@ -14,9 +15,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use self::{
-    delivery::*, kafka::*, outbox::*, postgres::*, producer::*, record::*, relay::*, source::*,
+    delivery::*, identity::*, kafka::*, outbox::*, postgres::*, producer::*, record::*, relay::*,
+    source::*,
 };
-use crate::status::PipelineStatus;
+use crate::{Problem, status::PipelineStatus};
 
 /// Where events come from, what their records look like, and where they go.
 #[derive(CustomResource, KubeSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -88,6 +90,14 @@ pub struct PipelineSpec {
     /// The Pods that stream the events.
     #[serde(default)]
     pub relay: RelaySpec,
+}
+
+impl PipelineSpec {
+    /// Those of every login with `identity`, to PostgreSQL and to Kafka.
+    pub fn issuers(&self) -> Result<Vec<Issuer>, Problem> {
+        let all = [self.postgres.issuer()?, self.postgres.owner_issuer()?, self.kafka.issuer()?];
+        Ok(all.into_iter().flatten().collect())
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

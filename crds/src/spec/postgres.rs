@@ -2,8 +2,11 @@ use kube::KubeSchema;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{SecretSource, TlsSpec, ValueSource};
-use crate::Duration;
+use super::{Issuer, PostgresIdentity, SecretSource, TlsSpec, ValueSource};
+use crate::{Duration, Problem};
+
+const NOT_BOTH: &str = "give password or identity, not both";
+const ONE_OF_THEM: &str = "give either password or identity";
 
 // The rules for optional fields sit here, because one on the field is bypassed by unsetting it.
 #[derive(KubeSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -11,6 +14,7 @@ use crate::Duration;
     validation = Rule::new("has(self.slot) == has(oldSelf.slot) && (!has(self.slot) || self.slot == oldSelf.slot)").message("slot is immutable"),
     validation = Rule::new("has(self.publication) == has(oldSelf.publication) && (!has(self.publication) || self.publication == oldSelf.publication)").message("publication is immutable"),
     validation = Rule::new("self.stateSchema == oldSelf.stateSchema").message("stateSchema is immutable"),
+    validation = Rule::new("!has(self.password) || !has(self.identity)").message(NOT_BOTH),
     validation = Rule::new("!has(self.uri.value) || !self.uri.value.matches('://[^/@:]*:[^/@]+@|[?&](ssl)?password=')").message("a URI given as text may hold no password; use postgres.password or uri.secretKeyRef")
 )]
 #[serde(rename_all = "camelCase")]
@@ -24,6 +28,10 @@ pub struct PostgresSpec {
     /// The role's password, in place of the URI's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub password: Option<SecretSource>,
+    /// Logs in with a short-lived token of relay.serviceAccountName, in place of a password. That service
+    /// account must permit it, and the server's certificate must be verified.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub identity: Option<PostgresIdentity>,
     /// A second role, which creates and owns the tables and the publication, looks after partitions and
     /// retention, and grants the first what it needs. Its Secret never reaches the relay's Pods.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -51,13 +59,43 @@ pub struct PostgresSpec {
     pub standbys: StandbysSpec,
 }
 
-#[derive(JsonSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
+impl PostgresSpec {
+    /// Who vouches for the relay's role, if it has no password.
+    pub fn issuer(&self) -> Result<Option<Issuer>, Problem> {
+        if self.password.is_some() && self.identity.is_some() {
+            return Err(Problem::invalid("postgres", NOT_BOTH));
+        }
+        self.identity.as_ref().map(|identity| identity.issuer("postgres.identity")).transpose()
+    }
+
+    /// The same for the owner.
+    pub fn owner_issuer(&self) -> Result<Option<Issuer>, Problem> {
+        match self.owner.as_ref().map(|owner| (&owner.password, &owner.identity)) {
+            None | Some((Some(_), None)) => Ok(None),
+            Some((None, Some(identity))) => identity.issuer("postgres.owner.identity").map(Some),
+            Some(_) => Err(Problem::invalid("postgres.owner", ONE_OF_THEM)),
+        }
+    }
+
+    /// Whether the operator logs in as the owner alone, and so needs no token.
+    pub fn is_owner_enough(&self) -> bool {
+        self.identity.is_some() && self.owner.as_ref().is_some_and(|it| it.password.is_some())
+    }
+}
+
+#[derive(KubeSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[x_kube(validation = Rule::new("has(self.password) != has(self.identity)").message(ONE_OF_THEM))]
 #[serde(rename_all = "camelCase")]
 pub struct OwnerSpec {
-    /// The role. It needs CREATE on the database, and not REPLICATION.
+    /// The role. It needs CREATE on the database. It needs REPLICATION only if it has a password while the
+    /// relay has an identity, since it then drops the slot.
     pub username: ValueSource,
     /// The role's password.
-    pub password: SecretSource,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub password: Option<SecretSource>,
+    /// Logs in with a token of relay.serviceAccountName, in place of a password.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub identity: Option<PostgresIdentity>,
 }
 
 fn state_schema() -> String {

@@ -31,7 +31,7 @@ pub struct RelaySpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 253))]
     pub priority_class_name: Option<String>,
-    /// As in a Pod. Its token is not mounted, since the relay never calls the Kubernetes API.
+    /// As in a Pod. Every identity of the pipeline is this account's. The Pods get no token for the API server.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 253))]
     pub service_account_name: Option<String>,

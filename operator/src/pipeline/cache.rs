@@ -6,12 +6,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use kube::{Client, api::ObjectMeta};
+use kube::api::ObjectMeta;
 use outbox_crds::{Pipeline, status::DatabaseStatus};
 use outbox_model::Lsn;
 
 use super::apply::Applied;
-use crate::sources::Sources;
+use crate::{Operator, sources::Sources};
 
 /// A watch that has to list again does not report what was deleted meanwhile.
 const TRUSTED_FOR: Duration = Duration::from_secs(60);
@@ -41,11 +41,12 @@ pub struct ReconcileCache {
 }
 
 impl ReconcileCache {
-    pub async fn refresh(&mut self, client: &Client, pipeline: &Pipeline) -> kube::Result<()> {
-        if self.outdated {
-            self.sources = Arc::new(Sources::read(client, pipeline).await?);
+    pub async fn refresh(&mut self, operator: &Operator, pipeline: &Pipeline) -> kube::Result<()> {
+        // Service accounts are not watched, so a refusal is looked into at each reconcile.
+        if self.outdated || self.sources.refusal().is_some() {
+            self.sources = Arc::new(Sources::read(operator, pipeline).await?);
             self.read_at = Some(Instant::now());
-            if self.sources.for_operator(&pipeline.spec).is_ok() {
+            if self.sources.require_for_operator(&pipeline.spec).is_ok() {
                 self.last_complete = self.sources.clone();
             }
         }

@@ -6,11 +6,12 @@ use kube::Resource;
 use outbox_crds::{
     OutboxPipeline, Owner, Pipeline, Reference, Store,
     manifest::revision,
-    relay::{PIPELINE_LABEL, name, short_name},
+    relay::{PIPELINE_LABEL, TOKEN_FILE, name, short_name},
+    spec::Issuer,
 };
 use serde_json::{Value, json};
 
-use crate::{settings::Image, sources::Sources};
+use crate::{identity::Permitted, settings::Image, sources::Sources};
 
 pub const PORT: u16 = 8080;
 
@@ -38,6 +39,11 @@ pub fn manifest(pipeline: &Pipeline) -> String {
     });
     // JSON is YAML, and leaves no doubt about what is text.
     format!("{manifest:#}\n")
+}
+
+/// Whether no Pod may run. Those that had a service account's permission stop when it is withdrawn.
+pub fn are_stopped(pipeline: &Pipeline, sources: &Sources) -> bool {
+    pipeline.spec.suspend || sources.refusal().is_some()
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -80,7 +86,7 @@ impl Children {
                 "kind": "Deployment",
                 "metadata": metadata,
                 "spec": {
-                    "replicas": if spec.suspend { 0 } else { spec.relay.replicas },
+                    "replicas": if are_stopped(pipeline, sources) { 0 } else { spec.relay.replicas },
                     "paused": false,
                     "revisionHistoryLimit": 1,
                     // The relays that work stay until others have reached the database.
@@ -89,7 +95,7 @@ impl Children {
                         "rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0},
                     },
                     "selector": selector(owner),
-                    "template": pod(pipeline, image),
+                    "template": pod(pipeline, sources.permitted(), image),
                 },
             }),
             budget: json!({
@@ -120,10 +126,23 @@ fn selector(owner: &Owner) -> Value {
     json!({"matchLabels": labels(owner)})
 }
 
-fn pod(pipeline: &Pipeline, image: &Image) -> Value {
+fn pod(pipeline: &Pipeline, permitted: Option<&Permitted>, image: &Image) -> Value {
     let (owner, relay) = (&pipeline.owner, &pipeline.spec.relay);
     let mut all_labels = relay.pod_labels.clone().unwrap_or_default();
     all_labels.extend(labels(owner));
+    let mut projections = projections(pipeline);
+    for issuer in permitted.and(pipeline.spec.issuers().ok()).unwrap_or_default() {
+        match issuer {
+            // Azure's webhook acts only on Pods with this label.
+            Issuer::Azure => {
+                drop(all_labels.insert("azure.workload.identity/use".into(), "true".into()))
+            }
+            Issuer::Kubernetes { audience } => projections.push(json!({"serviceAccountToken": {
+                "audience": audience, "path": TOKEN_FILE, "expirationSeconds": 3600,
+            }})),
+            Issuer::Aws { .. } | Issuer::Google => {}
+        }
+    }
     let mut annotations = relay.pod_annotations.clone().unwrap_or_default();
     annotations.insert("outbox-operator.io/revision".into(), revision(&manifest(pipeline)));
     // Each Pod carries its own, or a container that restarts would run a spec meant for other Pods.
@@ -133,10 +152,10 @@ fn pod(pipeline: &Pipeline, image: &Image) -> Value {
         "automountServiceAccountToken": false,
         "enableServiceLinks": false,
         "securityContext": {"runAsNonRoot": true, "seccompProfile": {"type": "RuntimeDefault"}},
-        "containers": [container(pipeline, image)],
+        "containers": [container(pipeline, permitted, image)],
         "volumes": [
             {"name": "manifest", "downwardAPI": {"items": [{"path": MANIFEST_FILE, "fieldRef": from}]}},
-            {"name": "secrets", "projected": {"sources": projections(pipeline)}},
+            {"name": "secrets", "projected": {"sources": projections}},
         ],
         "topologySpreadConstraints": [{
             "topologyKey": "kubernetes.io/hostname",
@@ -165,23 +184,25 @@ fn pod(pipeline: &Pipeline, image: &Image) -> Value {
     json!({"metadata": {"labels": all_labels, "annotations": annotations}, "spec": spec})
 }
 
-fn container(pipeline: &Pipeline, image: &Image) -> Value {
+fn container(pipeline: &Pipeline, permitted: Option<&Permitted>, image: &Image) -> Value {
     let resources = pipeline.spec.relay.resources.as_ref().map_or_else(
         || json!({"requests": {"cpu": "20m", "memory": "64Mi"}, "limits": {"memory": "256Mi"}}),
         |given| json!(given),
     );
+    let mut arguments = vec![
+        "run".into(),
+        format!("{MANIFEST_DIRECTORY}/{MANIFEST_FILE}"),
+        "--no-provision".into(),
+        format!("--secrets-dir={SECRETS_DIRECTORY}"),
+        format!("--listen=[::]:{PORT}"),
+    ];
+    arguments.extend(permitted.map(|permitted| format!("--identity-hosts={}", permitted.hosts)));
     json!({
         "name": "relay",
         "image": image.name,
         "imagePullPolicy": image.pull_policy,
         "command": ["outbox-relay"],
-        "args": [
-            "run",
-            format!("{MANIFEST_DIRECTORY}/{MANIFEST_FILE}"),
-            "--no-provision",
-            format!("--secrets-dir={SECRETS_DIRECTORY}"),
-            format!("--listen=0.0.0.0:{PORT}"),
-        ],
+        "args": arguments,
         "env": environment(pipeline),
         "ports": [{"name": "http", "containerPort": PORT, "protocol": "TCP"}],
         "livenessProbe": {"httpGet": {"path": "/healthz", "port": "http"}, "timeoutSeconds": 5},

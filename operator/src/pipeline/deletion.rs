@@ -81,6 +81,12 @@ impl Reconcile<'_> {
             Some(name) => format!("the slot {name}"),
             None => "the pipeline's slot".into(),
         };
+        let problem = match pipeline {
+            Some(pipeline) if pipeline.spec.postgres.is_owner_enough() && problem.reason == Reason::PrivilegeMissing => {
+                problem.with_remedy("The operator logs in as postgres.owner alone, so grant that role REPLICATION (rds_replication on RDS).")
+            }
+            _ => problem,
+        };
         // The database answers, so the slot can still be dropped.
         if problem.reason == Reason::DatabaseBusy {
             return Ok(Some(Observed::from_error(pipeline, problem)));

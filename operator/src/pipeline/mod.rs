@@ -81,7 +81,7 @@ impl Reconcile<'_> {
         };
         let observed = match pipeline {
             Ok(pipeline) => {
-                self.cache.refresh(&self.operator.client, &pipeline).await?;
+                self.cache.refresh(self.operator, &pipeline).await?;
                 match deleting {
                     true => self.delete(&pipeline).await?,
                     false => Some(self.maintain(&pipeline).await?),
@@ -113,15 +113,22 @@ impl Reconcile<'_> {
         observed.apply_error = outbox_records::check(pipeline)
             .and_then(|()| sources.require_for_relay(&pipeline.spec))
             .err();
+        observed.identity = sources.identity.clone().map(|identity| match identity {
+            Ok(permitted) => permitted.account.failure().unwrap_or_else(Problem::tokens_fresh),
+            Err(refusal) => refusal,
+        });
         if self.has_finalizer() {
             // Pods that lack a Secret or a valid spec could not start, so the ones that run are left alone.
-            if (observed.apply_error.is_none() && !is_newer) || pipeline.spec.suspend {
+            if (observed.apply_error.is_none() && !is_newer)
+                || children::are_stopped(pipeline, &sources)
+            {
                 observed.apply_error = self.deploy(pipeline, &sources).await?.err();
             }
             if !observed.is_current() {
                 observed.relays = Relays::observe(&self.operator.client, &pipeline.owner).await?;
             }
         }
+        observed.apply_error = sources.refusal().or(observed.apply_error);
         Ok(observed)
     }
 

@@ -220,6 +220,9 @@ pub struct Report {
     /// What the first few waiting tables wait for.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub tables: Vec<(TableName, Problem)>,
+    /// Why it could not renew a token at the last try.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub token_failure: Option<Problem>,
 }
 
 /// Whether `standbys.wait: Auto` holds events for an asynchronous standby. The next holder of the lease goes

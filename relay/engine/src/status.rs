@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use outbox_crds::{
     Problem, Reason,
-    status::{Activity, Condition, Fork, RelayStatus, Role, TablesStatus},
+    status::{Activity, Condition, ConditionType, Fork, RelayStatus, Role, TablesStatus},
 };
 use outbox_model::{PipelineState, Progress};
 
@@ -16,6 +16,8 @@ struct Inner {
     /// What keeps the pipeline from being provisioned.
     blocker: Option<Problem>,
     health: Vec<Condition>,
+    /// How the renewal of tokens goes, if the pipeline has an identity.
+    identity: Option<Problem>,
     logged: Option<Problem>,
 }
 
@@ -36,6 +38,7 @@ impl SharedStatus {
             status,
             blocker: None,
             health: Vec::new(),
+            identity: None,
             logged: None,
         })))
     }
@@ -44,6 +47,9 @@ impl SharedStatus {
         let inner = self.lock();
         let mut conditions = inner.status.activity.conditions(inner.blocker.as_ref());
         conditions.extend(inner.health.iter().cloned());
+        conditions.extend(
+            inner.identity.iter().map(|it| Condition::of(ConditionType::IdentityReady, it)),
+        );
         RelayStatus { conditions, ..inner.status.clone() }
     }
 
@@ -91,6 +97,17 @@ impl SharedStatus {
         let mut inner = self.lock();
         inner.blocker = blocker;
         inner.log();
+    }
+
+    pub fn set_identity(&self, finding: Problem) {
+        let earlier = self.lock().identity.replace(finding.clone());
+        if !finding.reason.is_good() && earlier.as_ref() != Some(&finding) {
+            tracing::warn!(reason = %finding.reason, "{}", finding.message());
+        }
+    }
+
+    pub(crate) fn token_failure(&self) -> Option<Problem> {
+        self.lock().identity.clone().filter(|finding| !finding.reason.is_good())
     }
 
     /// Takes what a pass of maintenance has observed.

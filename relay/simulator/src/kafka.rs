@@ -279,7 +279,7 @@ impl Kafka {
         let error = refused.map(|reason| match reason {
             Reason::BadEvent => {
                 let objection = Some(if is_too_large { Objection::Size } else { Objection::Other });
-                DeliveryError { objection, ..refusal(Reason::DeliveryFailed) }
+                DeliveryError { is_hang_up: false, objection, ..refusal(Reason::DeliveryFailed) }
             }
             _ => refusal(reason),
         });
@@ -330,5 +330,5 @@ impl Kafka {
 }
 
 fn refusal(reason: Reason) -> DeliveryError {
-    DeliveryError { objection: None, reason, text: "refused".into() }
+    DeliveryError { is_hang_up: false, objection: None, reason, text: "refused".into() }
 }

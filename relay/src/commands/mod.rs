@@ -13,6 +13,7 @@ use std::{
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use outbox_crds::Problem;
+use outbox_identity::Hosts;
 use tracing_subscriber::{EnvFilter, filter::filter_fn, prelude::*};
 
 use crate::config::{Config, PROGRAM};
@@ -41,11 +42,15 @@ enum Command {
         #[command(flatten)]
         manifest: Manifest,
         /// Where to serve /healthz, /readyz, /status and /metrics, such as 127.0.0.1:8080.
+        /// [::]:8080 is every address, of IPv4 too.
         #[arg(long, value_name = "ADDR")]
         listen: Option<SocketAddr>,
         /// Leaves provisioning to the operator, and lets the URI use no file, socket or environment.
         #[arg(long)]
         no_provision: bool,
+        /// With --no-provision, the only hosts that may be sent an identity's token, separated by commas.
+        #[arg(long, value_name = "HOSTS", requires = "no_provision")]
+        identity_hosts: Option<Hosts>,
     },
     /// Lists each problem with its remedy, and the SQL that run would execute. Changes nothing.
     /// Exits with 1 if run could not stream.
@@ -77,7 +82,7 @@ struct Manifest {
 }
 
 impl Manifest {
-    fn load(&self, managed: bool) -> Result<Config, Problem> {
+    fn load(&self, managed: Option<Hosts>) -> Result<Config, Problem> {
         Config::load(&self.file, &self.secrets_dir, managed)
     }
 
@@ -120,9 +125,9 @@ fn execute(command: Command) -> anyhow::Result<ExitCode> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(async {
         match command {
-            Command::Run { manifest, listen, no_provision } => {
+            Command::Run { manifest, listen, no_provision, identity_hosts } => {
                 run::run(
-                    manifest.load(no_provision)?,
+                    manifest.load(no_provision.then(|| identity_hosts.unwrap_or_default()))?,
                     manifest.task_command(),
                     listen,
                     !no_provision,
@@ -130,10 +135,10 @@ fn execute(command: Command) -> anyhow::Result<ExitCode> {
                 .await
             }
             Command::Check { manifest } => {
-                check::run(manifest.load(false), &manifest.task_command()).await
+                check::run(manifest.load(None), &manifest.task_command()).await
             }
             Command::Task { manifest, name, request } => {
-                task::run(&manifest.load(false)?, name, request).await
+                task::run(&manifest.load(None)?, name, request).await
             }
         }
     });

@@ -12,7 +12,6 @@ use std::{
 use anyhow::Context;
 use outbox_engine::{Identity, Relay};
 use tokio::{
-    net::TcpListener,
     signal::unix::{SignalKind, signal},
     sync::Notify,
 };
@@ -20,7 +19,7 @@ use tokio::{
 use crate::{
     config::Config,
     environment::Production,
-    http, maintenance,
+    http, identity, maintenance,
     telemetry::{Exporter, Metrics},
 };
 
@@ -39,7 +38,7 @@ pub async fn run(
     let pipeline = &config.pipeline;
     let listener = match listen {
         Some(address) => Some(
-            TcpListener::bind(address)
+            outbox_http::listen(address)
                 .await
                 .with_context(|| format!("cannot listen on {address}; give another --listen"))?,
         ),
@@ -77,6 +76,7 @@ pub async fn run(
     tokio::select! {
         () = relay.run() => {}
         never = maintain => match never {},
+        never = identity::report(&config, relay.status()) => match never {},
         () = overdue => tracing::warn!("could not drain in time; the next leader may repeat events"),
     }
     drop(relay);

@@ -7,6 +7,7 @@ use std::{
 
 use outbox_crds::{Problem, Reason};
 use outbox_engine::kafka::Objection;
+use outbox_identity::KafkaTokens;
 use rdkafka::{
     ClientContext,
     config::RDKafkaLogLevel,
@@ -21,10 +22,10 @@ use super::security;
 pub(super) type Client = Arc<ThreadedProducer<ProducerContext>>;
 
 /// Filled by librdkafka's thread.
-#[derive(Default)]
 pub(super) struct ProducerContext {
     shared: Mutex<DeliveryReports>,
     pub arrived: Notify,
+    pub tokens: Option<KafkaTokens>,
 }
 
 #[derive(Default)]
@@ -37,6 +38,10 @@ pub(super) struct DeliveryReports {
 }
 
 impl ProducerContext {
+    pub fn new(tokens: Option<KafkaTokens>) -> Self {
+        Self { shared: Mutex::default(), arrived: Notify::new(), tokens }
+    }
+
     pub fn shared(&self) -> MutexGuard<'_, DeliveryReports> {
         self.shared.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -46,12 +51,16 @@ impl ProducerContext {
     }
 
     pub fn unreachable(&self, what: impl fmt::Display) -> Problem {
+        // A broker can only refuse an expired token, which says nothing of why there is no other.
+        if let Some(Err(problem)) = self.tokens.as_ref().and_then(KafkaTokens::now) {
+            return problem;
+        }
         match &self.shared().connection_error {
             None => Problem::new(Reason::KafkaUnreachable, what.to_string()),
             Some((code, text)) => {
                 // The time that follows would make each try look like news.
                 let text = text.split(" (after ").next().unwrap_or(text);
-                security::diagnose(*code, text).unwrap_or_else(|| {
+                security::diagnose(*code, text, self.tokens.is_some()).unwrap_or_else(|| {
                     Problem::new(Reason::KafkaUnreachable, format!("{what}: {text}"))
                 })
             }
@@ -61,7 +70,10 @@ impl ProducerContext {
 
 impl ClientContext for ProducerContext {
     fn log(&self, _: RDKafkaLogLevel, facility: &str, message: &str) {
-        tracing::debug!(facility, "{message}");
+        // What a broker says of a refused login could quote the token.
+        if self.tokens.is_none() || !message.contains("SASL") {
+            tracing::debug!(facility, "{message}");
+        }
     }
 
     fn error(&self, error: KafkaError, text: &str) {

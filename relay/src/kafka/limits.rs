@@ -6,30 +6,31 @@ use std::{
 };
 
 use outbox_engine::kafka::TopicLimits;
-use rdkafka::{
-    ClientConfig,
-    admin::{AdminClient, AdminOptions, ResourceSpecifier},
-};
+use rdkafka::admin::{AdminOptions, ResourceSpecifier};
 use tokio::runtime::Handle;
 
-use super::context::ProducerContext;
+use super::clients::{Admin, Clients, give_token};
 
 const TIMEOUT: Duration = Duration::from_secs(3);
 
 pub(super) struct LimitsReader {
-    settings: Arc<ClientConfig>,
+    clients: Arc<Clients>,
     /// Made at the first use, which most producers never come to.
-    admin: OnceLock<Option<AdminClient<ProducerContext>>>,
+    admin: OnceLock<Option<Admin>>,
 }
 
 impl LimitsReader {
-    pub fn new(settings: &Arc<ClientConfig>) -> Self {
-        Self { settings: settings.clone(), admin: OnceLock::new() }
+    pub fn new(clients: &Arc<Clients>) -> Self {
+        Self { clients: clients.clone(), admin: OnceLock::new() }
+    }
+
+    pub fn give_token(&self) {
+        self.admin.get().into_iter().flatten().for_each(|admin| give_token(admin.inner()));
     }
 
     /// `None` unless Kafka tells, for which it wants `DescribeConfigs` on the topic. It blocks.
     pub fn read(&self, topic: &str) -> Option<TopicLimits> {
-        let connect = || self.settings.create_with_context(ProducerContext::default()).ok();
+        let connect = || self.clients.admin(&[]).ok();
         let options = AdminOptions::new().request_timeout(Some(TIMEOUT));
         let topic = ResourceSpecifier::Topic(topic);
         let answer = self.admin.get_or_init(connect).as_ref()?.describe_configs([&topic], &options);

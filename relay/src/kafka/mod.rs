@@ -1,5 +1,6 @@
 //! The engine's port for Kafka, on librdkafka.
 
+mod clients;
 mod context;
 mod limits;
 mod offsets;
@@ -9,19 +10,22 @@ mod settings;
 mod topics;
 mod transactions;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use outbox_crds::{Pipeline, Problem, Secrets, spec::CreateTopics};
 use outbox_engine::ports::{Broker, ProducerSettings};
-use rdkafka::ClientConfig;
+use outbox_identity::Account;
 
-use self::producer::Producer;
+use self::{clients::Clients, producer::Producer};
 use crate::telemetry::Tracer;
 
 #[derive(Clone)]
 pub struct Cluster {
-    settings: Arc<ClientConfig>,
+    clients: Arc<Clients>,
     create_topics: Option<CreateTopics>,
+    max_record_bytes: Option<usize>,
+    /// The last topic that was found, which is asked for to see whether Kafka answers.
+    known_topic: Arc<Mutex<Option<String>>>,
     tracer: Option<Tracer>,
 }
 
@@ -29,10 +33,20 @@ impl Cluster {
     pub fn new(
         pipeline: &Pipeline,
         secrets: &Secrets,
+        account: &Account,
         tracer: Option<Tracer>,
     ) -> Result<Self, Problem> {
-        let settings = settings::client(pipeline, secrets)?.into();
-        Ok(Self { settings, create_topics: pipeline.spec.kafka.create_topics.clone(), tracer })
+        let (spec, settings) = (&pipeline.spec.kafka, settings::client(pipeline, secrets)?);
+        let servers = settings.get("bootstrap.servers").unwrap_or_default();
+        let tokens =
+            spec.issuer()?.map(|issuer| account.for_kafka(&issuer, servers)).transpose()?;
+        Ok(Self {
+            clients: Arc::new(Clients { settings, tokens }),
+            create_topics: spec.create_topics.clone(),
+            max_record_bytes: spec.max_record_bytes.and_then(|bytes| bytes.try_into().ok()),
+            known_topic: Arc::default(),
+            tracer,
+        })
     }
 }
 
@@ -40,7 +54,8 @@ impl Broker for Cluster {
     type Producer = Producer;
 
     fn batch_bytes(&self) -> usize {
-        settings::batch_bytes(&self.settings)
+        settings::batch_bytes(&self.clients.settings)
+            .min(self.max_record_bytes.unwrap_or(usize::MAX))
     }
 
     fn producer(&self, settings: ProducerSettings<'_>) -> Result<Producer, Problem> {

@@ -4,20 +4,22 @@ use std::{collections::BTreeSet, time::Duration};
 
 use outbox_engine::ports::StoredOffset;
 use rdkafka::{
-    ClientConfig, Offset, TopicPartitionList,
+    Offset, TopicPartitionList,
     consumer::{BaseConsumer, Consumer},
     error::{KafkaResult, RDKafkaErrorCode as Code},
 };
 
-use super::context::{ProducerContext, code};
+use super::{
+    clients::{Clients, give_token},
+    context::{ProducerContext, code},
+};
 
 pub(super) fn consumer(
-    producer: &ClientConfig,
+    clients: &Clients,
     group: &str,
 ) -> KafkaResult<BaseConsumer<ProducerContext>> {
-    let mut settings = producer.clone();
-    settings.set("group.id", group).set("enable.auto.commit", "false");
-    settings.create_with_context(ProducerContext::default())
+    let consumer = clients.create(&[("group.id", group), ("enable.auto.commit", "false")]);
+    consumer.inspect(|consumer: &BaseConsumer<_>| give_token(consumer.client()))
 }
 
 /// What a transaction commits.

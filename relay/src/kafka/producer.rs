@@ -1,10 +1,6 @@
 //! librdkafka's producer.
 
-use std::{
-    collections::BTreeSet,
-    sync::{Arc, mpsc},
-    time::SystemTime,
-};
+use std::{collections::BTreeSet, future::pending, sync::Arc, time::SystemTime};
 
 use outbox_crds::{Problem, Reason};
 use outbox_engine::{
@@ -13,15 +9,15 @@ use outbox_engine::{
 };
 use outbox_records::Record;
 use rdkafka::{
-    ClientConfig,
     error::{KafkaError, RDKafkaErrorCode as Code},
     message::{Header, OwnedHeaders},
     producer::{BaseRecord, Producer as _, ThreadedProducer},
 };
-use tokio::task::spawn_blocking;
+use tokio::{sync::oneshot, task::spawn_blocking};
 
 use super::{
     Cluster,
+    clients::give_token,
     context::{Client, ProducerContext, code, objection, reason},
     limits::LimitsReader,
     topics,
@@ -30,7 +26,12 @@ use super::{
 use crate::telemetry::Traces;
 
 fn delivery_error(code: Code) -> DeliveryError {
-    DeliveryError { objection: objection(code), reason: reason(code), text: code.to_string() }
+    DeliveryError {
+        objection: objection(code),
+        reason: reason(code),
+        is_hang_up: code == Code::BrokerTransportFailure,
+        text: code.to_string(),
+    }
 }
 
 /// When Kafka will not add a partition to a transaction, its records are purged with no word of why. The
@@ -43,11 +44,25 @@ fn explain(client: &Client, error: Code) -> Code {
     cause.filter(|cause| reason(*cause) == Reason::KafkaDenied).unwrap_or(error)
 }
 
+/// Supplies a producer's clients with tokens until it is `done`. Then a thread of its own drops the last handles:
+/// that joins threads, and must not hold up a reconnect.
+async fn look_after(client: Client, limits: Arc<LimitsReader>, done: oneshot::Receiver<()>) {
+    let supply = async {
+        let Some(tokens) = &client.context().tokens else { return pending().await };
+        let hand_over = || {
+            give_token(client.client());
+            limits.give_token();
+        };
+        tokens.on_renewal(hand_over).await
+    };
+    tokio::select! { _ = done => {}, never = supply => match never {} }
+    spawn_blocking(move || drop((client, limits)));
+}
+
 pub struct Producer {
     client: Client,
-    /// Dropped after `client`, which lets a thread of its own drop the last handle: that joins threads,
-    /// and must not hold up a reconnect.
-    _in_use: mpsc::Sender<()>,
+    /// Ends [`look_after`] when it is dropped.
+    _in_use: oneshot::Sender<()>,
     context: Arc<ProducerContext>,
     spare: Vec<(usize, Option<Code>)>,
     batch_bytes: usize,
@@ -63,23 +78,24 @@ impl Producer {
         cluster: &Cluster,
         ProducerSettings { batch_bytes, transactional_id, gives_up }: ProducerSettings<'_>,
     ) -> Result<Self, Problem> {
-        let mut settings = ClientConfig::clone(&cluster.settings);
+        let (size, timeout) =
+            (batch_bytes.to_string(), TRANSACTION_TIMEOUT.as_millis().to_string());
+        let mut settings = vec![("batch.size", size.as_str())];
         if gives_up {
             // The pause between them doubles from 5 ms to 1 s, which makes about 3 s in all.
-            settings.set("message.send.max.retries", "10");
+            settings.push(("message.send.max.retries", "10"));
         }
         if let Some(id) = transactional_id {
-            settings
-                .set("transactional.id", id)
+            settings.extend([
+                ("transactional.id", id),
                 // To bootstrap again, librdkafka discards its brokers but keeps one as the group's coordinator,
                 // and the next commit waits for that one for good. The sink makes a new producer instead.
-                .set("metadata.recovery.strategy", "none")
-                .set("transaction.timeout.ms", TRANSACTION_TIMEOUT.as_millis().to_string());
+                ("metadata.recovery.strategy", "none"),
+                ("transaction.timeout.ms", &timeout),
+            ]);
         }
-        let client: ThreadedProducer<ProducerContext> = settings
-            .set("batch.size", batch_bytes.to_string())
-            .create_with_context(ProducerContext::default())
-            .map_err(|error| match error {
+        let client: ThreadedProducer<ProducerContext> =
+            cluster.clients.create(&settings).map_err(|error| match error {
                 // Its own text would show the value, which may be a credential.
                 KafkaError::ClientConfig(_, _, key, _) => {
                     Problem::invalid("kafka", format!("the value for {key} is refused"))
@@ -90,21 +106,21 @@ impl Producer {
                     Problem::new(Reason::InvalidSecret, cause)
                 }
             })?;
-        let client = Arc::new(client);
-        let (last, (_in_use, done)) = (client.clone(), mpsc::channel());
-        spawn_blocking(move || drop((done.recv(), last)));
+        let (client, limits) = (Arc::new(client), Arc::new(LimitsReader::new(&cluster.clients)));
+        let (_in_use, done) = oneshot::channel();
+        tokio::spawn(look_after(client.clone(), limits.clone(), done));
         Ok(Self {
             context: client.context().clone(),
             client,
             _in_use,
             spare: Vec::new(),
             batch_bytes,
-            compresses: cluster.settings.get("compression.type") != Some("none"),
-            limits: LimitsReader::new(&cluster.settings).into(),
+            compresses: cluster.clients.settings.get("compression.type") != Some("none"),
+            limits,
             traces: Traces::new(cluster.tracer.clone()),
             cluster: cluster.clone(),
             transactional: Transactional::new(
-                &cluster.settings,
+                &cluster.clients,
                 transactional_id.unwrap_or_default(),
             )
             .into(),
@@ -132,8 +148,11 @@ impl ports::Producer for Producer {
     fn take_reports(&mut self, mut each: impl FnMut(usize, Result<(), DeliveryError>)) {
         std::mem::swap(&mut self.context.shared().reports, &mut self.spare);
         // The refusal that stopped the producer says more than the purge that followed it.
-        let is_unexplained =
-            |code| objection(code).is_none() && reason(code) == Reason::DeliveryFailed;
+        let is_unexplained = |code| {
+            objection(code).is_none()
+                && reason(code) == Reason::DeliveryFailed
+                && code != Code::BrokerTransportFailure
+        };
         self.spare.sort_by_key(|(_, error)| error.map(is_unexplained));
         if let Some(first) = self.spare.iter_mut().find_map(|(_, error)| error.as_mut()) {
             *first = explain(&self.client, *first);
@@ -190,6 +209,10 @@ impl ports::Producer for Producer {
 impl RecordQueue for Producer {
     fn batch_bytes(&self) -> usize {
         self.batch_bytes
+    }
+
+    fn max_record_bytes(&self) -> Option<usize> {
+        self.cluster.max_record_bytes
     }
 
     fn compresses(&self) -> bool {

@@ -48,6 +48,7 @@ fn sasl(settings: &mut ClientConfig, spec: &SaslSpec, secrets: &Secrets) -> Resu
     settings.set("sasl.mechanism", mechanism);
     match spec.login()? {
         Login::Token(spec) => oauth(settings, spec, secrets),
+        Login::Identity(_) => Ok(()),
         Login::Password { username, password } => {
             settings
                 .set("sasl.username", secrets.value(username)?.expose())
@@ -69,6 +70,10 @@ fn oauth(settings: &mut ClientConfig, spec: &OAuthSpec, secrets: &Secrets) -> Re
         let scope = utf8_percent_encode(scope, NON_ALPHANUMERIC);
         settings.set("sasl.oauthbearer.scope", scope.to_string());
     }
+    if !spec.extensions.is_empty() {
+        let pairs = spec.extensions.iter().map(|(name, value)| format!("{name}={value}"));
+        settings.set("sasl.oauthbearer.extensions", Vec::from_iter(pairs).join(","));
+    }
     if let Some(roots) = secrets.authorities(&spec.ca)? {
         settings.set("https.ca.pem", roots);
     }
@@ -76,7 +81,7 @@ fn oauth(settings: &mut ClientConfig, spec: &OAuthSpec, secrets: &Secrets) -> Re
 }
 
 /// What librdkafka's complaint about a connection means, if it is about TLS or the login.
-pub(super) fn diagnose(code: Code, text: &str) -> Option<Problem> {
+pub(super) fn diagnose(code: Code, text: &str, has_identity: bool) -> Option<Problem> {
     // It may quote a token endpoint's whole error page.
     let text: String = text.lines().next().unwrap_or_default().chars().take(400).collect();
     if text.contains("certificate verify failed") {
@@ -88,6 +93,12 @@ pub(super) fn diagnose(code: Code, text: &str) -> Option<Problem> {
         return Some(Problem::new(Reason::KafkaTlsFailed, cause));
     }
     match code {
+        // The broker's own words could quote the token.
+        Code::Authentication | Code::SaslAuthenticationFailed if has_identity => {
+            let broker = text.split(": ").next().unwrap_or_default();
+            Some(Problem::new(Reason::KafkaDenied, format!("{broker} refused the identity's token"))
+                .with_remedy("Allow the identity to connect to the cluster, and check kafka.sasl.identity."))
+        }
         Code::Authentication if text.contains("OAUTHBEARER token") => Some(
             Problem::new(Reason::KafkaDenied, text)
                 .with_remedy("Check kafka.sasl.oauth, its Secret and the token endpoint."),

@@ -40,8 +40,8 @@ pub(super) fn client(pipeline: &Pipeline, secrets: &Secrets) -> Result<ClientCon
             secrets.value(&pipeline.spec.kafka.bootstrap_servers)?.expose().trim(),
         )
         .set("client.id", format!("{PROGRAM}.{}", pipeline.slot.as_str()))
-        // A broker that made the topic first would give it its own defaults.
-        .set("allow.auto.create.topics", pipeline.spec.kafka.create_topics.is_none().to_string())
+        // Only `topics` asks for that, once it knows that a topic is missing.
+        .set("allow.auto.create.topics", "false")
         // The topic's limit decides what is too large, and `InFlight` bounds the queue.
         .set("message.max.bytes", (2 * Frame::MAX_BYTES).to_string());
     for (key, value) in json!(pipeline.spec.kafka.producer).as_object().into_iter().flatten() {

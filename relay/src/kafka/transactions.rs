@@ -9,13 +9,13 @@ use std::{
 use outbox_crds::{Problem, Reason};
 use outbox_engine::ports::StoredOffset;
 use rdkafka::{
-    ClientConfig,
     consumer::{Consumer, ConsumerGroupMetadata},
     error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code},
     producer::Producer as _,
 };
 
 use super::{
+    clients::Clients,
     context::{Client, ProducerContext, code, reason},
     offsets,
 };
@@ -24,7 +24,7 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 const NO_GROUP: KafkaError = KafkaError::Global(Code::InvalidGroupId);
 
 pub(super) struct Transactional {
-    settings: Arc<ClientConfig>,
+    clients: Arc<Clients>,
     /// Both the transactional id and the group.
     id: String,
     /// Known once offsets have been read.
@@ -32,8 +32,8 @@ pub(super) struct Transactional {
 }
 
 impl Transactional {
-    pub fn new(settings: &Arc<ClientConfig>, id: &str) -> Self {
-        Self { settings: settings.clone(), id: id.into(), group: OnceLock::new() }
+    pub fn new(clients: &Arc<Clients>, id: &str) -> Self {
+        Self { clients: clients.clone(), id: id.into(), group: OnceLock::new() }
     }
 
     pub fn init(&self, client: &Client) -> Result<BTreeSet<String>, Problem> {
@@ -51,7 +51,7 @@ impl Transactional {
         topics: &BTreeSet<String>,
     ) -> Result<Vec<StoredOffset>, Problem> {
         self.attempt(client, "give the group's offsets", || {
-            let consumer = offsets::consumer(&self.settings, &self.id)?;
+            let consumer = offsets::consumer(&self.clients, &self.id)?;
             let stored = offsets::read(&consumer, topics, TIMEOUT)?;
             let group = consumer.group_metadata().ok_or(NO_GROUP)?;
             self.group.get_or_init(|| group);

@@ -6,23 +6,15 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, anyhow, ensure};
-use http_body_util::{BodyExt, Full, Limited};
-use hyper::Uri;
-use hyper_openssl::client::legacy::HttpsConnector;
-use hyper_util::{
-    client::legacy::{Client, connect::HttpConnector},
-    rt::TokioExecutor,
-};
-use openssl::ssl::{SslConnector, SslMethod};
+use anyhow::{Result, anyhow, ensure};
 use opentelemetry_http::{Bytes, HttpClient, HttpError, Request, Response};
 use opentelemetry_otlp::{SpanExporter, WithHttpConfig};
 use opentelemetry_sdk::{
     Resource,
     trace::{SpanData, SpanExporter as _},
 };
+use outbox_http::{Client, Uri};
 
-const MAX_ANSWER_BYTES: usize = 64 << 10;
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) struct Collector {
@@ -54,8 +46,8 @@ impl Collector {
             );
         }
         let millis = setting("TIMEOUT").and_then(|(_, millis)| millis.parse().ok());
-        let transport =
-            Arc::new(Transport::new(millis.map_or(DEFAULT_TIMEOUT, Duration::from_millis))?);
+        let client = Client::new(millis.map_or(DEFAULT_TIMEOUT, Duration::from_millis))?;
+        let transport = Arc::new(Transport { client, trouble: Mutex::default() });
         let builder =
             SpanExporter::builder().with_http().with_shared_http_client(transport.clone());
         let mut exporter = builder
@@ -83,36 +75,17 @@ fn setting(what: &str) -> Option<(String, String)> {
     names.into_iter().find_map(|name| variable(&name).map(|value| (name, value)))
 }
 
-/// HTTP/1.1 over OpenSSL. The exporter's own clients bring HTTP/2 or a second TLS library.
 #[derive(Debug)]
 struct Transport {
-    client: Client<HttpsConnector<HttpConnector>, Full<Bytes>>,
-    timeout: Duration,
+    client: Client,
     /// Why the last request got no answer, which the exporter does not pass on.
     trouble: Mutex<Option<String>>,
-}
-
-impl Transport {
-    fn new(timeout: Duration) -> Result<Self> {
-        let mut tcp = HttpConnector::new();
-        tcp.enforce_http(false);
-        let tls = HttpsConnector::with_connector(tcp, SslConnector::builder(SslMethod::tls())?)?;
-        let client = Client::builder(TokioExecutor::new()).build(tls);
-        Ok(Self { client, timeout, trouble: Mutex::default() })
-    }
-
-    async fn exchange(&self, request: Request<Bytes>) -> Result<Response<Bytes>> {
-        let (head, body) = self.client.request(request.map(Full::new)).await?.into_parts();
-        let body = Limited::new(body, MAX_ANSWER_BYTES).collect().await;
-        Ok(Response::from_parts(head, body.map_err(anyhow::Error::from_boxed)?.to_bytes()))
-    }
 }
 
 #[async_trait::async_trait]
 impl HttpClient for Transport {
     async fn send_bytes(&self, request: Request<Bytes>) -> Result<Response<Bytes>, HttpError> {
-        let answer = tokio::time::timeout(self.timeout, self.exchange(request)).await;
-        let answer = answer.context("the collector did not answer").flatten();
+        let answer = self.client.send(request).await;
         *self.trouble.lock().unwrap_or_else(PoisonError::into_inner) =
             answer.as_ref().err().map(|error| format!("{error:#}"));
         Ok(answer?)

@@ -83,6 +83,16 @@ impl Lane {
         self.rewrite(|requests| ask_for_no_topics(requests, |count| count == ALL_TOPICS));
     }
 
+    /// Has it never answer a request for all topics, until healed.
+    pub fn freeze_at_request_for_all_topics(&self) {
+        let springs_on = |requests: &[u8]| {
+            let mut changed = requests.to_vec();
+            ask_for_no_topics(&mut changed, |count| count == ALL_TOPICS);
+            changed != requests
+        };
+        self.freeze_at(crate::Trap { springs_on, lets_it_pass: false });
+    }
+
     /// Has the broker answer with no topics whichever it is asked for, until healed.
     pub fn describe_no_topics(&self) {
         self.rewrite(|requests| ask_for_no_topics(requests, |_| true));

@@ -6,6 +6,7 @@ mod lane;
 mod secured;
 mod tokens;
 mod topics;
+pub(crate) mod validating;
 
 use std::sync::Arc;
 
@@ -19,6 +20,7 @@ pub use self::lane::Lane;
 pub use self::secured::{Door, SecuredKafka, TlsListener};
 pub use self::tokens::TokenEndpoint;
 pub use self::topics::Record;
+pub use self::validating::ValidatingKafka;
 use crate::{process::run, tools};
 
 /// A broker with Kafka's defaults, among them that a producer's first use creates a topic.
@@ -54,6 +56,11 @@ impl Kafka {
     /// The `host:port` of each direct listener.
     pub fn bootstrap(&self) -> String {
         Vec::from_iter(self.brokers().map(|broker| broker.address().to_string())).join(",")
+    }
+
+    /// Another handle on the same first broker, which then cannot be stopped.
+    pub fn share(&self) -> Self {
+        Self { broker: self.broker.clone(), others: Vec::new() }
     }
 
     /// All that each broker has logged, through every restart.

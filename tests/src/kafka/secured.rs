@@ -99,7 +99,7 @@ impl SecuredKafka {
 
     /// The same broker through its direct listener, where anything is allowed.
     pub fn direct(&self) -> Kafka {
-        Kafka { broker: self.broker.clone(), others: Vec::new() }
+        self.kafka.share()
     }
 
     /// Leases a path to a listener of this kind.
@@ -203,11 +203,11 @@ fn certificate_at(address: &str) -> Result<Option<X509>> {
     Ok(stream.ssl().peer_certificate())
 }
 
-fn keystore(identity: &Identity) -> String {
+pub(super) fn keystore(identity: &Identity) -> String {
     format!("{}{}", identity.key, identity.certificate)
 }
 
-fn prefix(listener: &str) -> String {
+pub(super) fn prefix(listener: &str) -> String {
     format!("listener.name.{}.", listener.to_lowercase())
 }
 

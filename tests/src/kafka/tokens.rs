@@ -10,11 +10,11 @@ use openssl::base64::encode_block;
 use openssl::pkey::PKey;
 use openssl::ssl::{SslAcceptor, SslMethod};
 use openssl::x509::X509;
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::net::TcpListener;
 use tokio::task::{JoinHandle, spawn_blocking};
 
-use crate::{DEADLINE, Identity, Port};
+use crate::{DEADLINE, Identity, Port, unsigned_jwt};
 
 /// Issues unsigned JWTs whose subject is the client. It ends when dropped.
 pub struct TokenEndpoint {
@@ -101,12 +101,7 @@ impl Issuer {
     }
 
     fn token(&self) -> String {
-        let part = |value: Value| {
-            let text = encode_block(value.to_string().as_bytes());
-            text.replace('+', "-").replace('/', "_").replace('=', "")
-        };
         let expiry = (jiff::Timestamp::now() + self.lifetime).as_second();
-        let claims = json!({"sub": self.client, "exp": expiry});
-        format!("{}.{}.", part(json!({"alg": "none"})), part(claims))
+        unsigned_jwt(&json!({"sub": self.client, "exp": expiry}))
     }
 }

@@ -53,6 +53,7 @@ pub fn examples(kind: &str) -> Vec<Value> {
             "clientId": source,
             "clientSecret": secret,
             "scope": "kafka write",
+            "extensions": {"logicalCluster": "lkc-1"},
             "ca": ca,
         }})
     };
@@ -97,6 +98,7 @@ pub fn examples(kind: &str) -> Vec<Value> {
                 "bootstrapServers": source,
                 "tls": tls,
                 "sasl": sasl,
+                "maxRecordBytes": 1_000_000,
                 "createTopics": {"partitions": 6, "replicationFactor": 3, "config": {"retention.ms": "-1"}},
                 "producer": {
                     "compression.type": "zstd",
@@ -119,7 +121,16 @@ pub fn examples(kind: &str) -> Vec<Value> {
     migrated["record"] = json!({"debezium": {"transforms": "outbox"}});
     let mut tenants = pipeline(&text, scram(&text));
     tenants["outbox"] = json!({"tables": ["tenant_*.outbox", "shop.events"], "messagePrefixes": ["outbox.*"], "create": false});
-    [&both(&secret)[..], &both(&text), &[migrated, tenants]].concat()
+    let by_identity = |postgres: &Value, kafka: &Value| {
+        let mut spec = pipeline(&text, json!({"mechanism": "OAUTHBEARER", "identity": kafka}));
+        let login = json!({"password": null, "identity": postgres, "owner": {"password": null, "identity": postgres}});
+        json_patch::merge(&mut spec["postgres"], &login);
+        spec
+    };
+    let clouds = [Flow::Irsa, Flow::Entra, Flow::GoogleMetadata].map(Flow::identity);
+    let own_token = by_identity(&clouds[0], &json!({"serviceAccountToken": {"audience": "kafka"}}));
+    let clouds = clouds.map(|identity| by_identity(&identity, &identity));
+    [&both(&secret)[..], &both(&text), &[migrated, tenants, own_token], &clouds].concat()
 }
 
 fn smallest(kind: &str) -> Value {

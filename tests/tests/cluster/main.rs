@@ -10,6 +10,7 @@ mod definitions;
 mod deletion;
 mod delivery;
 mod failures;
+mod identity;
 mod import;
 mod monitoring;
 mod node;

@@ -121,6 +121,30 @@ async fn connections_that_freeze_without_closing() -> Result<()> {
 }
 
 #[tokio::test]
+async fn a_proxy_that_claims_its_own_process_id_is_no_pooler() -> Result<()> {
+    let mut stage = Stage::new(NEWEST_POSTGRES, Table::Created).await?;
+    let proxy = stage.postgres_proxy()?;
+    // As Neon's does with BackendKeyData.
+    proxy.rewrite_answers(|bytes| {
+        let found = bytes.windows(9).position(|window| window.starts_with(b"K\0\0\0\x0c"));
+        found.into_iter().for_each(|at| bytes[at + 5] ^= 0x55);
+    });
+    stage.flows(&stage.start()?).await?.exactly_once()
+}
+
+#[tokio::test]
+async fn a_pooler_is_refused_even_when_its_session_is_new() -> Result<()> {
+    let mut stage = Stage::new(NEWEST_POSTGRES, Table::Created).await?;
+    let pooler = PgBouncer::start(&stage.postgres).await?;
+    stage.set_uri(&pooler.uri());
+    let of_app = "FROM pg_stat_activity WHERE usename = 'app'";
+    stage.postgres.execute(&format!("SELECT pg_terminate_backend(pid) {of_app}")).await?;
+    stage.postgres.until(&format!("SELECT count(*) = 0 {of_app}")).await?;
+    assert_names(&Relay::check(&stage.manifest).await?.stdout, "ConnectionPooler");
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_uri_that_leads_to_a_pooler_harms_none_of_its_connections() -> Result<()> {
     let mut stage = Stage::new(NEWEST_POSTGRES, Table::Created).await?;
     let pooler = PgBouncer::start(&stage.postgres).await?;

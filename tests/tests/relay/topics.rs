@@ -85,3 +85,24 @@ async fn a_topic_that_kafka_leaves_out_of_its_answers_is_named_and_waited_for() 
     lane.heal();
     stage.flows(&relay).await?.exactly_once()
 }
+
+#[tokio::test]
+async fn a_missing_topic_that_may_be_written_and_not_created_is_called_missing() -> Result<()> {
+    let (mut stage, broker, _lane) = Stage::secured(Door::SaslTls).await?;
+    stage.trust_kafka(&broker.cluster_ca)?;
+    stage.log_in_to_kafka("PLAIN", "shop", SecuredKafka::PASSWORD);
+    stage.outbox = Outbox::unique("invoices");
+    let relay = stage.stream().await?;
+    stage.write(10).await?;
+    assert_names(&relay.stopped_by(Reason::TopicMissing).await?, stage.outbox.topic());
+    stage.kafka.create_topic(&stage.outbox.topic(), 2, &[]).await?;
+    stage.flows(&relay).await?.exactly_once()
+}
+
+#[tokio::test]
+async fn the_relay_does_not_ask_for_every_topic_to_see_that_kafka_answers() -> Result<()> {
+    let mut stage = Stage::new(NEWEST_POSTGRES, Table::Created).await?;
+    let lane = stage.kafka_lane().await?;
+    lane.freeze_at_request_for_all_topics();
+    stage.flows(&stage.start()?).await?.exactly_once()
+}

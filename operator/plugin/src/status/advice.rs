@@ -172,10 +172,14 @@ impl Advisor<'_> {
         let edit = || vec![self.step("To edit the pipeline", &["edit", "outbox", name])];
         match reason {
             Reason::SecretMissing => self.supply_missing(message).unwrap_or_default(),
+            // A token is in no Secret.
+            Reason::AuthenticationFailed if !message.contains(reason.remedy()) => Vec::new(),
             Reason::AuthenticationFailed | Reason::InvalidUri | Reason::DatabaseMissing => {
                 let secret = spec.and_then(|spec| {
                     let password = match message.contains("postgres.owner") {
-                        true => spec.postgres.owner.as_ref().map(|owner| &owner.password),
+                        true => {
+                            spec.postgres.owner.as_ref().and_then(|owner| owner.password.as_ref())
+                        }
                         false => spec.postgres.password.as_ref(),
                     };
                     let password = password.map(|from| &from.secret_key_ref);
@@ -188,6 +192,7 @@ impl Advisor<'_> {
                 })
             }
             Reason::InvalidSpec
+            | Reason::OwnerNeedsLogin
             | Reason::RelayRejected
             | Reason::ColumnMissing
             | Reason::ColumnUnsupported => edit(),

@@ -39,7 +39,8 @@ impl Part {
     pub fn of(reason: Reason) -> Self {
         use Reason::*;
         match reason {
-            InvalidSpec | SecretMissing | InvalidSecret | InvalidUri => Self::Spec,
+            InvalidSpec | SecretMissing | InvalidSecret | InvalidUri | IdentityNotPermitted
+            | IdentityMissing | OwnerNeedsLogin => Self::Spec,
             DatabaseUnreachable | DatabaseMissing | DatabaseTlsFailed | AuthenticationFailed
             | NoPrimary | ConnectionPooler | UnsupportedServer | WalLevelNotLogical
             | PrivilegeMissing | ReplicationDenied | ServerLimitReached | SynchronousStandby

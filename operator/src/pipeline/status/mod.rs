@@ -85,7 +85,8 @@ fn notices(
     let is_news = |condition: &&Condition| {
         let earlier = conditions::find(&before.conditions, condition.kind);
         // The other conditions, and these two cases, only echo what `Ready` says.
-        (condition.kind == ConditionType::Ready || HEALTH.contains(&condition.kind))
+        ([ConditionType::Ready, ConditionType::IdentityReady].contains(&condition.kind)
+            || HEALTH.contains(&condition.kind))
             && condition.status != ConditionStatus::Unknown
             && condition.reason != Reason::NoSlot
             && earlier.is_none_or(|earlier| earlier.reason != condition.reason.to_string())

@@ -20,6 +20,8 @@ pub struct Observed {
     /// What keeps the children from being as the spec says.
     pub apply_error: Option<Problem>,
     pub relays: Relays,
+    /// How the operator fares with the pipeline's identity, if it has one.
+    pub identity: Option<Problem>,
 }
 
 impl Observed {
@@ -32,6 +34,7 @@ impl Observed {
             revision: String::new(),
             apply_error: None,
             relays: Relays::default(),
+            identity: None,
         }
     }
 
@@ -49,7 +52,7 @@ impl Observed {
         self.observation.as_ref().ok()?.row.as_ref()
     }
 
-    /// `Ready`, `Reconciling` or `Stalled`, and `Streaming`.
+    /// `Ready`, `Reconciling` or `Stalled`, `Streaming`, and `IdentityReady` if it applies.
     pub(super) fn conditions(&self) -> Vec<Condition> {
         let blocker = self.blocker();
         let mut activity = self.activity(blocker.as_ref());
@@ -58,16 +61,29 @@ impl Observed {
         // Nothing is under way in a suspended pipeline.
         conditions
             .retain(|v| (v.kind, v.reason) != (ConditionType::Reconciling, Reason::Suspended));
+        conditions.extend(self.identity_ready());
         conditions
     }
 
+    fn identity_ready(&self) -> Option<Condition> {
+        let of = |finding| Condition::of(ConditionType::IdentityReady, finding);
+        let own = of(self.identity.as_ref()?);
+        let in_row = self.report.iter().flat_map(|report| &report.token_failure).map(of);
+        let in_pods = self.relays.statuses.iter().flat_map(|status| status.conditions.clone());
+        let mut all = [own.clone()].into_iter().chain(in_row).chain(in_pods);
+        all.find(|it| it.kind == own.kind && !it.reason.is_good()).or(Some(own))
+    }
+
     fn blocker(&self) -> Option<Problem> {
-        let in_database = match &self.observation {
-            Ok(observation) => observation.problems.first(),
-            // The operator's own lock timeout does not make a streaming relay unready.
-            Err(problem) if problem.reason == Reason::DatabaseBusy && self.pod_streams() => None,
-            Err(problem) => Some(problem),
-        };
+        let in_database =
+            match &self.observation {
+                Ok(observation) => observation.problems.first(),
+                // Neither the operator's own lock timeout nor its want of a token makes a streaming relay unready.
+                Err(Problem {
+                    reason: Reason::DatabaseBusy | Reason::TokenUnavailable, ..
+                }) if self.pod_streams() => None,
+                Err(problem) => Some(problem),
+            };
         let known = in_database.or(self.apply_error.as_ref()).cloned();
         known.or_else(|| self.suspension()).or_else(|| self.rollout())
     }

@@ -36,6 +36,7 @@ fn observed(spec: Value, report: Option<(&str, Activity)>) -> Observed {
         stats: Default::default(),
     };
     let report = report.map(|(revision, activity)| Report {
+        token_failure: None,
         revision: revision.into(),
         activity,
         sent_lsn: None,

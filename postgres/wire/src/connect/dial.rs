@@ -1,13 +1,17 @@
 //! Finds the primary among all addresses of all hosts, and the standbys beside it.
 
-use std::{fmt, net::SocketAddr, time::Duration};
+use std::{
+    fmt,
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
 
 use futures::{StreamExt, future::join_all, stream::FuturesUnordered};
 use outbox_crds::{Problem, Reason, Secret};
 use tokio::net::{UnixStream, lookup_host};
 
 use super::{
-    ConnectOptions, RawConnection, Session, login::login, options::Host, shutdown, socket,
+    ConnectOptions, RawConnection, Session, login::login, options::Host, pooler, shutdown, socket,
     tls::Mode,
 };
 use crate::{Error, Result, SqlState, within};
@@ -78,7 +82,7 @@ impl ConnectOptions {
             let error = match outcome {
                 Ok((connection, peer)) => {
                     let mut session = Session::start(connection, peer).await?;
-                    session.owner = self.owner.clone();
+                    (session.owner, session.acts_for) = (self.owner.clone(), self.acts_for.clone());
                     return Ok(session);
                 }
                 Err(error) => error.during(&endpoints[index]),
@@ -116,10 +120,9 @@ impl ConnectOptions {
     }
 
     /// An SQL session with the very server that `beside` talks to.
-    pub(super) async fn join(&self, beside: &Session, password: &Secret) -> Result<Session> {
-        let mut endpoint = beside.peer.endpoint.clone();
-        endpoint.host.password = Some(password.clone());
-        let (connection, peer) = same_primary(self.open(&endpoint, false).await?, beside)?;
+    pub(super) async fn join(&self, beside: &Session) -> Result<Session> {
+        let (connection, peer) =
+            same_primary(self.open(&beside.peer.endpoint, false).await?, beside)?;
         Session::start(connection, peer).await
     }
 
@@ -167,21 +170,27 @@ impl ConnectOptions {
         endpoint: &Endpoint,
         replication: bool,
     ) -> Result<(RawConnection, Peer)> {
+        // A slow token service is not a slow database.
+        let password = self.password_for(&endpoint.host).await?;
+        let enter = |tls| self.enter(endpoint, password.as_ref(), tls, replication);
         within(self.connect_timeout, async {
-            let mode = self.tls.mode;
-            let (mut connection, pid) =
-                match self.enter(endpoint, mode != Mode::Disable, replication).await {
-                    // As libpq does, for a pg_hba.conf that has only hostnossl.
-                    Err(first)
-                        if mode == Mode::Prefer
-                            && (first.is(SqlState::INVALID_AUTHORIZATION_SPECIFICATION)
-                                || first.problem.reason == Reason::DatabaseTlsFailed) =>
-                    {
-                        self.enter(endpoint, false, replication).await.map_err(|_| first)?
-                    }
-                    entered => entered?,
-                };
-            let peer = identify(&mut connection, endpoint, pid).await?;
+            let (mode, dialled_at) = (self.tls.mode, Instant::now());
+            let (mut connection, pid) = match enter(mode != Mode::Disable).await {
+                // As libpq does, for a pg_hba.conf that has only hostnossl.
+                Err(first)
+                    if mode == Mode::Prefer
+                        && (first.is(SqlState::INVALID_AUTHORIZATION_SPECIFICATION)
+                            || first.problem.reason == Reason::DatabaseTlsFailed) =>
+                {
+                    enter(false).await.map_err(|_| first)?
+                }
+                entered => entered?,
+            };
+            let (peer, real_pid) = identify(&mut connection, endpoint).await?;
+            // Before any setting or lock, which behind a pooler would land on the application's connections.
+            if real_pid != pid.to_string() {
+                pooler::refuse(&mut connection, &self.application_name, dialled_at).await?;
+            }
             let own = if replication { REPLICATION_SETTINGS } else { SQL_SETTINGS };
             let settings = format!(
                 "SELECT pg_catalog.set_config(name, wanted, false) FROM (VALUES {SETTINGS}, {own})
@@ -192,11 +201,13 @@ impl ConnectOptions {
             Ok::<_, Error>((connection, peer))
         })
         .await
+        .map_err(|error| self.with_token_remedy(error))
     }
 
     async fn enter(
         &self,
         endpoint: &Endpoint,
+        password: Option<&Secret>,
         tls: bool,
         replication: bool,
     ) -> Result<(RawConnection, i32)> {
@@ -215,18 +226,13 @@ impl ConnectOptions {
                 }
             }
         };
-        let pid =
-            login(&mut connection, self, host.password.as_ref(), binding, replication).await?;
+        let pid = login(&mut connection, self, password, binding, replication).await?;
         Ok((connection, pid))
     }
 }
 
-/// Comes before any setting or lock, which behind a pooler would land on the application's connections.
-async fn identify(
-    connection: &mut RawConnection,
-    endpoint: &Endpoint,
-    claimed_pid: i32,
-) -> Result<Peer> {
+/// Also gives the session's process id.
+async fn identify(connection: &mut RawConnection, endpoint: &Endpoint) -> Result<(Peer, String)> {
     let [pid, standby, version, started, read_only] = connection
         .row(
             "SELECT pg_catalog.pg_backend_pid(), pg_catalog.pg_is_in_recovery(),
@@ -235,10 +241,6 @@ async fn identify(
                 pg_catalog.current_setting('default_transaction_read_only')",
         )
         .await?;
-    if pid != claimed_pid.to_string() {
-        let cause = "a pooler answers here, and the pipeline needs sessions of its own";
-        return Err(Error::new(Reason::ConnectionPooler, cause));
-    }
     let version = version.parse::<u32>().map_err(Error::protocol)? / 10_000;
     if version < 14 {
         return Err(Error::new(
@@ -247,7 +249,7 @@ async fn identify(
         ));
     }
     let (standby, is_read_only) = (standby == "t", read_only == "on");
-    Ok(Peer { endpoint: endpoint.clone(), version, standby, is_read_only, started })
+    Ok((Peer { endpoint: endpoint.clone(), version, standby, is_read_only, started }, pid))
 }
 
 fn only_primary((connection, peer): (RawConnection, Peer)) -> Result<(RawConnection, Peer)> {
@@ -277,7 +279,9 @@ fn summarize(mut errors: Vec<Error>) -> Error {
         Reason::NoPrimary => 1,
         _ => 0,
     });
-    let reason = errors.first().map_or(Reason::DatabaseUnreachable, |error| error.problem.reason);
+    let first = errors.first().map(|error| error.problem.clone());
+    let mut problem = first.unwrap_or_else(|| Problem::new(Reason::DatabaseUnreachable, ""));
     let causes: Vec<_> = errors.into_iter().take(4).map(|error| error.problem.cause).collect();
-    Problem::new(reason, causes.join("; ")).into()
+    problem.cause = causes.join("; ");
+    problem.into()
 }

@@ -2,11 +2,13 @@
 //! to on a [`RawConnection`]. The relay replicates on that, and a [`Session`] hands it to tokio-postgres.
 
 mod dial;
+mod identity;
 mod local;
 mod login;
 mod options;
 mod oversized_row;
 mod owner;
+mod pooler;
 mod raw_connection;
 pub mod replication;
 mod session;

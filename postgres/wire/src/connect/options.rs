@@ -1,13 +1,13 @@
 //! Everything that it takes to connect, from the URI, the fields that override it, and Secrets.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use outbox_crds::{Problem, Secret, Secrets, spec::PostgresSpec};
 
 use super::{
+    identity::Password,
     local,
     login::AuthPolicy,
-    owner::OwnerLogin,
     tls::Tls,
     uri::{self, Keywords, invalid},
 };
@@ -68,7 +68,10 @@ pub struct ConnectOptions {
     pub(super) connect_timeout: Duration,
     pub(super) tls: Tls,
     pub(super) auth_policy: AuthPolicy,
-    pub(super) owner: Option<Arc<OwnerLogin>>,
+    pub(super) password: Password,
+    pub(super) owner: Option<Box<Self>>,
+    /// For the owner, the relay's role.
+    pub(super) acts_for: Option<String>,
 }
 
 impl ConnectOptions {
@@ -122,10 +125,15 @@ impl ConnectOptions {
             connect_timeout: Duration::from_secs(connect_timeout.into()),
             tls,
             auth_policy,
+            password: if spec.issuer()?.is_some() { Password::Withheld } else { Password::OfHost },
             owner: None,
+            acts_for: None,
         };
+        if spec.issuer()?.or(spec.owner_issuer()?).is_some() {
+            target.require_verified_tls()?;
+        }
         let owner = spec.owner.as_ref().map(|owner| target.for_owner(owner, secrets));
-        Ok(Self { owner: owner.transpose()?.map(Arc::new), ..target })
+        Ok(Self { owner: owner.transpose()?.map(Box::new), ..target })
     }
 
     /// The same text for every target that leads to the same servers.

@@ -1,8 +1,8 @@
 //! `postgres.owner`: a second login for DDL, to the same server and under the same TLS and rules.
 
-use outbox_crds::{Problem, Secret, Secrets, spec::OwnerSpec};
+use outbox_crds::{Problem, Secrets, spec::OwnerSpec};
 
-use super::{ConnectOptions, Session};
+use super::{ConnectOptions, Session, identity::Password};
 use crate::Result;
 
 impl ConnectOptions {
@@ -11,24 +11,28 @@ impl ConnectOptions {
         &self,
         spec: &OwnerSpec,
         secrets: &Secrets,
-    ) -> std::result::Result<OwnerLogin, Problem> {
-        let user = secrets.value(&spec.username)?.expose().to_owned();
-        let password = secrets.key(&spec.password.secret_key_ref)?;
-        Ok(OwnerLogin { target: Self { user, ..self.clone() }, password })
+    ) -> std::result::Result<Self, Problem> {
+        let password = spec.password.as_ref().map(|source| secrets.key(&source.secret_key_ref));
+        Ok(Self {
+            user: secrets.value(&spec.username)?.expose().to_owned(),
+            password: password.transpose()?.map_or(Password::Withheld, Password::Given),
+            acts_for: Some(self.user.clone()),
+            ..self.clone()
+        })
+    }
+
+    /// Has the owner make every connection, for a process that cannot log in as the relay's role.
+    pub fn owner_alone(mut self) -> Self {
+        self.owner.take().map_or(self, |owner| *owner)
     }
 }
 
-pub(super) struct OwnerLogin {
-    target: ConnectOptions,
-    password: Secret,
-}
-
 impl Session {
-    /// A session of `postgres.owner` with this same server, or `None` if the pipeline has one role.
+    /// A session of `postgres.owner` with this same server, or `None` if this one serves as that.
     pub async fn as_owner(&self) -> Result<Option<Self>> {
         let Some(owner) = &self.owner else { return Ok(None) };
         let role = self.value("current_user", &[]).await?;
-        let opened = owner.target.join(self, &owner.password).await;
+        let opened = owner.join(self).await;
         let mut session = opened.map_err(|error| error.during("logging in as postgres.owner"))?;
         session.acts_for = Some(role);
         Ok(Some(session))

@@ -4,7 +4,6 @@ use std::{
     collections::HashMap,
     io,
     pin::Pin,
-    sync::Arc,
     task::{Context, Poll},
     time::Duration,
 };
@@ -16,7 +15,7 @@ use tokio::{
 };
 use tokio_postgres::{Client, Config, NoTls, Row, Statement, config::SslMode, types::ToSql};
 
-use super::{RawConnection, dial::Peer, owner::OwnerLogin};
+use super::{ConnectOptions, RawConnection, dial::Peer};
 use crate::{CALL_TIMEOUT, Error, Result, SqlState, within};
 
 /// AuthenticationOk and ReadyForQuery.
@@ -30,7 +29,7 @@ pub struct Session {
     alive: watch::Receiver<()>,
     statements: Mutex<HashMap<&'static str, Statement>>,
     pub(super) peer: Peer,
-    pub(super) owner: Option<Arc<OwnerLogin>>,
+    pub(super) owner: Option<Box<ConnectOptions>>,
     pub(super) acts_for: Option<String>,
 }
 

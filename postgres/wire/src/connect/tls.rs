@@ -43,6 +43,8 @@ pub(super) enum Mode {
 #[derive(Clone)]
 pub(super) struct Tls {
     pub mode: Mode,
+    /// Whether only the intended server can pass. Any public certificate would, by the system's roots alone.
+    pub is_verified: bool,
     context: SslContext,
     sni: bool,
     direct: bool,
@@ -76,6 +78,7 @@ impl Tls {
             identity = given.transpose()?.or(identity);
         }
 
+        let is_verified = mode == VerifyFull || (mode == VerifyCa && roots.is_some());
         let mut builder = SslContext::builder(SslMethod::tls_client()).map_err(failed)?;
         let oldest = if only_1_3 { SslVersion::TLS1_3 } else { SslVersion::TLS1_2 };
         builder.set_min_proto_version(Some(oldest)).map_err(failed)?;
@@ -104,7 +107,7 @@ impl Tls {
                 .map_err(|error| unusable("the client certificate", error))?;
         }
         let mode = if direct { mode.max(Require) } else { mode };
-        Ok(Self { mode, context: builder.build(), sni, direct })
+        Ok(Self { mode, is_verified, context: builder.build(), sni, direct })
     }
 
     /// The connection, encrypted if the server can, and then with the data for channel binding.

@@ -9,6 +9,12 @@ use super::{credentials::has_reference, draft::Draft};
 
 const JAAS: &str = "producer.override.sasl.jaas.config";
 
+const MSK_PACKAGE: &str = "software.amazon.msk.";
+
+static MSK_HOST: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"\.kafka(?:-serverless)?\.([a-z0-9-]+)\.amazonaws\.com").expect("it is a constant")
+});
+
 static JAAS_OPTION: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r#"([\w.]+)\s*=\s*(?:"((?:[^"\\]|\\.)*)"|'((?:[^'\\]|\\.)*)'|([^\s;]+))"#)
         .expect("it is a constant")
@@ -94,20 +100,51 @@ fn sasl(draft: &mut Draft) {
     let setting = key("sasl.mechanism");
     let inherited = draft.spec["kafka"]["sasl"]["mechanism"].as_str().map(String::from);
     let mechanism = draft.literal(&setting).or(inherited).unwrap_or_default().to_uppercase();
+    let handler = draft.get(&key("sasl.login.callback.handler.class")).unwrap_or_default();
+    let is_msk = mechanism == "AWS_MSK_IAM" || handler.starts_with(MSK_PACKAGE);
+    let mechanism = if is_msk { "OAUTHBEARER".into() } else { mechanism };
     let mut sasl = match mechanism.as_str() {
+        _ if is_msk => json!({"identity": {"aws": {"region": msk(draft, &setting)}}}),
         "PLAIN" | "SCRAM-SHA-256" | "SCRAM-SHA-512" => json!({
             "username": option(draft, "username", None, "kafka-username", Draft::value),
             "password": option(draft, "password", None, "kafka-password", Draft::secret),
         }),
         "OAUTHBEARER" => json!({"oauth": oauth(draft)}),
         _ => {
-            let why = "it must be PLAIN, SCRAM-SHA-256, SCRAM-SHA-512 or OAUTHBEARER";
+            let why = "it must be PLAIN, SCRAM-SHA-256, SCRAM-SHA-512, OAUTHBEARER or AWS_MSK_IAM";
             return draft.report.refuse(&setting, why);
         }
     };
     sasl["mechanism"] = mechanism.into();
     draft.translate(&setting, "kafka.sasl", sasl);
     draft.translated(JAAS, "kafka.sasl");
+}
+
+/// Translates the rest of a login by AWS IAM, and gives its region.
+fn msk(draft: &mut Draft, mechanism: &str) -> String {
+    for side in ["client", "login"] {
+        let handler = key(&format!("sasl.{side}.callback.handler.class"));
+        draft.needless(&handler, "the relay signs its tokens itself");
+    }
+    let (account, options) = (format!("{}-relay", draft.name), jaas(draft));
+    let role = options.get("awsRoleArn").map_or("the connector's IAM role", String::as_str);
+    draft.put("relay.serviceAccountName", account.as_str());
+    draft.report.check(
+        "a service account to make",
+        format!(
+            "{account}, with {role} and the annotations that permit its identity; see docs/aws.md"
+        ),
+    );
+    let servers = draft.spec["kafka"]["bootstrapServers"]["value"].as_str().unwrap_or_default();
+    let region = MSK_HOST.captures(servers).map(|found| found[1].to_owned());
+    let given = draft.literal("aws.region");
+    draft.translated("aws.region", "kafka.sasl.identity");
+    given.or(region).unwrap_or_else(|| {
+        draft
+            .report
+            .refuse(mechanism, "the brokers' names show no region; give --set aws.region=REGION");
+        String::new()
+    })
 }
 
 fn oauth(draft: &mut Draft) -> Value {
@@ -126,8 +163,16 @@ fn oauth(draft: &mut Draft) -> Value {
     if let Some(scope) = draft.literal(&scope).or_else(|| options.remove("scope")) {
         oauth["scope"] = scope.into();
     }
-    if options.keys().any(|name| name.starts_with("extension_")) {
-        draft.report.refuse(JAAS, "the relay sends no SASL extensions");
+    for (option, value) in &options {
+        match option.strip_prefix("extension_") {
+            Some(_) if has_reference(value) => {
+                draft
+                    .report
+                    .refuse(JAAS, format!("{option} must be known now; give its value with --set"));
+            }
+            Some(name) => oauth["extensions"][name] = value.as_str().into(),
+            None => {}
+        }
     }
     for setting in [endpoint, scope] {
         draft.translated(&setting, "kafka.sasl.oauth");

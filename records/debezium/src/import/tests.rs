@@ -1,6 +1,8 @@
 use clap::Parser;
 use serde_json::{Value, json};
 
+mod logins;
+
 use super::{report::Disposition, *};
 
 const STRING: &str = "org.apache.kafka.connect.storage.StringConverter";

@@ -117,6 +117,14 @@ fn log_in(draft: &mut Draft, login: &Value) {
                 "password": {"secretKeyRef": {"name": password["secretName"], "key": password["password"]}},
             }),
         ),
+        // As Strimzi takes AWS IAM, among others.
+        Some("custom") if login["config"].is_object() => {
+            for (key, value) in login["config"].as_object().into_iter().flatten() {
+                let text = value.as_str().map_or_else(|| value.to_string(), String::from);
+                draft.settings.entry(format!("producer.override.{key}")).or_insert(text);
+            }
+            return;
+        }
         Some(other) => {
             let text = format!("the type {other} is not translated; write kafka.sasl yourself");
             return draft.report.check(subject, text);

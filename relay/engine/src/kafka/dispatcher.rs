@@ -42,6 +42,11 @@ pub trait RecordQueue {
     /// Batches are no larger than this, unless one record is.
     fn batch_bytes(&self) -> usize;
 
+    /// `kafka.maxRecordBytes`.
+    fn max_record_bytes(&self) -> Option<usize> {
+        None
+    }
+
     fn compresses(&self) -> bool {
         false
     }
@@ -53,6 +58,8 @@ pub struct DeliveryError {
     /// Present if the fault lies with some record of the batch.
     pub objection: Option<Objection>,
     pub reason: Reason,
+    /// The broker took each new connection, and closed it when the batch came. Only a producer that gives up tells.
+    pub is_hang_up: bool,
     pub text: String,
 }
 
@@ -169,6 +176,12 @@ impl Dispatcher {
         {
             return Ok(SendOutcome::Later);
         }
+        if let Some(most) = queue.max_record_bytes().filter(|most| record.batch_bytes() > *most) {
+            let bytes = record.batch_bytes();
+            return Ok(SendOutcome::Bad(format!(
+                "has {bytes} bytes, and kafka.maxRecordBytes is {most}"
+            )));
+        }
         let route = match self.routes.pick(record, now) {
             Ok(route) => route,
             Err(Miss::Never(why)) => return Ok(SendOutcome::Bad(why)),
@@ -192,6 +205,7 @@ impl Dispatcher {
                     })
             }
         };
+        self.isolation.expect_hang_up(position, size);
         if !self.has_fit_producer(position, queue)
             || (is_isolated && !self.is_idle())
             || !self.routes.is_open(route)
@@ -291,7 +305,7 @@ impl Dispatcher {
     fn acknowledge(&mut self, sequence: usize, sent: Sent, now: Instant) {
         self.routes.acknowledged(sent.route, sent.bytes, now);
         self.window.acknowledged(sent.bytes, now - sent.at, now);
-        self.isolation.settle(sent.position);
+        self.isolation.settle(sent.position, sent.bytes);
         if !self.limits.is_empty() {
             let traits = self.isolation.current.as_ref().map(|isolated| isolated.traits);
             self.limits.taken(self.routes.topic(sent.route), traits, now);
@@ -310,10 +324,14 @@ impl Dispatcher {
     fn refuse(
         &mut self,
         sent: Sent,
-        DeliveryError { objection, reason, text }: DeliveryError,
+        DeliveryError { mut objection, reason, is_hang_up, mut text }: DeliveryError,
         now: Instant,
     ) {
         let topic = self.routes.topic(sent.route).to_owned();
+        if is_hang_up && self.isolation.blames_size_for_hang_up(sent.bytes) {
+            objection = Some(Objection::Size);
+            text = format!("the broker hangs up whenever it is sent these {} bytes", sent.bytes);
+        }
         // The rest are purged along with a refused batch, through no fault of their topic.
         if objection.is_some() || reason != Reason::DeliveryFailed {
             self.isolation.require(sent.position, objection.unwrap_or(Objection::Other));
@@ -349,6 +367,13 @@ impl Dispatcher {
             self.isolation.stuck = Some(oldest.position);
             self.fail(problem);
         }
+    }
+
+    /// Whether one large record is on its way alone, which a broker may hang up on.
+    pub fn may_cause_hang_up(&self) -> bool {
+        self.in_flight
+            .oldest()
+            .is_some_and(|oldest| self.isolation.holds_large_record(oldest.bytes))
     }
 
     /// Whether Kafka has every record before the one that was last offered, and none after it is on its way.

@@ -8,6 +8,9 @@ use super::{
     limits::{Objection, Traits},
 };
 
+/// No service hangs up on a record for its size unless it is larger than this.
+const LARGE_BYTES: usize = 256 << 10;
+
 /// The one record that is on its way.
 pub struct IsolatedSend {
     pub position: Position,
@@ -23,6 +26,10 @@ pub struct Isolation {
     refused: BTreeMap<Position, Vec<Objection>>,
     /// A record that Kafka would neither take nor refuse. It goes by a producer that gives up, and so learns why.
     pub stuck: Option<Position>,
+    /// A broker has hung up on a large record, as some do in place of refusing it.
+    has_met_hang_up: bool,
+    /// The size of the largest record that Kafka has taken.
+    largest_taken: usize,
 }
 
 impl Isolation {
@@ -46,8 +53,27 @@ impl Isolation {
                 .is_some_and(|objections| !objections.iter().copied().all(is_clear_of))
     }
 
-    /// Notes that the record at `position` is acknowledged, or will not be sent.
-    pub fn settle(&mut self, position: Position) {
+    /// `bytes` is the size of a record that is on its way.
+    pub fn holds_large_record(&self, bytes: usize) -> bool {
+        self.current.is_some() && bytes > LARGE_BYTES
+    }
+
+    /// Judges a hang-up on a record of this size, and remembers one that the size explains.
+    pub fn blames_size_for_hang_up(&mut self, bytes: usize) -> bool {
+        self.has_met_hang_up |= self.holds_large_record(bytes);
+        self.holds_large_record(bytes)
+    }
+
+    /// Spares a record that may meet the same fate the stalls that showed the first to be stuck.
+    pub fn expect_hang_up(&mut self, position: Position, bytes: usize) {
+        if self.has_met_hang_up && bytes > self.largest_taken.max(LARGE_BYTES) {
+            self.stuck = Some(position);
+        }
+    }
+
+    /// Notes that the record at `position` is acknowledged.
+    pub fn settle(&mut self, position: Position, bytes: usize) {
+        self.largest_taken = self.largest_taken.max(bytes);
         self.refused.remove(&position);
         self.stuck.take_if(|stuck| *stuck == position);
     }

@@ -116,7 +116,9 @@ impl<'a, E: Environment> KafkaSink<'a, E> {
             // A second stall in a row, and Kafka has answered a request between the two.
             let is_stuck = self.answered_at.take() > self.unreachable_since
                 && self.unreachable_since.is_some();
-            if is_stuck && !self.producer.has_connection_error() {
+            if is_stuck
+                && (!self.producer.has_connection_error() || self.dispatcher.may_cause_hang_up())
+            {
                 self.dispatcher.fail_at_oldest(problem.clone());
             }
             // With no broker left to try, librdkafka keeps giving the last connection's error, whatever its reason.

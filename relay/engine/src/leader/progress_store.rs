@@ -100,6 +100,7 @@ impl<'a, E: Environment> ProgressStore<'a, E> {
             undelivered_since: relay.stats.lock().backlog.since(),
             standby_wait: relay.standby_wait.get(),
             tables: self.waiting_tables.borrow().clone(),
+            token_failure: relay.status.token_failure(),
         };
         store.write_heartbeat(lease, &progress, &report).await?;
         relay.status.set_gap(&progress);

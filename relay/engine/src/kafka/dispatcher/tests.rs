@@ -99,6 +99,7 @@ fn an_unanswered_request_stalls_with_no_record_waiting() {
 
 fn refusal(objection: Objection) -> Result<(), DeliveryError> {
     Err(DeliveryError {
+        is_hang_up: false,
         objection: Some(objection),
         reason: Reason::DeliveryFailed,
         text: String::new(),

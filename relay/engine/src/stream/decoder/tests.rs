@@ -65,6 +65,7 @@ impl Rig {
 
     fn report(&mut self, sequence: usize, accepted: bool) -> u64 {
         let refusal = DeliveryError {
+            is_hang_up: false,
             objection: Some(crate::kafka::Objection::Other),
             reason: Reason::DeliveryFailed,
             text: "too large".into(),

@@ -1,0 +1,8 @@
+//! The HTTP client and listener that the programs share.
+
+mod client;
+mod listener;
+
+pub use client::Client;
+pub use hyper::{Request, Response, StatusCode, Uri};
+pub use listener::listen;
