@@ -161,6 +161,14 @@ spec:
                         nullable: true
                         type: integer
                     type: object
+                  maxRecordBytes:
+                    description: |-
+                      A record that is larger than this before compression is a bad event, and is not sent. It is for a
+                      service that hangs up on a large request, as Event Hubs does. Unset: learnt by trying.
+                    format: int32
+                    minimum: 1024.0
+                    nullable: true
+                    type: integer
                   producer:
                     description: >-
                       Tuning, under librdkafka's names. No key here can weaken a guarantee or raise
@@ -240,9 +248,55 @@ spec:
                       the clear.
                     nullable: true
                     properties:
+                      identity:
+                        description: |-
+                          Logs in with a short-lived token of relay.serviceAccountName, in place of oauth. That service account
+                          must permit it, and kafka.tls must verify the brokers.
+                        nullable: true
+                        properties:
+                          aws:
+                            description: IAM, for MSK.
+                            nullable: true
+                            properties:
+                              region:
+                                description: >-
+                                  The region of the database or the cluster, such as eu-west-1. Tokens are signed
+                                  for it.
+                                maxLength: 32
+                                pattern: ^[a-z0-9]+(-[a-z0-9]+)*$
+                                type: string
+                            required:
+                            - region
+                            type: object
+                          azure:
+                            description: Microsoft Entra, for Event Hubs. Write it as {}.
+                            nullable: true
+                            type: object
+                          google:
+                            description: IAM, for Google Cloud Managed Service for Apache Kafka. Write it as {}.
+                            nullable: true
+                            type: object
+                          serviceAccountToken:
+                            description: >-
+                              The service account's own token, for brokers that trust Kubernetes, as
+                              Strimzi's can.
+                            nullable: true
+                            properties:
+                              audience:
+                                description: The audience that the brokers check. It cannot be that of the API server.
+                                maxLength: 253
+                                pattern: ^[^,\s]+$
+                                type: string
+                            required:
+                            - audience
+                            type: object
+                        type: object
+                        x-kubernetes-validations:
+                        - message: give one of aws, azure, google and serviceAccountToken
+                          rule: "[has(self.aws), has(self.azure), has(self.google), has(self.serviceAccountToken)].exists_one(given, given)"
                       mechanism:
                         default: SCRAM-SHA-512
-                        description: OAUTHBEARER takes oauth. The others take username and password.
+                        description: OAUTHBEARER takes oauth or identity. The others take username and password.
                         enum:
                         - SCRAM-SHA-512
                         - SCRAM-SHA-256
@@ -337,6 +391,14 @@ spec:
                             required:
                             - secretKeyRef
                             type: object
+                          extensions:
+                            additionalProperties:
+                              type: string
+                            description: >-
+                              SASL extensions to send with each token, such as logicalCluster and
+                              identityPoolId for Confluent Cloud.
+                            maxProperties: 16
+                            type: object
                           scope:
                             description: The scopes to ask for, separated by spaces.
                             maxLength: 1024
@@ -414,9 +476,9 @@ spec:
                     type: object
                     x-kubernetes-validations:
                     - message: >-
-                        OAUTHBEARER takes oauth alone, and any other mechanism takes username and
-                        password
-                      rule: "self.mechanism == 'OAUTHBEARER' ? has(self.oauth) && !has(self.username) && !has(self.password) : !has(self.oauth) && has(self.username) && has(self.password)"
+                        OAUTHBEARER takes either oauth or identity, and any other mechanism takes
+                        username and password
+                      rule: "self.mechanism == 'OAUTHBEARER' ? has(self.oauth) != has(self.identity) && !has(self.username) && !has(self.password) : !has(self.oauth) && !has(self.identity) && has(self.username) && has(self.password)"
                   tls:
                     description: Requires TLS. With a clientCertificate, it is mutual TLS.
                     nullable: true
@@ -612,14 +674,77 @@ spec:
                       Takes over a slot, publication or pipeline row that someone else made, once
                       they have stopped.
                     type: boolean
+                  identity:
+                    description: |-
+                      Logs in with a short-lived token of relay.serviceAccountName, in place of a password. That service
+                      account must permit it, and the server's certificate must be verified.
+                    nullable: true
+                    properties:
+                      aws:
+                        description: IAM, for RDS and Aurora.
+                        nullable: true
+                        properties:
+                          region:
+                            description: >-
+                              The region of the database or the cluster, such as eu-west-1. Tokens are signed
+                              for it.
+                            maxLength: 32
+                            pattern: ^[a-z0-9]+(-[a-z0-9]+)*$
+                            type: string
+                        required:
+                        - region
+                        type: object
+                      azure:
+                        description: Microsoft Entra, for Azure Database for PostgreSQL. Write it as {}.
+                        nullable: true
+                        type: object
+                      google:
+                        description: IAM, for Cloud SQL. Write it as {}.
+                        nullable: true
+                        type: object
+                    type: object
+                    x-kubernetes-validations:
+                    - message: give one of aws, azure and google
+                      rule: "[has(self.aws), has(self.azure), has(self.google)].exists_one(given, given)"
                   owner:
                     description: |-
                       A second role, which creates and owns the tables and the publication, looks after partitions and
                       retention, and grants the first what it needs. Its Secret never reaches the relay's Pods.
                     nullable: true
                     properties:
+                      identity:
+                        description: Logs in with a token of relay.serviceAccountName, in place of a password.
+                        nullable: true
+                        properties:
+                          aws:
+                            description: IAM, for RDS and Aurora.
+                            nullable: true
+                            properties:
+                              region:
+                                description: >-
+                                  The region of the database or the cluster, such as eu-west-1. Tokens are signed
+                                  for it.
+                                maxLength: 32
+                                pattern: ^[a-z0-9]+(-[a-z0-9]+)*$
+                                type: string
+                            required:
+                            - region
+                            type: object
+                          azure:
+                            description: Microsoft Entra, for Azure Database for PostgreSQL. Write it as {}.
+                            nullable: true
+                            type: object
+                          google:
+                            description: IAM, for Cloud SQL. Write it as {}.
+                            nullable: true
+                            type: object
+                        type: object
+                        x-kubernetes-validations:
+                        - message: give one of aws, azure and google
+                          rule: "[has(self.aws), has(self.azure), has(self.google)].exists_one(given, given)"
                       password:
                         description: The role's password.
+                        nullable: true
                         properties:
                           secretKeyRef:
                             description: The key of a Secret that holds the value. A final newline is ignored.
@@ -642,7 +767,9 @@ spec:
                         - secretKeyRef
                         type: object
                       username:
-                        description: The role. It needs CREATE on the database, and not REPLICATION.
+                        description: |-
+                          The role. It needs CREATE on the database. It needs REPLICATION only if it has a password while the
+                          relay has an identity, since it then drops the slot.
                         properties:
                           secretKeyRef:
                             description: The key of a Secret that holds the value. A final newline is ignored.
@@ -673,9 +800,11 @@ spec:
                         - message: give either value or secretKeyRef
                           rule: has(self.value) != has(self.secretKeyRef)
                     required:
-                    - password
                     - username
                     type: object
+                    x-kubernetes-validations:
+                    - message: give either password or identity
+                      rule: has(self.password) != has(self.identity)
                   password:
                     description: The role's password, in place of the URI's.
                     nullable: true
@@ -906,6 +1035,8 @@ spec:
                     self.publication == oldSelf.publication)
                 - message: stateSchema is immutable
                   rule: self.stateSchema == oldSelf.stateSchema
+                - message: give password or identity, not both
+                  rule: "!has(self.password) || !has(self.identity)"
                 - message: >-
                     a URI given as text may hold no password; use postgres.password or
                     uri.secretKeyRef
@@ -1035,8 +1166,8 @@ spec:
                     x-kubernetes-preserve-unknown-fields: true
                   serviceAccountName:
                     description: >-
-                      As in a Pod. Its token is not mounted, since the relay never calls the
-                      Kubernetes API.
+                      As in a Pod. Every identity of the pipeline is this account's. The Pods get no
+                      token for the API server.
                     maxLength: 253
                     nullable: true
                     type: string

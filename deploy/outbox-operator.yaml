@@ -195,6 +195,14 @@ spec:
                         nullable: true
                         type: integer
                     type: object
+                  maxRecordBytes:
+                    description: |-
+                      A record that is larger than this before compression is a bad event, and is not sent. It is for a
+                      service that hangs up on a large request, as Event Hubs does. Unset: learnt by trying.
+                    format: int32
+                    minimum: 1024.0
+                    nullable: true
+                    type: integer
                   producer:
                     description: >-
                       Tuning, under librdkafka's names. No key here can weaken a guarantee or raise
@@ -274,9 +282,55 @@ spec:
                       the clear.
                     nullable: true
                     properties:
+                      identity:
+                        description: |-
+                          Logs in with a short-lived token of relay.serviceAccountName, in place of oauth. That service account
+                          must permit it, and kafka.tls must verify the brokers.
+                        nullable: true
+                        properties:
+                          aws:
+                            description: IAM, for MSK.
+                            nullable: true
+                            properties:
+                              region:
+                                description: >-
+                                  The region of the database or the cluster, such as eu-west-1. Tokens are signed
+                                  for it.
+                                maxLength: 32
+                                pattern: ^[a-z0-9]+(-[a-z0-9]+)*$
+                                type: string
+                            required:
+                            - region
+                            type: object
+                          azure:
+                            description: Microsoft Entra, for Event Hubs. Write it as {}.
+                            nullable: true
+                            type: object
+                          google:
+                            description: IAM, for Google Cloud Managed Service for Apache Kafka. Write it as {}.
+                            nullable: true
+                            type: object
+                          serviceAccountToken:
+                            description: >-
+                              The service account's own token, for brokers that trust Kubernetes, as
+                              Strimzi's can.
+                            nullable: true
+                            properties:
+                              audience:
+                                description: The audience that the brokers check. It cannot be that of the API server.
+                                maxLength: 253
+                                pattern: ^[^,\s]+$
+                                type: string
+                            required:
+                            - audience
+                            type: object
+                        type: object
+                        x-kubernetes-validations:
+                        - message: give one of aws, azure, google and serviceAccountToken
+                          rule: "[has(self.aws), has(self.azure), has(self.google), has(self.serviceAccountToken)].exists_one(given, given)"
                       mechanism:
                         default: SCRAM-SHA-512
-                        description: OAUTHBEARER takes oauth. The others take username and password.
+                        description: OAUTHBEARER takes oauth or identity. The others take username and password.
                         enum:
                         - SCRAM-SHA-512
                         - SCRAM-SHA-256
@@ -371,6 +425,14 @@ spec:
                             required:
                             - secretKeyRef
                             type: object
+                          extensions:
+                            additionalProperties:
+                              type: string
+                            description: >-
+                              SASL extensions to send with each token, such as logicalCluster and
+                              identityPoolId for Confluent Cloud.
+                            maxProperties: 16
+                            type: object
                           scope:
                             description: The scopes to ask for, separated by spaces.
                             maxLength: 1024
@@ -448,9 +510,9 @@ spec:
                     type: object
                     x-kubernetes-validations:
                     - message: >-
-                        OAUTHBEARER takes oauth alone, and any other mechanism takes username and
-                        password
-                      rule: "self.mechanism == 'OAUTHBEARER' ? has(self.oauth) && !has(self.username) && !has(self.password) : !has(self.oauth) && has(self.username) && has(self.password)"
+                        OAUTHBEARER takes either oauth or identity, and any other mechanism takes
+                        username and password
+                      rule: "self.mechanism == 'OAUTHBEARER' ? has(self.oauth) != has(self.identity) && !has(self.username) && !has(self.password) : !has(self.oauth) && !has(self.identity) && has(self.username) && has(self.password)"
                   tls:
                     description: Requires TLS. With a clientCertificate, it is mutual TLS.
                     nullable: true
@@ -646,14 +708,77 @@ spec:
                       Takes over a slot, publication or pipeline row that someone else made, once
                       they have stopped.
                     type: boolean
+                  identity:
+                    description: |-
+                      Logs in with a short-lived token of relay.serviceAccountName, in place of a password. That service
+                      account must permit it, and the server's certificate must be verified.
+                    nullable: true
+                    properties:
+                      aws:
+                        description: IAM, for RDS and Aurora.
+                        nullable: true
+                        properties:
+                          region:
+                            description: >-
+                              The region of the database or the cluster, such as eu-west-1. Tokens are signed
+                              for it.
+                            maxLength: 32
+                            pattern: ^[a-z0-9]+(-[a-z0-9]+)*$
+                            type: string
+                        required:
+                        - region
+                        type: object
+                      azure:
+                        description: Microsoft Entra, for Azure Database for PostgreSQL. Write it as {}.
+                        nullable: true
+                        type: object
+                      google:
+                        description: IAM, for Cloud SQL. Write it as {}.
+                        nullable: true
+                        type: object
+                    type: object
+                    x-kubernetes-validations:
+                    - message: give one of aws, azure and google
+                      rule: "[has(self.aws), has(self.azure), has(self.google)].exists_one(given, given)"
                   owner:
                     description: |-
                       A second role, which creates and owns the tables and the publication, looks after partitions and
                       retention, and grants the first what it needs. Its Secret never reaches the relay's Pods.
                     nullable: true
                     properties:
+                      identity:
+                        description: Logs in with a token of relay.serviceAccountName, in place of a password.
+                        nullable: true
+                        properties:
+                          aws:
+                            description: IAM, for RDS and Aurora.
+                            nullable: true
+                            properties:
+                              region:
+                                description: >-
+                                  The region of the database or the cluster, such as eu-west-1. Tokens are signed
+                                  for it.
+                                maxLength: 32
+                                pattern: ^[a-z0-9]+(-[a-z0-9]+)*$
+                                type: string
+                            required:
+                            - region
+                            type: object
+                          azure:
+                            description: Microsoft Entra, for Azure Database for PostgreSQL. Write it as {}.
+                            nullable: true
+                            type: object
+                          google:
+                            description: IAM, for Cloud SQL. Write it as {}.
+                            nullable: true
+                            type: object
+                        type: object
+                        x-kubernetes-validations:
+                        - message: give one of aws, azure and google
+                          rule: "[has(self.aws), has(self.azure), has(self.google)].exists_one(given, given)"
                       password:
                         description: The role's password.
+                        nullable: true
                         properties:
                           secretKeyRef:
                             description: The key of a Secret that holds the value. A final newline is ignored.
@@ -676,7 +801,9 @@ spec:
                         - secretKeyRef
                         type: object
                       username:
-                        description: The role. It needs CREATE on the database, and not REPLICATION.
+                        description: |-
+                          The role. It needs CREATE on the database. It needs REPLICATION only if it has a password while the
+                          relay has an identity, since it then drops the slot.
                         properties:
                           secretKeyRef:
                             description: The key of a Secret that holds the value. A final newline is ignored.
@@ -707,9 +834,11 @@ spec:
                         - message: give either value or secretKeyRef
                           rule: has(self.value) != has(self.secretKeyRef)
                     required:
-                    - password
                     - username
                     type: object
+                    x-kubernetes-validations:
+                    - message: give either password or identity
+                      rule: has(self.password) != has(self.identity)
                   password:
                     description: The role's password, in place of the URI's.
                     nullable: true
@@ -940,6 +1069,8 @@ spec:
                     self.publication == oldSelf.publication)
                 - message: stateSchema is immutable
                   rule: self.stateSchema == oldSelf.stateSchema
+                - message: give password or identity, not both
+                  rule: "!has(self.password) || !has(self.identity)"
                 - message: >-
                     a URI given as text may hold no password; use postgres.password or
                     uri.secretKeyRef
@@ -1069,8 +1200,8 @@ spec:
                     x-kubernetes-preserve-unknown-fields: true
                   serviceAccountName:
                     description: >-
-                      As in a Pod. Its token is not mounted, since the relay never calls the
-                      Kubernetes API.
+                      As in a Pod. Every identity of the pipeline is this account's. The Pods get no
+                      token for the API server.
                     maxLength: 253
                     nullable: true
                     type: string
@@ -1796,6 +1927,10 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list]
+  # To see what one permits of its identity. Only an account's own namespace can grant a token of it.
+  - apiGroups: [""]
+    resources: [serviceaccounts]
+    verbs: [get]
   # OwnerReferencesPermissionEnforcement asks for delete when a restored child gets its new owner.
   - apiGroups: [""]
     resources: [configmaps]
@@ -1903,7 +2038,7 @@ spec:
             - run
             - --relay-image=$(RELAY_IMAGE)
             - --relay-image-pull-policy=IfNotPresent
-            - --listen=0.0.0.0:8080
+            - --listen=[::]:8080
             - --leader-election-namespace=$(POD_NAMESPACE)
             - --leader-election-name=outbox-operator
           env:

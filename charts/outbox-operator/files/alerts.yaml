@@ -199,6 +199,20 @@ groups:
             $labels.pipeline_namespace $labels.pipeline | query }}Its reason is {{ . | first | label "reason" }}.{{ end }}
           runbook_url: docs/alerts.md#outboxtablenotstreamed
 
+      - alert: OutboxTokensNotRenewed
+        expr: |-
+          max by (pipeline_namespace, pipeline) (
+            outbox_pipeline_condition{type="IdentityReady", reason=~"TokenUnavailable|TokenRefused"}
+          )
+          unless on (pipeline_namespace, pipeline) outbox_pipeline_suspended == 1
+        for: 2m
+        keep_firing_for: 2m
+        labels: {severity: warning, namespace: "{{ $labels.pipeline_namespace }}"}
+        annotations:
+          summary: A pipeline cannot renew its tokens.
+          description: "{{ $labels.pipeline_namespace }}/{{ $labels.pipeline }} will stop when it next needs one."
+          runbook_url: docs/alerts.md#outboxtokensnotrenewed
+
       - alert: OutboxFailoverUnsafe
         expr: |-
           max by (pipeline_namespace, pipeline) (

@@ -196,7 +196,8 @@ impl Postgres {
     pub async fn start_again(&mut self) -> Result<()> {
         ensure!(self.process.is_none(), "PostgreSQL is already running");
         let mut command = self.program("postgres");
-        command.arg("-D").arg(self.data());
+        // LDAP looks up this machine's name at each login, and the node has no DNS to wait for.
+        command.env("RES_OPTIONS", "attempts:0").arg("-D").arg(self.data());
         command.args(["-h", &host().to_string(), "-p", &self.address().port().to_string()]);
         let name = format!("PostgreSQL {} at {}", self.version, self.address());
         let log = self.scratch.join("log");

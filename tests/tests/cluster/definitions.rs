@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 use kube::api::{Api, ApiResource, DynamicObject, GroupVersionKind, PostParams};
 use outbox_crds::definition;
+use outbox_tests::Flow;
 use outbox_tests::{Cluster, Manifest, Namespace, unique};
 use serde_json::{Value, json};
 
@@ -258,7 +259,7 @@ fn violations(schema: &Value, valid: &Value) -> Vec<(Value, String)> {
         Some(match keyword.as_str() {
             "maxLength" => (beyond.map(|_| 'a').collect::<String>().into(), "Too long".into()),
             "minLength" => (json!(""), format!("should be at least {limit} chars long")),
-            "pattern" => (json!("?"), "should match".into()),
+            "pattern" => (json!("? "), "should match".into()),
             "enum" => (json!("Other"), "Unsupported value".into()),
             "maximum" => (json!(limit + 1), format!("less than or equal to {limit}")),
             "minimum" => (json!(limit - 1), format!("greater than or equal to {limit}")),
@@ -303,11 +304,28 @@ fn bad_creations() -> Vec<(&'static str, Value, &'static str)> {
     let backwards = json!({"from": "2026-03-01T08:00:00Z", "to": "2026-03-01T08:30:00+01:00"});
     let no_password =
         "a URI given as text may hold no password; use postgres.password or uri.secretKeyRef";
-    let one_login =
-        "OAUTHBEARER takes oauth alone, and any other mechanism takes username and password";
+    let one_login = "OAUTHBEARER takes either oauth or identity, and any other mechanism takes username and password";
     let sasl = |sasl: Value| json!({"kafka": {"sasl": sasl}});
     let ca = |source: Value| json!({"postgres": {"tls": {"ca": [source]}}});
+    let (azure, secret) =
+        (json!({"azure": {}}), json!({"secretKeyRef": {"name": "a", "key": "b"}}));
     vec![
+        (PIPELINE, json!({"postgres": {"identity": {}}}), "give one of aws, azure and google"),
+        (
+            PIPELINE,
+            json!({"postgres": {"identity": azure, "password": secret}}),
+            "give password or identity, not both",
+        ),
+        (
+            PIPELINE,
+            json!({"postgres": {"owner": {"username": {"value": "a"}}}}),
+            "give either password or identity",
+        ),
+        (
+            PIPELINE,
+            sasl(json!({"mechanism": "OAUTHBEARER", "identity": {"azure": {}, "google": {}}})),
+            "give one of aws, azure, google and serviceAccountToken",
+        ),
         (
             PIPELINE,
             json!({"record": {"key": "", "debezium": {}}}),

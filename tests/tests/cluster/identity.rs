@@ -4,7 +4,7 @@ use std::{fs, time::Duration};
 
 use anyhow::{Result, ensure};
 use openssl::base64::encode_block;
-use outbox_crds::{Reason, status::ConditionType};
+use outbox_crds::{Pipeline, Reason, manifest, status::ConditionType};
 use outbox_tests::*;
 use serde_json::{Value, json};
 
@@ -55,6 +55,22 @@ impl Shop {
             .await
             .map(drop)
     }
+}
+
+#[tokio::test]
+async fn the_manifest_on_each_clouds_page_is_accepted() -> Result<()> {
+    let cluster = Cluster::with_definitions().await?;
+    let namespace = cluster.namespace().await?;
+    for page in ["aws", "azure", "google", "confluent-cloud"] {
+        let text = fs::read_to_string(tools::repository().join(format!("docs/{page}.md")))?;
+        let blocks = text.split("```").filter_map(|block| block.strip_prefix("yaml"));
+        let manifest = String::from_iter(blocks);
+        Pipeline::new(&manifest::parse(&manifest)?)?;
+        namespace
+            .kubectl_with_input(&["apply", "--dry-run=server", "--filename=-"], &manifest)
+            .await?;
+    }
+    Ok(())
 }
 
 #[tokio::test]

@@ -97,15 +97,17 @@ pub fn all(
     let is_surveyed = observed.pipeline.is_surveyed();
     let spec = match blamed.contains(&Reason::InvalidSpec) {
         true => "cannot be used as written".into(),
-        false => "refers to a value that is missing or unusable".into(),
+        false => "refers to something that is missing, unusable or not permitted".into(),
     };
+    let token_failure = warning(observed.pipeline.condition(ConditionType::IdentityReady))
+        .filter(|_| blamed.is_empty());
     let mut checks =
         Vec::from_iter(blames(Part::Spec).then(|| Check::new(Part::Spec, false, spec)));
     checks.extend([
         database(observed, is_surveyed || blames(Part::Table)),
         table(observed, is_surveyed && !blames(Part::Database)),
         slot(observed),
-        relay(observed),
+        relay(observed).warn(token_failure),
         kafka(observed),
         lag(observed),
         failover(observed),

@@ -82,11 +82,14 @@ fn notices(
     after: &PipelineStatus,
     conditions: &[Condition],
 ) -> Vec<Notice> {
+    let warns_of_tokens =
+        |condition: &Condition| condition.kind == ConditionType::IdentityReady && is_ready(after);
     let is_news = |condition: &&Condition| {
         let earlier = conditions::find(&before.conditions, condition.kind);
         // The other conditions, and these two cases, only echo what `Ready` says.
-        ([ConditionType::Ready, ConditionType::IdentityReady].contains(&condition.kind)
-            || HEALTH.contains(&condition.kind))
+        (condition.kind == ConditionType::Ready
+            || HEALTH.contains(&condition.kind)
+            || warns_of_tokens(condition))
             && condition.status != ConditionStatus::Unknown
             && condition.reason != Reason::NoSlot
             && earlier.is_none_or(|earlier| earlier.reason != condition.reason.to_string())
