@@ -104,7 +104,7 @@ reasons! {
     PrivilegeMissing: Stalls, "The role may not do something that the pipeline needs.",
         "Grant the role what the message names.";
     ReplicationDenied: Stalls, "The role can log in but may not replicate.",
-        "Run ALTER ROLE ... REPLICATION (GRANT rds_replication on RDS).";
+        "Run ALTER ROLE ... REPLICATION (GRANT rds_replication on RDS). On Neon, use a role that was made in the console.";
     ServerLimitReached: Waits, "PostgreSQL has no connection, WAL sender or slot to spare.",
         "Free one, or raise the setting that the message names.";
     SynchronousStandby: Stalls, "The relay would count as a synchronous standby, so commits would wait for Kafka.",
@@ -142,7 +142,7 @@ reasons! {
         "Remove its row filter and column list for the table.";
     PublicationUnfit: Stalls, "The publication does not carry the table, and to repair it could harm the application or its other readers.",
         "Run the SQL in the message if that is safe, or use another publication.";
-    SlotUnusable: Stalls, "A slot of that name exists, but is physical, or of another database or plugin.",
+    SlotUnusable: Stalls, "A slot of that name exists, but is physical, of another database or plugin, or made for two-phase decoding.",
         "Choose another postgres.slot, or drop that slot.";
     SlotInUse: Waits, "Another process is reading the slot.", "Stop that process.";
     SlotCreationBlocked: Waits, "PostgreSQL makes a slot only after the transactions that were writing have ended.",
@@ -214,6 +214,7 @@ reasons! {
     TaskFailed: Stalls, "The task cannot be done.", "Create another task, under another name.";
 
     WalWithinLimits: Good, "The slot keeps little WAL, and there is a cap on it.", "";
+    WalCapUnavailable: Good, "The slot keeps little WAL, on a managed service that does not let you cap it.", "";
     WalUncapped: Waits, "Nothing limits the WAL that the slot may keep, so a long outage can fill the disk.",
         "Set max_slot_wal_keep_size.";
     LastSlotTaken: Waits, "The server has no replication slot or WAL sender to spare, so no new standby or base backup could have one.",
@@ -229,6 +230,7 @@ reasons! {
 
     SlotCopiesReady: Good, "Every standby has a usable copy of the slot.", "";
     TableWouldBeReread: Good, "A failover would lose the slot, and the table would be read again in its place.", "";
+    PlatformFailsOver: Good, "A managed service looks after failover, and if that lost the slot, the table would be read again.", "";
     NoStandby: Waits, "There is no standby to fail over to.", "Add a streaming standby if you need one.";
     EventsCouldBeLost: Waits, "A failover would lose the slot, and the pipeline would halt.",
         "Synchronize the slot to the standbys, or give the table a journal and leave delivery.onGap unset.";
@@ -238,6 +240,8 @@ reasons! {
         "Drop the slot on that standby with pg_drop_replication_slot.";
     StandbysUnverified: Waits, "The slot's copies cannot be seen from the primary.",
         "List the standbys in postgres.standbys.hosts.";
+    PlatformUnverified: Waits, "A managed service looks after failover, and if that lost the slot, the pipeline would halt.",
+        "Give the table a journal and leave delivery.onGap unset, or try a failover to see that the slot survives it.";
 
     PartitionsAhead: Good, "Partitions reach as far ahead as asked.", "";
     RetentionCurrent: Good, "Rows are removed as they expire.", "";

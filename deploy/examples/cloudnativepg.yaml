@@ -1,8 +1,5 @@
-# A CloudNativePG Cluster named shop, with its own Secrets and verify-full. Of shop-ca only ca.crt is
-# mounted, never ca.key. The role needs REPLICATION, which the Cluster can give:
-#
-#   managed:
-#     roles: [{name: app, login: true, replication: true}]
+# For the CloudNativePG Cluster in clusters/cloudnativepg.yaml, in the namespace shop, with its own Secrets
+# and verify-full. Of shop-ca only ca.crt is mounted, never ca.key.
 apiVersion: outbox-operator.io/v1
 kind: OutboxPipeline
 metadata:
@@ -13,6 +10,8 @@ spec:
       secretKeyRef: {name: shop-app, key: uri}
     tls:
       ca: [{secretName: shop-ca}]
+    standbys:
+      hosts: [shop-standbys.shop]
   outbox:
     table: outbox_events
     create: true

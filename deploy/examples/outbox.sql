@@ -1,6 +1,7 @@
 -- The table that `outbox.create: true` makes, for those who run their own migrations.
 -- Run it as the pipeline's role. In the pipeline, set `outbox.partitions: {}` to have partitions
 -- made ahead. For another schema or name, replace public and outbox_events throughout.
+-- Unlike `outbox.create`, it leaves in place whatever your default privileges grant to other roles.
 
 CREATE TABLE outbox_events (
     id uuid NOT NULL DEFAULT gen_random_uuid(),

@@ -1,8 +1,5 @@
-# A Zalando postgresql named acid-shop. Its Secrets name no host or database, so the URI is text.
-# Password rotation changes the username too, so the tables belong to an owner that keeps its name.
-#
-#   users: {app: [], relay: [replication]}
-#   databases: {app: app}
+# For the Zalando postgresql in clusters/zalando.yaml, in the namespace shop. Its Secrets name no host or
+# database, so the URI is text. The operator connects from another namespace, so each host names its own.
 apiVersion: outbox-operator.io/v1
 kind: OutboxPipeline
 metadata:
@@ -10,7 +7,7 @@ metadata:
 spec:
   postgres:
     uri:
-      value: postgresql://acid-shop:5432/app?sslmode=require
+      value: postgresql://acid-shop.shop:5432/app?sslmode=require
     username:
       secretKeyRef: {name: relay.acid-shop.credentials.postgresql.acid.zalan.do, key: username}
     password:
@@ -20,6 +17,8 @@ spec:
         secretKeyRef: {name: app.acid-shop.credentials.postgresql.acid.zalan.do, key: username}
       password:
         secretKeyRef: {name: app.acid-shop.credentials.postgresql.acid.zalan.do, key: password}
+    standbys:
+      hosts: [acid-shop-repl.shop]
   outbox:
     table: outbox_events
     create: true

@@ -14,6 +14,7 @@ pub mod journal;
 mod maintenance;
 pub mod observation;
 mod pass;
+mod privileges;
 mod provision;
 mod removals;
 pub mod scan;

@@ -82,7 +82,10 @@ async fn conclude(
     let mut conditions = Vec::new();
     if seen.row.is_some() {
         conditions.push(wal::read(session, &seen.server, seen.slot.as_ref()).await?);
-        conditions.push(failover::read(session, target, pipeline, &seen).await?);
+        // Aurora gives no WAL position otherwise.
+        if seen.server.require_logical().is_ok() {
+            conditions.push(failover::read(session, target, pipeline, &seen).await?);
+        }
     }
     let letters = match &seen.row {
         Some(row) if row.dead_letters > 0 => dead_letters::recent(session, pipeline).await?,

@@ -1,6 +1,6 @@
 //! One pass of provisioning and maintenance: for a pipeline with its one table, or for one table of a list.
 
-use outbox_crds::{Pipeline, Problem, spec::RecordSpec, status::Condition};
+use outbox_crds::{Pipeline, Problem, Reason, spec::RecordSpec, status::Condition};
 use outbox_wire::{Result, Session};
 use serde::{Deserialize, Serialize};
 
@@ -64,7 +64,12 @@ impl Pass {
         let Findings { done, problems, .. } = &mut pass.findings;
         match applied {
             Ok(()) => drop(done.splice(..0, steps.iter().map(|step| step.describe(pipeline)))),
-            Err(error) => problems.insert(0, error.problem),
+            Err(error) => {
+                // Aurora gives no WAL position below `wal_level = logical`, so that may be the cause.
+                let basic =
+                    problems.iter().take_while(|it| it.reason == Reason::WalLevelNotLogical);
+                problems.insert(basic.count(), error.problem);
+            }
         }
         Ok(pass)
     }

@@ -4,7 +4,7 @@ use outbox_crds::{Pipeline, Problem, Reason, spec::RecordSpec};
 use outbox_debezium::{ColumnType, Mapping};
 use outbox_model::Table;
 
-use crate::{Layout, Part};
+use crate::{Layout, Part, screen::refuse_large_object};
 
 /// Checks all of the spec that needs no database.
 pub fn check(pipeline: &Pipeline) -> Result<(), Problem> {
@@ -19,6 +19,7 @@ pub fn check(pipeline: &Pipeline) -> Result<(), Problem> {
 pub fn resolve(spec: &RecordSpec, table: &Table) -> Result<RecordSpec, Problem> {
     if let Some(mapping) = Mapping::of(spec)? {
         mapping.require_routed(&table.name)?;
+        refuse_large_object(table, &mapping.router.payload)?;
         return require_suitable(table, &mapping).map(|()| spec.clone());
     }
     let names: Vec<&str> = table.streamed().map(|column| column.name.as_str()).collect();
@@ -33,6 +34,7 @@ pub fn resolve(spec: &RecordSpec, table: &Table) -> Result<RecordSpec, Problem> 
     layout.require(&names)?;
     layout.refuse_lookalikes(|name| table.column(name).is_some())?;
     layout.require_types(|name| table.type_of(name))?;
+    refuse_large_object(table, &layout.value_column)?;
     Ok(unbound.to_spec())
 }
 

@@ -8,6 +8,7 @@ mod mapper;
 mod message;
 mod native;
 mod record;
+mod screen;
 mod template;
 mod time;
 

@@ -5,7 +5,7 @@ use outbox_crds::{Problem, RESEND_HEADER, spec::RecordSpec};
 use outbox_debezium::{Encoded, Encoder, Mapping};
 use outbox_model::{Row, StreamColumn, Table};
 
-use crate::{Headers, Layout, Record, native::Native};
+use crate::{Headers, Layout, Record, native::Native, screen::Screen};
 
 /// Where a row comes from.
 #[derive(Clone, Copy)]
@@ -20,7 +20,10 @@ pub enum Origin {
 }
 
 /// Maps rows of one shape. It keeps its buffers, so an ordinary event allocates nothing.
-pub struct Mapper(Style);
+pub struct Mapper {
+    style: Style,
+    screen: Screen,
+}
 
 enum Style {
     Native(Box<Native>),
@@ -36,22 +39,25 @@ impl Mapper {
     ) -> Result<Self, Problem> {
         if let Some(mapping) = Mapping::of(spec)? {
             table.map_or(Ok(()), |table| mapping.require_routed(&table.name))?;
-            return Ok(Self(Style::Debezium(
-                Box::new(Encoder::new(mapping, columns, table)?),
-                Headers::default(),
-            )));
+            let used = Vec::from_iter(mapping.columns().into_iter().map(|(_, name)| name));
+            let screen = Screen::new(columns, table, &used, &mapping.router.payload)?;
+            let encoder = Box::new(Encoder::new(mapping, columns, table)?);
+            return Ok(Self { style: Style::Debezium(encoder, Headers::default()), screen });
         }
         let layout = Layout::resolve(spec, |name| columns.iter().any(|found| found.name == name))?;
         let layout = table.into_iter().fold(layout, Layout::bound_to);
         // Judged by the present, so that to change a column's type mends the backlog too.
         layout.require_types(|name| table?.type_of(name))?;
         layout.refuse_lookalikes(|name| table.is_some_and(|table| table.column(name).is_some()))?;
-        Ok(Self(Style::Native(Box::new(Native::new(&layout, columns)?))))
+        let used = Vec::from_iter(layout.columns().into_iter().map(|(_, name)| name));
+        let screen = Screen::new(columns, table, &used, &layout.value_column)?;
+        Ok(Self { style: Style::Native(Box::new(Native::new(&layout, columns)?)), screen })
     }
 
     /// An error makes it a bad event, and completes a sentence about it: "has no topic".
     pub fn map<'a>(&'a mut self, row: Row<'a>, origin: Origin) -> Result<Record<'a>, String> {
-        match &mut self.0 {
+        self.screen.check(row)?;
+        match &mut self.style {
             Style::Native(mapper) => mapper.map(row, origin),
             Style::Debezium(encoder, headers) => {
                 headers.clear();
@@ -71,7 +77,7 @@ impl Mapper {
 
     /// Gives back the memory that a large event took.
     pub fn shrink(&mut self) {
-        match &mut self.0 {
+        match &mut self.style {
             Style::Native(mapper) => mapper.shrink(),
             Style::Debezium(encoder, headers) => {
                 encoder.shrink();
@@ -82,7 +88,7 @@ impl Mapper {
 
     /// The id of an event that may not map.
     pub fn id(&self, row: Row<'_>) -> Option<Vec<u8>> {
-        match &self.0 {
+        match &self.style {
             Style::Native(mapper) => mapper.id(row),
             Style::Debezium(encoder, _) => encoder.id(row),
         }
@@ -90,7 +96,7 @@ impl Mapper {
 
     /// The places of the columns that the id is made of.
     pub fn id_columns(&self) -> Vec<usize> {
-        match &self.0 {
+        match &self.style {
             Style::Native(mapper) => mapper.id_columns(),
             Style::Debezium(encoder, _) => encoder.id_columns(),
         }

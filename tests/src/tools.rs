@@ -15,6 +15,7 @@ use crate::{NEWEST_POSTGRES, cache, cloud, kafka::validating, package, postgres_
 
 const KAFKA_VERSION: &str = "4.4.0";
 const DEBEZIUM_VERSION: &str = "3.7.1.Final";
+const PATRONI: &str = "patroni[etcd,psycopg3]==4.1.6";
 const JAVA: &[&str] = &["openjdk=17", "maven=3.9"];
 const NODE: &[&str] = &["nodejs=24"];
 const KUBERNETES: &[&str] = &["kubernetes-server=1.34", "kubernetes-node=1.34", "etcd=3.4"];
@@ -52,6 +53,11 @@ pub async fn postgres(version: u32) -> Result<PathBuf> {
 /// The directory of etcd, the control plane, the kubelet and kube-proxy.
 pub async fn kubernetes() -> Result<PathBuf> {
     conda("kubernetes", KUBERNETES).await
+}
+
+/// The path of Patroni, which comes from PyPI.
+pub async fn patroni() -> Result<PathBuf> {
+    Ok(python_with("patroni", PATRONI).await?.with_file_name("patroni"))
 }
 
 /// The path of a client or a linter, such as `kubectl` or `shellcheck`.

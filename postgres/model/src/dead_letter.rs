@@ -1,12 +1,53 @@
 //! A bad event, which is parked until a task sends it.
 
-use std::collections::BTreeMap;
+use std::{borrow::Cow, collections::BTreeMap};
 
 use outbox_crds::TableName;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
-/// Values in PostgreSQL's text form, by column.
-pub type Values = BTreeMap<String, Option<String>>;
+/// By column.
+pub type Values = BTreeMap<String, Option<Value>>;
+
+/// In PostgreSQL's text form. What a retry must not take for plain text is stored as an object.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Value {
+    Text(String),
+    /// It is no UTF-8.
+    Bytes {
+        hex: String,
+    },
+    /// It may be the number of a large object, whatever type its column has since been given.
+    Oid {
+        oid: String,
+    },
+}
+
+impl Value {
+    /// `type_name` is that of its column.
+    pub fn new(bytes: &[u8], type_name: &str) -> Self {
+        match str::from_utf8(bytes) {
+            Ok(number) if type_name == "oid" => Self::Oid { oid: number.into() },
+            Ok(text) => Self::Text(text.into()),
+            Err(_) => Self::Bytes { hex: hex::encode(bytes) },
+        }
+    }
+
+    pub fn text(&self) -> Option<&str> {
+        match self {
+            Self::Text(text) | Self::Oid { oid: text } => Some(text),
+            Self::Bytes { .. } => None,
+        }
+    }
+
+    pub fn bytes(&self) -> Cow<'_, [u8]> {
+        match self {
+            Self::Text(text) | Self::Oid { oid: text } => text.as_bytes().into(),
+            // Digits that someone has spoilt stay no UTF-8.
+            Self::Bytes { hex } => hex::decode(hex).unwrap_or(vec![0xFF]).into(),
+        }
+    }
+}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DeadLetter {

@@ -1,6 +1,6 @@
 //! The standbys, as the primary sees them.
 
-use crate::{Lsn, Synchronous};
+use crate::{Lsn, Platform, Synchronous};
 use outbox_crds::{Problem, Reason};
 
 /// A client of a WAL sender.
@@ -15,6 +15,11 @@ pub struct Standby {
     pub is_catching_up: bool,
 }
 
+impl Standby {
+    /// The name of Neon's storage in `synchronous_standby_names`. A commit is safe once that has it.
+    pub const NEON_STORAGE: &str = "walproposer";
+}
+
 /// The primary's replication at one moment.
 #[derive(Clone, Debug, Default)]
 pub struct Replication {
@@ -26,6 +31,7 @@ pub struct Replication {
     pub inactive_slots: Vec<String>,
     /// Our own, quoted for SQL.
     pub role: String,
+    pub platform: Option<Platform>,
 }
 
 impl Replication {

@@ -3,6 +3,7 @@
 mod candidate;
 mod identity;
 mod listing;
+mod platform;
 mod publication;
 mod replication_reader;
 mod server;

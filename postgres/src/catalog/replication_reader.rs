@@ -5,10 +5,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use outbox_model::{Lsn, Replication, Standby, Synchronous};
+use outbox_model::{Lsn, Platform, Replication, Standby, Synchronous};
 use outbox_wire::{Result, Session};
 use serde::Deserialize;
 use tokio_postgres::{Row, types::PgLsn};
+
+use super::platform::PLATFORM;
 
 /// Reads only shared memory, and joins nothing. The views over these functions would copy the status of every
 /// backend.
@@ -29,6 +31,8 @@ const SLOT_POSITIONS: &str =
 const NAMES_LAST: Duration = Duration::from_secs(30);
 /// How long a new WAL sender may take to acquire its slot.
 const STARTUP: Duration = Duration::from_secs(2);
+/// Neon's storage is known by this slot. Its WAL sender is not in `pg_stat_activity`.
+const NEON_STORAGE_SLOT: &str = "wal_proposer_slot";
 
 /// Remembers what seldom changes, such as who is behind each WAL sender.
 #[derive(Default)]
@@ -37,6 +41,7 @@ pub struct ReplicationReader {
     /// When each WAL sender was first seen.
     arrivals: HashMap<i32, Instant>,
     role: String,
+    platform: Option<Platform>,
     named_at: Option<Instant>,
     last: Option<Reading>,
 }
@@ -98,6 +103,7 @@ impl ReplicationReader {
     async fn read_everything(&mut self, session: &Session) -> Result<Reading> {
         let (mut replication, now) = (Replication::default(), Instant::now());
         let (mut senders, mut slots) = (Vec::new(), HashMap::new());
+        let mut neon_storage = None;
         for row in session.prepared(EVERYTHING).await? {
             let (pid, text): (Option<i32>, Option<String>) = (row.try_get(1)?, row.try_get(2)?);
             let position = lsn(&row, 3)?;
@@ -105,7 +111,12 @@ impl ReplicationReader {
             let is_physical: bool = row.try_get(4)?;
             match (row.try_get(0)?, pid) {
                 ("sender", Some(pid)) => senders.push((pid, text, position, is_physical)),
-                ("slot", Some(pid)) => slots.extend(position.map(|position| (pid, position))),
+                ("slot", Some(pid)) => {
+                    slots.extend(position.map(|position| (pid, position)));
+                    if text.as_deref() == Some(NEON_STORAGE_SLOT) {
+                        neon_storage = Some(pid);
+                    }
+                }
                 ("slot", None) if is_physical && position.is_some() => {
                     replication.inactive_slots.extend(text);
                 }
@@ -116,16 +127,25 @@ impl ReplicationReader {
                 _ => {}
             }
         }
-        self.identify(session, senders.iter().map(|sender| sender.0).collect(), now).await?;
+        let clients =
+            senders.iter().map(|sender| sender.0).filter(|pid| Some(*pid) != neon_storage);
+        self.identify(session, clients.collect(), now).await?;
         replication.role.clone_from(&self.role);
+        replication.platform = self.platform;
         let sees_senders = senders.iter().any(|(_, state, ..)| state.is_some());
         let positions = if sees_senders { SENDER_POSITIONS } else { SLOT_POSITIONS };
         let mut pids = Vec::new();
         for (pid, state, flushed, replays) in senders {
-            let Some(client) = self.clients.get(&pid) else { continue };
             // Without pg_read_all_stats, a sender shows nothing but its process id.
             let is_hidden = state.is_none();
             let flushed = if is_hidden { slots.get(&pid).copied() } else { flushed };
+            if Some(pid) == neon_storage {
+                pids.push(pid);
+                let name = Standby::NEON_STORAGE.into();
+                replication.connected.push(Standby { name, flushed, ..Standby::default() });
+                continue;
+            }
+            let Some(client) = self.clients.get(&pid) else { continue };
             // One that is about to take its slot must not pass for one that has none.
             let may_take_slot = (client.is_logical || !replication.inactive_slots.is_empty())
                 && self.arrivals.get(&pid).is_some_and(|arrival| now - *arrival < STARTUP);
@@ -151,12 +171,12 @@ impl ReplicationReader {
         {
             return Ok(());
         }
-        let expression = "json_build_array(quote_ident(current_user), (
+        let expression = format!("json_build_array(quote_ident(current_user), {PLATFORM}, (
             SELECT coalesce(json_object_agg(pid, json_build_object(
                 'name', application_name, 'is_logical', datid IS NOT NULL,
-                'has_archiver_name', application_name ~ '^(pg_receivewal|pg_basebackup|barman_|wal-g)')), '{}')
-            FROM pg_stat_activity WHERE pid = ANY ($1)))";
-        (self.role, self.clients) = session.value(expression, &[&pids]).await?;
+                'has_archiver_name', application_name ~ '^(pg_receivewal|pg_basebackup|barman_|wal-g)')), '{{}}')
+            FROM pg_stat_activity WHERE pid = ANY ($1)))");
+        (self.role, self.platform, self.clients) = session.value(&expression, &[&pids]).await?;
         let arrival = |pid: i32| (pid, self.arrivals.get(&pid).copied().unwrap_or(now));
         self.arrivals = pids.into_iter().map(arrival).collect();
         self.named_at = Some(now);

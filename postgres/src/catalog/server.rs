@@ -1,9 +1,11 @@
 //! The server's settings, the role's rights, and the transactions that hold things back.
 
 use outbox_crds::{Pipeline, Problem, Reason};
-use outbox_model::{OpenWriters, Slot, Synchronous, Writer};
+use outbox_model::{OpenWriters, Platform, Slot, Synchronous, Writer};
 use outbox_wire::{Result, Session};
 use serde::Deserialize;
+
+use super::platform::PLATFORM;
 
 #[derive(Clone, Debug, Default, Deserialize)]
 pub struct Server {
@@ -16,6 +18,7 @@ pub struct Server {
     pub(crate) state_schema: Option<bool>,
     /// The same for the schema of the outbox table.
     pub(crate) table_schema: Option<bool>,
+    pub(crate) platform: Option<Platform>,
     pub(crate) wal_level: String,
     pub(crate) free_slots: i64,
     pub(crate) free_senders: i64,
@@ -36,7 +39,7 @@ impl Server {
             "SELECT now(), quote_ident(current_user) AS role, quote_ident(current_database()) AS database,
                 has_database_privilege(current_database(), 'CREATE') AS may_create,
                 ({may_create_in} = $1) AS state_schema, ({may_create_in} = $2) AS table_schema,
-                current_setting('wal_level') AS wal_level,
+                {PLATFORM} AS platform, current_setting('wal_level') AS wal_level,
                 current_setting('max_replication_slots')::int - (SELECT count(*) FROM pg_replication_slots) AS free_slots,
                 current_setting('max_wal_senders')::int - (SELECT count(*) FROM pg_stat_get_wal_senders()) AS free_senders,
                 nullif(pg_size_bytes(current_setting('max_slot_wal_keep_size')), -1) AS wal_cap_bytes,
@@ -49,6 +52,15 @@ impl Server {
         );
         let table_schema = pipeline.table.as_ref().map(|table| table.schema.as_str());
         session.row(&statement, &[&pipeline.state_schema.as_str(), &table_schema]).await
+    }
+
+    pub(crate) fn require_logical(&self) -> std::result::Result<(), Problem> {
+        if self.wal_level == "logical" {
+            return Ok(());
+        }
+        let reason = Reason::WalLevelNotLogical;
+        let remedy = self.platform.map_or(reason.remedy(), Platform::wal_level_remedy);
+        Err(Problem::new(reason, format!("wal_level is {}", self.wal_level)).with_remedy(remedy))
     }
 
     /// A warning if the pipeline has taken the last slot or WAL sender, or is about to.

@@ -5,7 +5,7 @@ use outbox_crds::{
     spec::{OnGap, Wait},
     status::{Condition, ConditionStatus, ConditionType},
 };
-use outbox_model::{HaltCause, Replication, Slot};
+use outbox_model::{HaltCause, Platform, Replication, Slot, Standby};
 use outbox_wire::{ConnectOptions, Result, Session};
 use serde::Deserialize;
 
@@ -46,7 +46,7 @@ pub(crate) async fn read(
     let replication = ReplicationReader::default().read(session).await?;
     let finding = judge(pipeline, seen, &replication, &copies);
     Ok(match finding.reason {
-        Reason::StandbysUnverified => {
+        Reason::StandbysUnverified | Reason::PlatformUnverified => {
             Condition::new(ConditionType::FailoverSafe, ConditionStatus::Unknown, &finding)
         }
         _ => Condition::of(ConditionType::FailoverSafe, &finding),
@@ -71,8 +71,13 @@ fn judge(
         );
         return Problem::new(Reason::LeftoverSlot, cause);
     }
-    if connected == 0 {
-        return Problem::new(Reason::NoStandby, "no standby is streaming from the primary");
+    let platform = seen.server.platform;
+    if connected == 0 && !platform.is_some_and(Platform::needs_no_standby) {
+        let problem = Problem::new(Reason::NoStandby, "no standby is streaming from the primary");
+        return match platform {
+            Some(_) => problem.with_remedy("Turn on high availability if you need it."),
+            None => problem,
+        };
     }
 
     let lacking = copies.iter().find_map(Copy::lack);
@@ -98,9 +103,16 @@ fn judge(
     {
         return Problem::new(Reason::PhantomsPossible, &detail.cause).with_remedy(detail.remedy());
     }
-    if let Some(mut problem) = unguarded(pipeline, replication).filter(|_| !held_by_server) {
+    let can_fall_behind = connected > 0 || platform == Some(Platform::Neon);
+    if let Some(mut problem) =
+        unguarded(pipeline, replication).filter(|_| can_fall_behind && !held_by_server)
+    {
         problem.cause.extend(lacking.map(|lack| format!("; besides, {lack}")));
         return problem;
+    }
+    // The server that a service fails over to takes no connections, unless the user has named it.
+    if let Some(platform) = platform.filter(|_| connected == 0 || copies.is_empty()) {
+        return left_to(platform, pipeline, halts);
     }
     match lacking {
         Some(lack) => Problem::new(
@@ -122,6 +134,23 @@ fn judge(
     }
 }
 
+/// `halts` is why the table could not stand in for a lost slot.
+fn left_to(platform: Platform, pipeline: &Pipeline, halts: Option<HaltCause>) -> Problem {
+    let unseen = format!(
+        "{platform} looks after failover, and SQL shows neither whether that is on nor whether the slot would survive"
+    );
+    let Some(halts) = halts else {
+        let cause = format!("{unseen}; without the slot, the table would be read again");
+        return Problem::new(Reason::PlatformFailsOver, cause);
+    };
+    let cause = format!("{unseen}; without the slot the pipeline would halt, because {halts}");
+    let problem = Problem::new(Reason::PlatformUnverified, cause);
+    match pipeline.has_messages() {
+        true => problem.with_remedy("Try a failover, to see that the slot survives it."),
+        false => problem,
+    }
+}
+
 /// Why the relay would send an event that no standby has, even with every standby connected.
 fn unguarded(pipeline: &Pipeline, replication: &Replication) -> Option<Problem> {
     let problem = |cause, remedy| Problem::new(Reason::PhantomsPossible, cause).with_remedy(remedy);
@@ -133,12 +162,14 @@ fn unguarded(pipeline: &Pipeline, replication: &Replication) -> Option<Problem> 
     }
     replication.hidden().or_else(|| match &replication.synchronous {
         Some(synchronous) => {
-            let others = replication.candidates(synchronous).into_iter().filter(|it| !it.is_promotable);
+            let others = replication.candidates(synchronous).into_iter();
+            let others = others.filter(|it| !it.is_promotable && it.name != Standby::NEON_STORAGE);
             (others.count() >= synchronous.count).then(|| problem(
                 "WAL archivers or logical consumers are enough to satisfy synchronous_standby_names",
                 "Set postgres.standbys.quorum.",
             ))
         }
+        None if replication.promotable().next().is_none() => None,
         None => replication.promotable().all(|standby| standby.is_catching_up).then(|| {
             problem("no standby has caught up yet", "Events wait for a standby once it has.")
         }),

@@ -51,6 +51,12 @@ fn judge(server: &Server, slot: Option<&Slot>) -> Problem {
             (Reason::WalPilingUp, "the slot keeps more than 10 GiB of WAL".into())
         }
         _ if let Some(warning) = server.last_slot_taken(Some(slot)) => return warning,
+        (None, _) if let Some(platform) = server.platform.filter(|it| !it.offers_wal_cap()) => (
+            Reason::WalCapUnavailable,
+            format!(
+                "the slot keeps less than 10 GiB of WAL, and {platform} does not let you set max_slot_wal_keep_size"
+            ),
+        ),
         (None, _) => (Reason::WalUncapped, Reason::WalUncapped.meaning().into()),
         (Some((_, cap)), _) => {
             (Reason::WalWithinLimits, format!("the slot keeps less than half of {cap}"))

@@ -5,7 +5,11 @@ use outbox_wire::Session;
 use postgres_protocol::escape::escape_literal;
 
 use super::Journal;
-use crate::{catalog::OID, provision, script};
+use crate::{
+    catalog::OID,
+    privileges::{self, Kept},
+    provision, script,
+};
 
 /// The journal's table, index and function. No insert waits for these statements.
 fn objects(outbox: &TableName, found: Journal) -> String {
@@ -78,6 +82,16 @@ pub(crate) fn ddl(outbox: &TableName, found: Journal) -> String {
     objects(outbox, found) + &triggers(outbox)
 }
 
+/// The statements that keep other roles from a new journal, each at the start of a line.
+pub(crate) fn close(outbox: &TableName, found: Journal) -> String {
+    if found.exists() {
+        return String::new();
+    }
+    let journal = super::name(outbox);
+    let function = privileges::close_function(&journal);
+    format!("\n{function}\n{}", privileges::close_tables(&[journal], Kept::ReadingAsOn(outbox)))
+}
+
 /// The journal, for a table that may be in use.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Installation {
@@ -102,8 +116,9 @@ impl Installation {
             hand_over.unwrap_or_default()
         );
         format!(
-            "SET LOCAL lock_timeout = '60ms';\n{}{}",
-            objects(outbox, *found),
+            "SET LOCAL lock_timeout = '60ms';\n{}{}\n{}",
+            objects(outbox, *found).trim_end(),
+            close(outbox, *found),
             script::finish(&locked)
         )
     }

@@ -23,7 +23,7 @@ use crate::catalog::{OID, partitions};
 
 pub use self::proof::{first_finding, prove};
 pub(crate) use self::{
-    install::{Installation, ddl, grant_to_owner},
+    install::{Installation, close, ddl, grant_to_owner},
     proof::{has_insert, has_insert_since, unlogged_since},
     trim::trim,
 };

@@ -11,6 +11,7 @@ use super::{Maintenance, Observed};
 use crate::{
     calendar::{Range, literal},
     catalog::MADE_EMPTY,
+    privileges::{self, Kept},
     script,
 };
 
@@ -41,6 +42,7 @@ pub(super) fn sql(table: &TableName, observed: &Observed, range: Range, postdate
             tablespace.unwrap_or_default()
         )),
         Some(format!("COMMENT ON TABLE {name} IS '{MADE_EMPTY}';")),
+        Some(privileges::close_tables(std::slice::from_ref(&name), Kept::AsOn(table))),
         partitioning.full_identity.then(|| format!("ALTER TABLE {name} REPLICA IDENTITY FULL;")),
         partitioning
             .other_owner

@@ -26,6 +26,9 @@ pub(super) fn settle(pipeline: &Pipeline, seen: &Inventory) -> Result<bool, Prob
         if !adopt && !row.is_some_and(|row| row.owns_slot()) {
             return conflict(format!("the slot {slot} exists, and this pipeline did not make it"));
         }
+        if !row.is_some_and(|row| row.owns_slot()) {
+            found.require_adoptable(slot)?;
+        }
     }
     let known = row.is_some_and(|row| row.publication == publication.as_str());
     if seen.publication.is_some() && !known && !adopt {

@@ -86,10 +86,7 @@ impl Planner<'_> {
 
     fn server(&self) -> Planned {
         let server = &self.seen.server;
-        if server.wal_level != "logical" {
-            let cause = format!("wal_level is {}", server.wal_level);
-            return Err(Problem::new(Reason::WalLevelNotLogical, cause));
-        }
+        server.require_logical()?;
         if self.seen.slot.is_none() && server.free_slots <= 0 {
             let cause = "every slot that max_replication_slots allows is taken";
             return Err(Problem::new(Reason::ServerLimitReached, cause));
@@ -148,6 +145,7 @@ impl Planner<'_> {
         let mut ddl = table::ddl(self.pipeline, name, self.seen.server.now);
         if self.seen.journal != Journal::NameTaken {
             ddl = format!("{ddl}\n{}", journal::ddl(name, self.seen.journal));
+            ddl += &journal::close(name, self.seen.journal);
         }
         let grants = grants::sql(&self.seen.missing_grants, Scope::Outbox, true)?;
         // So the relay can tell that it has had no rows from before the pipeline.

@@ -4,7 +4,10 @@ use jiff::Timestamp;
 use outbox_crds::{Pipeline, TableName};
 use outbox_model::{Column, Table};
 
-use crate::calendar::Calendar;
+use crate::{
+    calendar::Calendar,
+    privileges::{self, Kept},
+};
 
 const COLUMNS: [(&str, &str, &str); 10] = [
     ("id", "uuid", " NOT NULL DEFAULT gen_random_uuid()"),
@@ -24,9 +27,11 @@ const FIRST_PARTITIONS: usize = 8;
 /// The table with a default partition, so that no insert fails for want of one, and its first partitions.
 pub(super) fn ddl(pipeline: &Pipeline, table: &TableName, now: Timestamp) -> String {
     let columns = COLUMNS.map(|(name, kind, rest)| format!("    {name} {kind}{rest},\n")).concat();
-    let partition = |suffix: &str, bounds: &str| {
-        let name = table.name.with_suffix(suffix);
-        format!("\nCREATE TABLE {}.{name} PARTITION OF {table} {bounds};", table.schema)
+    let mut made = vec![table.clone()];
+    let mut partition = |suffix: &str, bounds: &str| {
+        let name = TableName { schema: table.schema.clone(), name: table.name.with_suffix(suffix) };
+        made.push(name.clone());
+        format!("\nCREATE TABLE {name} PARTITION OF {table} {bounds};")
     };
     let mut sql = format!(
         "CREATE TABLE {table} (\n{columns}    PRIMARY KEY (created_at, id)\n) PARTITION BY RANGE (created_at);
@@ -38,7 +43,7 @@ CREATE INDEX ON {table} (tx);"
     for range in calendar.periods().take(FIRST_PARTITIONS) {
         sql += &partition(&range.suffix(), &range.bounds());
     }
-    sql
+    format!("{sql}\n{}", privileges::close_tables(&made, Kept::Nothing))
 }
 
 /// Whether `table` has the columns that we give ours.

@@ -6,6 +6,7 @@ use jiff::Timestamp;
 use outbox_crds::{Identifier, Pipeline, Problem, Reason, task::Replay};
 use outbox_model::{Column, RecoveryScope, ScanColumns, Selection, Table, TablePrint};
 use outbox_records::Part;
+use outbox_wire::Charset;
 
 use super::{array, uncovered_by_tx, uncovered_by_xmin};
 use crate::{journal, xid::hides};
@@ -45,6 +46,7 @@ impl ScanQuery {
         pipeline: &Pipeline,
         table: &Table,
         selection: Selection<'_>,
+        charset: &Charset,
     ) -> Result<Self, Problem> {
         let ScanColumns { time, order } = ScanColumns::new(pipeline, table)?;
         let columns: Result<Vec<_>, _> = table.streamed().map(|it| column(&it.name)).collect();
@@ -62,7 +64,7 @@ impl ScanQuery {
         match selection {
             Selection::Recovery(scope, catalog) => Ok(all_rows.for_recovery(table, scope, catalog)),
             Selection::Replay(request, to) => {
-                all_rows.for_replay(pipeline, table, time, request, to)
+                all_rows.for_replay(pipeline, table, time, (request, to), charset)
             }
         }
     }
@@ -98,8 +100,8 @@ impl ScanQuery {
         pipeline: &Pipeline,
         table: &Table,
         time_column: Option<Column>,
-        request: &Replay,
-        to: Timestamp,
+        (request, to): (&Replay, Timestamp),
+        charset: &Charset,
     ) -> Result<Self, Problem> {
         let unusable = |cause: String| {
             Problem::new(Reason::ColumnUnsupported, cause)
@@ -120,7 +122,9 @@ impl ScanQuery {
         let time = column(&time_column.name)?;
         let range = format!("{time} >= {} AND {time} < {}", literal(request.from), literal(to));
         let condition = match &request.key {
-            Some(key) => format!("{range} AND {} = {}", key_of_row(pipeline, table)?, bytes(key)),
+            Some(key) => {
+                format!("{range} AND {} = {}", key_of_row(pipeline, table, charset)?, bytes(key))
+            }
             None => range.clone(),
         };
         let name = time_column.name.clone();
@@ -175,20 +179,21 @@ fn bytes(text: &str) -> String {
 }
 
 /// The bytes that the mapper gives as the key, so that no other row need leave the server.
-fn key_of_row(pipeline: &Pipeline, table: &Table) -> Result<String, Problem> {
+fn key_of_row(pipeline: &Pipeline, table: &Table, charset: &Charset) -> Result<String, Problem> {
     let parts = outbox_records::key_parts(&pipeline.spec.record, table)?.ok_or_else(|| {
         Problem::invalid("replay.key", "the pipeline's records have no key")
             .with_remedy("Replay with no key.")
     })?;
     let part = |part: &Part| {
         match part {
-        Part::Text(text) => Ok(bytes(text)),
-        Part::Column(name) if table.type_of(name) == Some("bytea") => column(name),
-        // Unlike a cast, format gives the text that the stream does.
-        Part::Column(name) => column(name).map(|value| {
-            format!("CASE WHEN num_nulls({value}) = 0 THEN convert_to(format('%s', {value}), 'UTF8') END")
-        }),
-    }
+            Part::Text(text) => Ok(bytes(text)),
+            Part::Column(name) if table.type_of(name) == Some("bytea") => column(name),
+            // Unlike a cast, format gives the text that the stream does.
+            Part::Column(name) => column(name).map(|value| {
+                let bytes = charset.utf8_sql(&format!("format('%s', {value})"));
+                format!("CASE WHEN num_nulls({value}) = 0 THEN {bytes} END")
+            }),
+        }
     };
     let parts: Result<Vec<_>, _> = parts.iter().map(part).collect();
     Ok(format!("({})", parts?.join(" || ")))

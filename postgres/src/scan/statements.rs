@@ -4,7 +4,7 @@ use std::{ops::Range, time::Duration};
 
 use outbox_crds::Reason;
 use outbox_wire::{
-    Error, Frame, RawConnection, Result, Session, SqlState,
+    Charset, Error, Frame, RawConnection, Result, Session, SqlState,
     pgoutput::{self, Encoding},
 };
 use serde::de::DeserializeOwned;
@@ -76,15 +76,21 @@ impl<'c> Statements<'c> {
         queries: &[ByPlace],
         mut each: impl FnMut(usize, Frame) -> Result<()>,
     ) -> Result<u64> {
+        let charset = self.connection.charset().await?;
+        // The server has converted all of the statements before it runs the first.
+        let encoding = match charset {
+            Charset::Converted => String::new(),
+            _ => format!("SET LOCAL client_encoding = '{}';", charset.client_encoding()),
+        };
         let steps = queries.iter().map(|ByPlace { query, relation, file }| {
             format!(
-                "{BY_PLACE} {query}; SELECT pg_relation_filenode({relation}) = {file}, {NEXT_XID}"
+                "{BY_PLACE} {encoding} {query}; SELECT pg_relation_filenode({relation}) = {file}, {NEXT_XID}"
             )
         });
         let (mut is_unmoved, mut next_xid, mut cells) = (true, 0, Cells::default());
         let sort = |result: usize, frame: Frame| {
             if result.is_multiple_of(2) {
-                return each(result / 2, frame);
+                return each(result / 2, charset.decode_frame(frame));
             }
             let [has_file, next] = cells.last(&frame)?;
             (is_unmoved, next_xid) = (is_unmoved && has_file == Some("t"), number(next)?);
@@ -120,12 +126,16 @@ pub(super) fn rewritten() -> Error {
 pub(super) struct Cells(Vec<Option<Range<usize>>>);
 
 impl Cells {
-    /// The last `N` values of `row`.
+    /// The last `N` values of `row`, each as far as it is UTF-8.
     pub fn last<'f, const N: usize>(&mut self, row: &'f Frame) -> Result<[Option<&'f str>; N]> {
         let is_whole = pgoutput::split(Encoding::DataRow, row.body(), &mut self.0);
         let cells = self.0.last_chunk::<N>().filter(|_| is_whole);
         let cells = cells.ok_or_else(|| Error::protocol("a malformed row"))?;
-        Ok(cells.clone().map(|cell| str::from_utf8(row.body().get(cell?)?).ok()))
+        let text = |bytes: &'f [u8]| {
+            str::from_utf8(bytes)
+                .unwrap_or_else(|_| bytes.utf8_chunks().next().map_or("", |it| it.valid()))
+        };
+        Ok(cells.clone().map(|cell| row.body().get(cell?).map(text)))
     }
 }
 

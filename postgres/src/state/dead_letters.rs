@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 
 use outbox_crds::{Identifier, Pipeline, TableName, status};
-use outbox_model::{DeadLetter, DeadLetterBody, DeadLetterUsage, Parking, Table, Values};
-use outbox_wire::{Frame, Parameters, Result, Session};
+use outbox_model::{DeadLetter, DeadLetterBody, DeadLetterUsage, Parking, Table, Value, Values};
+use outbox_wire::{Charset, Frame, Parameters, Result, Session};
 use postgres_protocol::escape::escape_literal;
 use serde::Deserialize;
 use tokio_postgres::types::Json;
 
+use super::text::{start_of, storable};
 use crate::catalog::OID;
 
 const STORED_BYTES: &str = "coalesce(pg_column_size(columns), pg_column_size(message), 0)";
@@ -42,7 +43,8 @@ impl RowKey {
         let primary: Vec<String> =
             session.value(&primary, &[&table.schema.as_str(), &table.name.as_str()]).await?;
         for columns in [&primary[..], id_columns] {
-            let pair = |name: &String| Some((name.clone(), values.get(name)?.clone()?));
+            let pair =
+                |name: &String| Some((name.clone(), values.get(name)?.as_ref()?.text()?.into()));
             let Some(key) = columns.iter().map(pair).collect::<Option<_>>().map(Self) else {
                 continue;
             };
@@ -115,11 +117,30 @@ impl DeadLetterRow {
         let texts = Vec::from_iter(names.iter().flat_map(|name| Identifier::new(name)).map(text));
         #[derive(Deserialize)]
         struct Found {
-            values: Option<Values>,
+            values: Option<BTreeMap<String, Option<String>>>,
         }
+        let charset = session.charset().await?;
+        let is_in_hex = charset != Charset::Converted;
+        let sent = match is_in_hex {
+            true => {
+                "ARRAY(SELECT encode(convert_to(one, 'SQL_ASCII'), 'hex') FROM unnest(texts) one)"
+            }
+            false => "texts",
+        };
+        let value = |(name, text): (String, Option<String>)| {
+            let value = text.map(|text| {
+                let mut bytes = Vec::new();
+                match is_in_hex {
+                    true => charset.decode(&hex::decode(text).unwrap_or_default(), &mut bytes),
+                    false => bytes = text.into(),
+                }
+                Value::new(&bytes, table.type_of(&name).unwrap_or_default())
+            });
+            (name, value)
+        };
         let statement = format!(
             "SELECT CASE WHEN (SELECT sum(octet_length(one)) FROM unnest(texts) one) <= {}
-                THEN json_object($1, texts) END AS values
+                THEN json_object($1, {sent}) END AS values
              FROM (SELECT ARRAY[{}] AS texts FROM {} outbox WHERE {} LIMIT 1) found",
             Frame::MAX_BYTES,
             texts.join(", "),
@@ -127,7 +148,9 @@ impl DeadLetterRow {
             key.condition()
         );
         Ok(match session.optional(&statement, &[&names]).await? {
-            Some(Found { values: Some(values) }) => Ok(DeadLetterBody::Row(values)),
+            Some(Found { values: Some(values) }) => {
+                Ok(DeadLetterBody::Row(values.into_iter().map(value).collect()))
+            }
             Some(_) => Err(format!("its row is still larger than {} MiB", Frame::MAX_BYTES >> 20)),
             None => Err(GONE.into()),
         })
@@ -170,7 +193,11 @@ pub async fn park(
         pipeline.state_schema
     );
     let (schema, name) = table.map(|table| (table.schema.as_str(), table.name.as_str())).unzip();
-    let (slot, id, reason) = (pipeline.slot.as_str(), letter.id, letter.reason);
+    let (slot, reason) = (pipeline.slot.as_str(), storable(session, &letter.reason).await?);
+    let id = match &letter.id {
+        Some(id) => Some(storable(session, id).await?),
+        None => None,
+    };
     // Two tables may have equal rows.
     let scope =
         table.filter(|_| pipeline.has_table_list()).map(TableName::to_string).unwrap_or_default();
@@ -199,9 +226,11 @@ pub(crate) async fn recent(
     pipeline: &Pipeline,
 ) -> Result<Vec<status::DeadLetter>> {
     let statement = format!(
-        r#"SELECT left(id, 1024) AS id, left(reason, 1024) AS reason,
+        r#"SELECT {} AS id, {} AS reason,
             to_char(parked_at AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS"Z"') AS "parkedAt"
          FROM {}.dead_letters WHERE slot = $1 ORDER BY seq DESC LIMIT 20"#,
+        start_of("id"),
+        start_of("reason"),
         pipeline.state_schema
     );
     session.rows(&statement, &[&pipeline.slot.as_str()]).await
@@ -233,5 +262,5 @@ pub async fn sent(session: &Session, pipeline: &Pipeline, seq: i64, task: i64) -
 pub async fn refused(session: &Session, pipeline: &Pipeline, seq: i64, why: &str) -> Result<()> {
     let statement =
         format!("UPDATE {}.dead_letters SET reason = $2 WHERE seq = $1", pipeline.state_schema);
-    session.execute(&statement, &[&seq, &why]).await.map(drop)
+    session.execute(&statement, &[&seq, &storable(session, why).await?]).await.map(drop)
 }

@@ -9,6 +9,7 @@ use outbox_wire::{Error, RawConnection, Result, Session};
 use sha2::{Digest, Sha256};
 use tokio_postgres::types::Json;
 
+use super::text::storable;
 use super::{
     FORMAT_VERSION,
     pipelines::{OURS, identity, stamp},
@@ -90,17 +91,15 @@ pub async fn write_heartbeat(
             recovery = CASE WHEN old.recovery = new.recovery THEN old.recovery ELSE new.recovery END,
             fingerprint = CASE WHEN new.fingerprint IS NULL OR old.fingerprint = new.fingerprint
                 THEN old.fingerprint ELSE new.fingerprint END,
-            report = $4, heartbeat_at = now(), writer = pg_current_xact_id()::xid
+            report = $4::text::jsonb, heartbeat_at = now(), writer = pg_current_xact_id()::xid
          FROM jsonb_populate_record(NULL::{0}.pipelines, $3) new
          WHERE old.slot = $1 AND old.epoch = $2 AND old.writer = old.xmin
             AND old.format_version <= {FORMAT_VERSION}",
         pipeline.state_schema
     );
     let slot = pipeline.slot.as_str();
-    match session
-        .execute(&statement, &[&slot, &lease.epoch, &Json(progress), &Json(report)])
-        .await?
-    {
+    let report = storable(session, &serde_json::json!(report).to_string()).await?;
+    match session.execute(&statement, &[&slot, &lease.epoch, &Json(progress), &report]).await? {
         0 => Err(lost()),
         _ => Ok(()),
     }

@@ -9,6 +9,7 @@ mod notes;
 mod pipelines;
 mod schema;
 pub mod tasks;
+mod text;
 
 pub(crate) use dead_letters::RowKey;
 pub(crate) use notes::{Notes, SweepCursor, Trimming};

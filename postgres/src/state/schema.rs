@@ -1,8 +1,10 @@
 //! The state tables. A later version must open these as they are, or migrate them.
 
-use outbox_crds::{Identifier, Pipeline};
+use outbox_crds::{Identifier, Pipeline, TableName};
 use outbox_wire::{Result, Session};
 use serde::Deserialize;
+
+use crate::privileges::{self, Kept};
 
 pub(crate) const FORMAT_VERSION: i32 = 2;
 
@@ -31,6 +33,10 @@ pub(super) async fn migrate(session: &Session, pipeline: &Pipeline, epoch: i64) 
 }
 
 pub(crate) fn ddl(schema: &Identifier) -> String {
+    let names = ["pipelines", "tasks", "dead_letters", "removals", "upkeep"];
+    let tables =
+        Vec::from_iter(names.iter().flat_map(|name| TableName::new(schema.as_str(), name)));
+    let close = privileges::close_tables(&tables, Kept::Nothing);
     format!(
         "CREATE TABLE {schema}.pipelines (
     slot text PRIMARY KEY,
@@ -94,7 +100,8 @@ CREATE TABLE {schema}.removals (
 CREATE TABLE {schema}.upkeep (
     slot text PRIMARY KEY,
     notes jsonb NOT NULL
-);"
+);
+{close}"
     )
 }
 

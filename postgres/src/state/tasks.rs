@@ -8,6 +8,8 @@ use outbox_model::{ReplayProgress, Task};
 use outbox_wire::{Result, Session};
 use tokio_postgres::types::Json;
 
+use super::text::storable;
+
 /// Records the task unless it is known, and gives its state.
 pub async fn submit(
     session: &Session,
@@ -69,6 +71,7 @@ pub async fn store_replay(
         pipeline.state_schema
     );
     let events = i64::try_from(events).unwrap_or(i64::MAX);
+    let message = storable(session, message).await?;
     session.execute(&statement, &[&id, &events, &Json(progress), &message]).await.map(drop)
 }
 
@@ -100,5 +103,6 @@ pub async fn update(
     );
     let (phase, events) =
         (format!("{phase:?}"), events.map(|count| i64::try_from(count).unwrap_or(i64::MAX)));
+    let message = storable(session, message).await?;
     session.execute(&statement, &[&id, &phase, &events, &message]).await.map(drop)
 }

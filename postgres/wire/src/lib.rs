@@ -2,6 +2,7 @@
 //!
 //! The feature `connect` adds all that needs a socket: URIs, TLS, login, sessions and the replication commands.
 
+mod charset;
 #[cfg(feature = "connect")]
 mod connect;
 mod error;
@@ -9,6 +10,7 @@ mod frame;
 pub mod pgoutput;
 mod sql_state;
 
+pub use charset::Charset;
 #[cfg(feature = "connect")]
 pub use connect::{
     Access, CALL_TIMEOUT, ConnectOptions, Parameters, RawConnection, Session, may_log, replication,

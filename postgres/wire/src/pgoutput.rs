@@ -25,6 +25,10 @@ pub enum Message<'a> {
     Commit {
         end: Lsn,
     },
+    /// A slot that was made for two-phase decoding gives a transaction when it is prepared, whether asked to or not.
+    BeginPrepare,
+    /// The end of that. The transaction may yet be rolled back.
+    Prepare,
     /// Precedes a table that has a column of a domain, or of a type that is not built in.
     Type {
         oid: u32,
@@ -81,6 +85,8 @@ fn read(mut data: &[u8]) -> Option<Message<'_>> {
             xid: data.try_get_u32().ok()?,
         },
         b'C' => Message::Commit { end: skip(data, 9).and_then(|()| lsn(data))? },
+        b'b' => Message::BeginPrepare,
+        b'P' => Message::Prepare,
         b'Y' => Message::Type {
             oid: data.try_get_u32().ok()?,
             name: text(data).and_then(|_schema| text(data))?,

@@ -15,6 +15,7 @@ impl SqlState {
     pub const UNDEFINED_FILE: Self = Self(*b"58P01");
     pub const UNDEFINED_OBJECT: Self = Self(*b"42704");
     pub const UNDEFINED_TABLE: Self = Self(*b"42P01");
+    pub const UNTRANSLATABLE_CHARACTER: Self = Self(*b"22P05");
 
     /// What is no code counts as an internal error.
     pub fn new(code: &str) -> Self {

@@ -16,7 +16,7 @@ impl Connection {
 
 impl TableReader for Connection {
     async fn open_scan(&mut self, table: &Table, selection: Selection<'_>) -> Result<Layout> {
-        let query = ScanQuery::new(&self.pipeline, table, selection)?;
+        let query = ScanQuery::new(&self.pipeline, table, selection, &self.raw.charset().await?)?;
         let mut statements = Statements::new(&mut self.raw, self.holds_snapshot);
         let (reader, layout) = Reader::open(&mut statements, query).await?;
         self.reader = Some(reader);

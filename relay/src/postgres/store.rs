@@ -25,7 +25,7 @@ use outbox_postgres::{
         lease, tasks,
     },
 };
-use outbox_wire::{ConnectOptions, Error, Result, Session};
+use outbox_wire::{Charset, ConnectOptions, Error, Result, Session};
 use tokio::sync::Mutex;
 
 use super::replication::Connection;
@@ -202,7 +202,13 @@ impl TaskStore for Primary {
     }
 
     fn refuse_replay(&self, table: &Table, request: &Replay) -> Option<Problem> {
-        ScanQuery::new(&self.pipeline, table, Selection::Replay(request, request.from)).err()
+        ScanQuery::new(
+            &self.pipeline,
+            table,
+            Selection::Replay(request, request.from),
+            &Charset::default(),
+        )
+        .err()
     }
 }
 

@@ -12,8 +12,6 @@ use outbox_tests::*;
 use serde_json::{Value, json};
 use tokio_postgres::Client;
 
-/// Debian 12's Patroni knows no version past 15, and before 17 it is Patroni that copies slots.
-const POSTGRES: u32 = 14;
 const PASSWORD: &str = "patroni-s3cret";
 
 pub struct Cluster {
@@ -25,20 +23,15 @@ pub struct Cluster {
 impl Cluster {
     /// Starts a leader and a replica, with the role and database `app`.
     /// `configuration` is merged into Patroni's dynamic configuration.
-    pub async fn start(configuration: Value) -> Result<Self> {
-        let packages = [
-            ("patroni", "patroni"),
-            ("python3-etcd", "/usr/lib/python3/dist-packages/etcd/__init__.py"),
-        ];
-        tools::debian(&packages).await?;
+    pub async fn start(version: u32, configuration: Value) -> Result<Self> {
         let etcd = Etcd::start().await?;
-        let leader = Member::start("a", &etcd, &configuration).await?;
+        let leader = Member::start("a", version, &etcd, &configuration).await?;
         leader.until("/leader").await?;
         let client = leader.superuser().await?;
         let role = format!("CREATE ROLE app LOGIN REPLICATION PASSWORD '{}'", Postgres::PASSWORD);
         client.batch_execute(&role).await?;
         client.batch_execute("CREATE DATABASE app OWNER app").await?;
-        let replica = Member::start("b", &etcd, &configuration).await?;
+        let replica = Member::start("b", version, &etcd, &configuration).await?;
         replica.until("/replica").await?;
         Ok(Self { members: [leader, replica], _etcd: etcd })
     }
@@ -64,6 +57,29 @@ impl Cluster {
         let query = "SELECT FROM pg_replication_slots WHERE slot_name = $1";
         let found = || async { Ok(replica.superuser().await?.query_one(query, &[&slot]).await?) };
         replica.process.until("it has the slot", found).await.map(drop)
+    }
+
+    /// Waits until PostgreSQL has made a usable copy of the slot on the replica. A reader must be moving it on.
+    pub async fn until_replica_has_synchronized(&self, slot: &str) -> Result<()> {
+        let [leader, replica] = &self.members;
+        let query =
+            "SELECT FROM pg_replication_slots WHERE slot_name = $1 AND synced AND NOT temporary";
+        let found = || async {
+            // Unprompted, the leader writes this record every 15 s, and the replica looks every 30 s.
+            // While writers overlap, the slot's catalog_xmin moves only after a change to the catalog.
+            let prompt = "CREATE TEMPORARY TABLE prompt (); SELECT pg_log_standby_snapshot()";
+            leader.superuser().await?.batch_execute(prompt).await?;
+            let client = replica.superuser().await?;
+            client.batch_execute("SELECT pg_reload_conf()").await?;
+            Ok(client.query_one(query, &[&slot]).await?)
+        };
+        replica.process.until("it has a copy of the slot", found).await.map(drop)
+    }
+
+    pub async fn drop_slot_on_replica(&self, slot: &str) -> Result<()> {
+        let client = self.members[1].superuser().await?;
+        client.execute("SELECT pg_drop_replication_slot($1)::text", &[&slot]).await?;
+        Ok(())
     }
 
     /// Makes the replica the leader, and waits until the former leader follows it.
@@ -120,7 +136,12 @@ struct Member {
 }
 
 impl Member {
-    async fn start(name: &'static str, etcd: &Etcd, configuration: &Value) -> Result<Self> {
+    async fn start(
+        name: &'static str,
+        version: u32,
+        etcd: &Etcd,
+        configuration: &Value,
+    ) -> Result<Self> {
         let (postgres, api, scratch) =
             (Port::reserve()?, Port::reserve()?, Scratch::new("patroni")?);
         let mut dynamic = json!({
@@ -139,7 +160,7 @@ impl Member {
             "postgresql": {
                 "listen": postgres.address(),
                 "connect_address": postgres.address(),
-                "bin_dir": tools::postgres(POSTGRES).await?,
+                "bin_dir": tools::postgres(version).await?,
                 "data_dir": scratch.join("data"),
                 "pgpass": scratch.join("pgpass"),
                 "authentication": {"superuser": login, "replication": {"username": "replicator", "password": PASSWORD}},
@@ -151,7 +172,7 @@ impl Member {
         // PostgreSQL refuses root, and Patroni detaches it: a PID namespace ends the two together.
         let mut command = Command::new("unshare");
         command.args(["--user", "--map-user=65534", "--map-group=65534", "--ipc"]);
-        command.args(["--pid", "--kill-child", "--mount-proc", "patroni"]);
+        command.args(["--pid", "--kill-child", "--mount-proc"]).arg(tools::patroni().await?);
         command.arg(scratch.write("patroni.yaml", file.to_string())?);
         let process =
             Process::spawn(&format!("Patroni {name}"), &mut command, &scratch.join("log"))?;

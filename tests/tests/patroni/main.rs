@@ -2,7 +2,8 @@
 
 mod cluster;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use outbox_crds::{Reason, status::ConditionType};
 use outbox_tests::*;
 use serde_json::json;
 
@@ -10,9 +11,9 @@ use crate::cluster::Cluster;
 
 const SLOT: &str = "orders";
 
-/// Patroni drops any slot that it has not been told of.
+/// Before PostgreSQL 17, Patroni drops any slot that it has not been told of, and it is Patroni that copies one.
 async fn cluster_that_ignores_the_slot() -> Result<Cluster> {
-    Cluster::start(json!({"ignore_slots": [{"name": SLOT}]})).await
+    Cluster::start(14, json!({"ignore_slots": [{"name": SLOT}]})).await
 }
 
 async fn start_relay(cluster: &Cluster, kafka: &Kafka, on_gap: &str) -> Result<Relay> {
@@ -71,6 +72,60 @@ async fn a_permanent_slot_carries_the_stream_with_no_gap() -> Result<()> {
 
     switch_over_and_back(&mut cluster, writers).await?;
 
+    outbox.delivered(&cluster.client().await?, &kafka).await?.at_least_once()
+}
+
+/// Patroni neither drops nor copies a failover slot.
+#[tokio::test]
+async fn a_failover_slot_outlasts_its_relay_and_with_no_copy_the_table_is_read_again() -> Result<()>
+{
+    let (mut cluster, kafka) =
+        (Cluster::start(NEWEST_POSTGRES, json!({})).await?, Kafka::shared().await?);
+    start_relay(&cluster, &kafka, "Halt").await?.terminate().await?;
+    // Patroni has been over the slots once it has dropped this one.
+    let client = cluster.client().await?;
+    client
+        .batch_execute("SELECT pg_create_logical_replication_slot('unknown', 'pgoutput')")
+        .await?;
+    // It looks again when it has made a slot.
+    cluster.configure(json!({"slots": {"spare": {"type": "physical"}}})).await?;
+    eventually("only the pipeline's slot is left", DEADLINE, || async {
+        let names = "SELECT slot_name::text FROM pg_replication_slots WHERE plugin IS NOT NULL";
+        ensure!(client.query_one(names, &[]).await?.get::<_, &str>(0) == SLOT, "it is another");
+        Ok(())
+    })
+    .await?;
+    let (outbox, _relay) =
+        (Outbox::unique("orders"), start_relay(&cluster, &kafka, "Recover").await?);
+    let writers = Workload::steady().start(&outbox, &cluster.uri());
+
+    switch_over_and_back(&mut cluster, writers).await?;
+
+    outbox.delivered(&cluster.client().await?, &kafka).await?.at_least_once()
+}
+
+#[tokio::test]
+async fn a_synchronized_slot_carries_the_stream_with_no_gap() -> Result<()> {
+    let parameters = json!({"sync_replication_slots": "on", "hot_standby_feedback": "on"});
+    let configuration = json!({"postgresql": {"use_slots": true, "parameters": parameters}});
+    let (mut cluster, kafka) =
+        (Cluster::start(NEWEST_POSTGRES, configuration).await?, Kafka::shared().await?);
+    let (outbox, relay) = (Outbox::unique("orders"), start_relay(&cluster, &kafka, "Halt").await?);
+    let writers = Workload::steady().start(&outbox, &cluster.uri());
+
+    for has_made_the_slot in [true, false] {
+        cluster.until_replica_has_synchronized(SLOT).await?;
+        relay.reports(ConditionType::FailoverSafe, Reason::SlotCopiesReady).await?;
+        cluster.switch_over().await?;
+        writers.commit_more(100).await?;
+        // A slot that began as a copy becomes one again.
+        if has_made_the_slot {
+            relay.reports(ConditionType::FailoverSafe, Reason::LeftoverSlot).await?;
+            cluster.drop_slot_on_replica(SLOT).await?;
+        }
+    }
+
+    writers.stop().await?;
     outbox.delivered(&cluster.client().await?, &kafka).await?.at_least_once()
 }
 

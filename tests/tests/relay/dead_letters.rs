@@ -29,7 +29,7 @@ impl Stage {
         Ok(report)
     }
 
-    async fn retry(&self, ids: &[&str]) -> Result<Finished> {
+    pub async fn retry(&self, ids: &[&str]) -> Result<Finished> {
         let ids = ids.iter().flat_map(|id| ["--id", id]);
         Relay::task(&self.manifest, &Vec::from_iter(["retry-dead-letters"].into_iter().chain(ids)))
             .await

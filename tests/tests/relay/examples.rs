@@ -13,7 +13,9 @@ fn follow(stage: &mut Stage, example: &str) -> Result<()> {
     let pipeline: Value = serde_saphyr::from_str(&std::fs::read_to_string(file)?)?;
     let servers = stage.manifest.pipeline["spec"]["kafka"]["bootstrapServers"].take();
     stage.manifest.pipeline = pipeline;
-    stage.spec(json!({"kafka": {"bootstrapServers": servers}}));
+    stage.spec(
+        json!({"kafka": {"bootstrapServers": servers}, "postgres": {"standbys": {"hosts": null}}}),
+    );
     Ok(())
 }
 
@@ -79,7 +81,9 @@ async fn crunchy() -> Result<()> {
 #[tokio::test]
 async fn zalando_and_its_rotation_to_a_dated_role() -> Result<()> {
     let (mut stage, _) = database("zalando").await?;
-    let uri = format!("postgresql://{}/app?sslmode=require", stage.postgres.address());
+    // The operator runs in another namespace, so the host has its own.
+    let uri = stage.manifest.pipeline["spec"]["postgres"]["uri"]["value"].as_str().unwrap();
+    let uri = uri.replace("acid-shop.shop:5432", &stage.postgres.address().to_string());
     stage.spec(json!({"postgres": {"uri": {"value": uri}}}));
     let roles = "ALTER ROLE app NOREPLICATION; CREATE ROLE relay LOGIN REPLICATION PASSWORD 'one';
         CREATE ROLE relay270101 LOGIN REPLICATION PASSWORD 'two' IN ROLE relay";
@@ -97,6 +101,37 @@ async fn zalando_and_its_rotation_to_a_dated_role() -> Result<()> {
         .until("SELECT count(*) = 0 FROM pg_stat_activity WHERE usename = 'relay'")
         .await?;
     stage.flows(&relay).await?.exactly_once()
+}
+
+/// The database is not the role's own, and gives every new table in `public` to the roles of its Data API.
+#[tokio::test]
+async fn supabase() -> Result<()> {
+    let (mut stage, ca) = database("supabase").await?;
+    stage.mark_with("supautils.reserved_roles").await?;
+    let project = "ALTER DATABASE app OWNER TO postgres; GRANT ALL ON DATABASE app TO app;
+        CREATE ROLE anon; ALTER DEFAULT PRIVILEGES FOR ROLE app GRANT ALL ON TABLES TO anon";
+    stage.postgres.execute(project).await?;
+    stage
+        .secret("shop-supabase", &[("uri", &stage.postgres.uri()), ("ca.crt", &ca.certificate()?)]);
+    stage.outbox.table = "outbox.events".into();
+    let relay = stage.start()?;
+    stage.flows(&relay).await?.exactly_once()?;
+    let is_open = "SELECT has_table_privilege('anon', 'outbox.events', 'SELECT, INSERT')";
+    assert!(!stage.postgres.value::<bool>(is_open).await?);
+    relay.reports(ConditionType::FailoverSafe, Reason::PlatformFailsOver).await.map(drop)
+}
+
+#[tokio::test]
+async fn neon() -> Result<()> {
+    let (mut stage, ca) = database("neon").await?;
+    stage.mark_with("neon.timeline_id").await?;
+    let uri = format!("{}?sslmode=require&channel_binding=require", stage.postgres.uri());
+    // In place of the system's roots.
+    stage.spec(json!({"postgres": {"tls": {"ca": [{"secretName": "shop-neon"}]}}}));
+    stage.secret("shop-neon", &[("uri", &uri), ("ca.crt", &ca.certificate()?)]);
+    let relay = stage.start()?;
+    stage.flows(&relay).await?.exactly_once()?;
+    relay.reports(ConditionType::WalHealthy, Reason::WalCapUnavailable).await.map(drop)
 }
 
 async fn strimzi(example: &str, door: Door) -> Result<(Stage, &'static SecuredKafka, Lane)> {

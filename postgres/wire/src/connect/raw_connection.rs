@@ -1,7 +1,7 @@
 //! PostgreSQL's framing and simple queries, which is all that replication needs.
 //! Memory is bounded whatever length a peer announces.
 
-use std::{io, time::Duration};
+use std::{ffi::CString, io, time::Duration};
 
 use bytes::BytesMut;
 use fallible_iterator::FallibleIterator;
@@ -10,7 +10,7 @@ use postgres_protocol::message::{backend::Message, frontend};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use super::oversized_row::OversizedRowReader;
-use crate::{CALL_TIMEOUT, Error, Frame, Result, frame::HEADER_BYTES, within};
+use crate::{CALL_TIMEOUT, Charset, Error, Frame, Result, frame::HEADER_BYTES, within};
 
 const READ_BYTES: usize = 128 << 10;
 /// A frame gets room for all of it once this part has arrived. Until then its length is only a claim.
@@ -26,15 +26,50 @@ pub struct RawConnection {
     input: BytesMut,
     /// An oversized frame that has not ended yet.
     oversized: Option<OversizedRowReader>,
+    /// That of the database, once it has been asked for.
+    charset: Option<Charset>,
+    /// That of what is sent and received. It changes only for a stream.
+    spoken: Charset,
 }
 
 impl RawConnection {
     pub fn new(stream: impl Stream + 'static) -> Self {
-        Self { stream: Box::new(stream), input: BytesMut::new(), oversized: None }
+        let (input, charset, spoken) = Default::default();
+        Self { stream: Box::new(stream), input, oversized: None, charset, spoken }
+    }
+
+    pub async fn charset(&mut self) -> Result<Charset> {
+        if let Some(known) = &self.charset {
+            return Ok(known.clone());
+        }
+        let [encoding] = self.row(&format!("SELECT {}", Charset::NARROW_ENCODING)).await?;
+        let charset = match Charset::named(&encoding) {
+            Some(charset) => charset,
+            None => {
+                let probe = format!("{}; SELECT {}", Charset::PROBE, Charset::CHARACTERS);
+                let [characters] = self.row(&probe).await?;
+                Charset::probed(&characters)?
+            }
+        };
+        Ok(self.charset.insert(charset).clone())
+    }
+
+    /// From here on, converts the text that the server might fail to.
+    pub(super) async fn take_over_conversion(&mut self) -> Result<()> {
+        let charset = self.charset().await?;
+        if charset != Charset::Converted {
+            self.run(&format!("SET client_encoding = '{}'", charset.client_encoding())).await?;
+            self.spoken = charset;
+        }
+        Ok(())
     }
 
     /// The next frame, if all of it has arrived.
     pub fn buffered(&mut self) -> Result<Option<Frame>> {
+        Ok(self.split_frame()?.map(|frame| self.spoken.decode_frame(frame)))
+    }
+
+    fn split_frame(&mut self) -> Result<Option<Frame>> {
         if let Some(oversized) = &mut self.oversized {
             let has_ended = oversized.read(&mut self.input);
             let oversized = self.oversized.take_if(|_| has_ended);
@@ -58,7 +93,7 @@ impl RawConnection {
         }
         if size > Frame::MAX_BYTES {
             self.oversized = Some(OversizedRowReader::new(&mut self.input, size));
-            return self.buffered();
+            return self.split_frame();
         }
         Ok(Some(Frame { bytes: self.input.split_to(size), size }))
     }
@@ -133,7 +168,13 @@ impl RawConnection {
 
     /// Sends a command, and leaves its answer to be read as frames.
     pub async fn start(&mut self, command: &str) -> Result<()> {
-        self.send(|bytes| frontend::query(command, bytes)).await
+        let command = CString::new(self.spoken.encode(command)).map_err(io::Error::from)?;
+        let query = Frame::new(b'Q', command.as_bytes_with_nul());
+        self.send(|bytes| {
+            *bytes = query.bytes;
+            Ok(())
+        })
+        .await
     }
 
     pub async fn copy_data(&mut self, data: &[u8]) -> Result<()> {

@@ -5,16 +5,30 @@ use std::time::Duration;
 use outbox_crds::{Identifier, SlotName};
 use outbox_model::{History, Lsn, Snapshot};
 
-use crate::{Error, RawConnection, Result};
+use crate::{CALL_TIMEOUT, Error, Frame, RawConnection, Result, SqlState, pgoutput};
 
 pub async fn history(connection: &mut RawConnection) -> Result<History> {
     let [_system, timeline, head] = connection.row("IDENTIFY_SYSTEM").await?;
     let timeline = timeline.parse().map_err(Error::protocol)?;
-    let [_name, file] = match timeline {
-        1 => Default::default(),
-        _ => connection.row(&format!("TIMELINE_HISTORY {timeline}")).await?,
-    };
+    let file =
+        if timeline == 1 { String::new() } else { history_file(connection, timeline).await? };
     Ok(History::new(timeline, head.parse().map_err(Error::protocol)?, &file))
+}
+
+/// Empty if the server lacks it, as one that was restored may. PostgreSQL runs and streams without it.
+async fn history_file(connection: &mut RawConnection, timeline: u32) -> Result<String> {
+    let (mut file, mut cells) = (String::new(), Vec::new());
+    let keep = |_, row: Frame| {
+        pgoutput::split(pgoutput::Encoding::DataRow, row.body(), &mut cells);
+        let content = cells.get(1).cloned().flatten().and_then(|cell| row.body().get(cell));
+        let content = content.ok_or_else(|| Error::protocol("a malformed timeline history"))?;
+        file = String::from_utf8_lossy(content).into_owned();
+        Ok(())
+    };
+    match connection.query(&format!("TIMELINE_HISTORY {timeline}"), CALL_TIMEOUT, keep).await {
+        Err(error) if !error.is(SqlState::UNDEFINED_FILE) => Err(error),
+        _ => Ok(file),
+    }
 }
 
 /// Makes the pipeline's slot or a `temporary` one, and leaves a transaction open that sees exactly what precedes it. A snapshot taken
@@ -69,6 +83,7 @@ pub async fn start_streaming(
     messages: bool,
     from: Lsn,
 ) -> Result<()> {
+    connection.take_over_conversion().await?;
     let publication = publication.to_string().replace('\'', "''");
     connection
         .start(&format!(

@@ -16,7 +16,7 @@ use tokio::{
 use tokio_postgres::{Client, Config, NoTls, Row, Statement, config::SslMode, types::ToSql};
 
 use super::{ConnectOptions, RawConnection, dial::Peer};
-use crate::{CALL_TIMEOUT, Error, Result, SqlState, within};
+use crate::{CALL_TIMEOUT, Charset, Error, Result, SqlState, within};
 
 /// AuthenticationOk and ReadyForQuery.
 const LOGGED_IN: &[u8] = b"R\0\0\0\x08\0\0\0\0Z\0\0\0\x05I";
@@ -61,6 +61,15 @@ impl Session {
 
     pub fn server(&self) -> String {
         self.peer.endpoint.to_string()
+    }
+
+    pub async fn charset(&self) -> Result<Charset> {
+        let encoding: String = self.value(Charset::NARROW_ENCODING, &[]).await?;
+        if let Some(charset) = Charset::named(&encoding) {
+            return Ok(charset);
+        }
+        self.batch(Charset::PROBE).await?;
+        Charset::probed(&self.value::<String>(Charset::CHARACTERS, &[]).await?)
     }
 
     /// Waits until the connection is gone.

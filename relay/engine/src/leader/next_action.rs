@@ -60,8 +60,9 @@ pub fn decide(
                 format!("the slot {} exists, and this pipeline did not make it", pipeline.slot);
             return Err(Problem::new(Reason::OwnershipConflict, cause));
         }
-        (None, None) if slot.is_some() => {
-            NextAction::Adopt(slot.and_then(|slot| slot.confirmed).unwrap_or_default())
+        (None, None) if let Some(slot) = slot => {
+            slot.require_adoptable(&pipeline.slot)?;
+            NextAction::Adopt(slot.confirmed.unwrap_or_default())
         }
         (None, Some(_))
             if needs_first_slot(pipeline, progress) && observed.lacks_new_slot(progress) =>

@@ -258,6 +258,14 @@ impl Quorum {
             cause += &format!("; slots with no standby: {:?}", self.seen.inactive_slots);
         }
         let problem = Problem::new(reason, cause);
+        if let (Rule::Count(_), Some(platform)) = (self.rule, self.seen.platform)
+            && platform.needs_no_standby()
+            && names.is_empty()
+        {
+            return problem.with_remedy(format!(
+                "{platform} needs no streaming standby to fail over, so set postgres.standbys.quorum to 0."
+            ));
+        }
         if self.seen.promotable().all(|standby| standby.flushed.is_some()) {
             return problem;
         }

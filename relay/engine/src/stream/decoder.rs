@@ -2,8 +2,8 @@
 
 use std::{collections::HashMap, time::Instant};
 
-use outbox_crds::{Pattern, Pipeline, Problem, TableName, spec::RecordSpec};
-use outbox_model::{DeadLetter, History, Lsn, SentLsn, SourceOffset, StreamColumn, Table};
+use outbox_crds::{Pattern, Pipeline, Problem, SlotName, TableName, spec::RecordSpec};
+use outbox_model::{DeadLetter, History, Lsn, SentLsn, Slot, SourceOffset, StreamColumn, Table};
 use outbox_records::{MessageMapper, Origin};
 use outbox_wire::{
     Error,
@@ -73,6 +73,9 @@ pub struct Decoder {
     /// The log has said that messages are ignored: those that are not transactional, and those of other prefixes.
     warned: (bool, bool),
     transaction: Option<Transaction>,
+    /// The stream is giving a transaction that is only prepared.
+    is_in_prepared: bool,
+    slot: SlotName,
     /// Kafka has everything up to this, if its transaction proves to be in this stream.
     skipping_to: Option<SourceOffset>,
     /// Where the last dead letter was written.
@@ -102,6 +105,8 @@ impl Decoder {
             table_of_bad_row: None,
             types: HashMap::new(),
             transaction: None,
+            is_in_prepared: false,
+            slot: pipeline.slot.clone(),
             skipping_to: None,
             letter: None,
             timeline: 0,
@@ -219,7 +224,7 @@ impl Decoder {
         match pgoutput::parse(data)? {
             Message::Keepalive { sent, wants_reply } => {
                 self.progress.0 = sent;
-                if self.transaction.is_none() {
+                if self.transaction.is_none() && !self.is_in_prepared {
                     if self.skipping_to.is_some_and(|source_offset| source_offset.commit < sent) {
                         return Ok(diverged(dispatcher));
                     }
@@ -258,6 +263,12 @@ impl Decoder {
             Message::Commit { end } => {
                 self.transaction = None;
                 self.pass(end, dispatcher);
+            }
+            Message::BeginPrepare => self.is_in_prepared = true,
+            Message::Prepare => self.is_in_prepared = false,
+            // It cannot be sent yet, and would not come again with the commit.
+            Message::Insert { .. } if self.is_in_prepared => {
+                return Err(Slot::two_phase(&self.slot));
             }
             Message::Type { oid, name } => drop(self.types.insert(oid, name.into())),
             Message::Relation { oid, name: (schema, name), columns } => {
@@ -303,7 +314,9 @@ impl Decoder {
                     .prefixes
                     .matches(prefix, self.source().map_or(self.received, |it| it.commit)) =>
             {
-                if transactional {
+                if transactional && self.is_in_prepared {
+                    return Err(Slot::two_phase(&self.slot));
+                } else if transactional {
                     let offer =
                         |decoder: &mut Self, event: Event<'_>, dispatcher: &mut Dispatcher| {
                             event.offer_message(&mut decoder.messages, (dispatcher, queue), now)

@@ -3,7 +3,7 @@
 use std::{ops::Range, time::Instant};
 
 use outbox_crds::{Problem, TableName, spec::RecordSpec};
-use outbox_model::{DeadLetter, DeadLetterBody, Row, StreamColumn, Table, Values};
+use outbox_model::{DeadLetter, DeadLetterBody, Row, StreamColumn, Table, Value, Values};
 use outbox_records::{Mapper, MessageMapper, Origin, name_event};
 use outbox_wire::{
     Frame,
@@ -76,7 +76,7 @@ pub struct RelationMapper {
     mapper: Mapper,
     encoding: Encoding,
     table: Option<TableName>,
-    names: Vec<String>,
+    columns: Vec<StreamColumn>,
     cells: Vec<Option<Range<usize>>>,
     /// Takes the place of each record's own.
     pub topic: Option<String>,
@@ -89,12 +89,11 @@ impl RelationMapper {
         encoding: Encoding,
         table: Option<&Table>,
     ) -> Result<Self, Problem> {
-        let names = columns.iter().map(|column| column.name.clone()).collect();
         Ok(Self {
             mapper: Mapper::new(spec, columns, table)?,
             encoding,
             table: table.map(|table| table.name.clone()),
-            names,
+            columns: columns.into(),
             cells: Vec::new(),
             topic: None,
         })
@@ -107,15 +106,23 @@ impl RelationMapper {
         table: Option<&Table>,
     ) -> Result<(Self, Vec<u8>), Problem> {
         let known = table.map(StreamColumn::all).unwrap_or_default();
-        let column = |name: &String| match known.iter().find(|column| column.name == *name) {
-            Some(column) => column.clone(),
-            None => StreamColumn { name: name.clone(), type_name: "text".into(), modifier: -1 },
+        let column = |(name, value): (&String, &Option<Value>)| {
+            let of = |kind: &str| StreamColumn {
+                name: name.clone(),
+                type_name: kind.into(),
+                modifier: -1,
+            };
+            match (value, known.iter().find(|column| column.name == *name)) {
+                (Some(Value::Oid { .. }), _) => of("oid"),
+                (_, Some(column)) => column.clone(),
+                (_, None) => of("text"),
+            }
         };
-        let columns = Vec::from_iter(values.keys().map(column));
+        let columns = Vec::from_iter(values.iter().map(column));
         let mut bytes = (values.len() as u16).to_be_bytes().to_vec();
-        for value in values.values() {
+        for value in values.values().map(|value| value.as_ref().map(Value::bytes)) {
             bytes.extend(value.as_ref().map_or(-1, |text| text.len() as i32).to_be_bytes());
-            bytes.extend(value.as_deref().unwrap_or_default().as_bytes());
+            bytes.extend(value.as_deref().unwrap_or_default());
         }
         Ok((Self::new(spec, &columns, Encoding::DataRow, table)?, bytes))
     }
@@ -157,12 +164,14 @@ impl RelationMapper {
     }
 
     fn body(&self, row: Row<'_>, event: Event<'_>) -> DeadLetterBody {
-        let text = |index| row.text(index).map(|text| String::from_utf8_lossy(text).into_owned());
-        let values = self.names.iter().cloned().zip((0..).map(text)).collect();
-        let id = self.mapper.id_columns().into_iter().filter_map(|index| self.names.get(index));
+        let value = |(index, column): (usize, &StreamColumn)| {
+            (column.name.clone(), row.text(index).map(|text| Value::new(text, &column.type_name)))
+        };
+        let values = self.columns.iter().enumerate().map(value).collect();
+        let id = self.mapper.id_columns().into_iter().filter_map(|index| self.columns.get(index));
         match event.oversize {
             None => DeadLetterBody::Row(values),
-            Some(_) => DeadLetterBody::Oversize(values, id.cloned().collect()),
+            Some(_) => DeadLetterBody::Oversize(values, id.map(|it| it.name.clone()).collect()),
         }
     }
 }

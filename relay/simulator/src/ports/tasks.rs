@@ -6,7 +6,7 @@ use outbox_crds::{
 };
 use outbox_engine::ports::{DeadLetterStore, StoredDeadLetter, TaskStore};
 use outbox_model::{
-    DeadLetter, DeadLetterBody, DeadLetterUsage, Parking, ReplayProgress, Table, Task,
+    DeadLetter, DeadLetterBody, DeadLetterUsage, Parking, ReplayProgress, Table, Task, Value,
 };
 use outbox_wire::Result;
 
@@ -144,7 +144,11 @@ impl DeadLetterStore for Session {
             let body = match event.is_message() {
                 true => DeadLetterBody::Message(event.json().into()),
                 false => DeadLetterBody::Row(
-                    COLUMNS.map(String::from).into_iter().zip(event.values().map(Some)).collect(),
+                    COLUMNS
+                        .map(String::from)
+                        .into_iter()
+                        .zip(event.values().map(Value::Text).map(Some))
+                        .collect(),
                 ),
             };
             StoredDeadLetter { seq: event.id as i64 + 1, body: Ok(body), table }
