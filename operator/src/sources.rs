@@ -5,13 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use kube::{Api, Client};
-use outbox_crds::{
-    Pipeline, Problem, Reference, Secrets, Store,
-    spec::{PipelineSpec, PostgresSpec},
-};
+use outbox_crds::{Pipeline, Problem, Reason, Reference, Secrets, Store, spec::PipelineSpec};
 use outbox_wire::{Access, ConnectOptions};
 
-use crate::{Operator, identity::Permitted};
+use crate::{
+    Operator,
+    identity::{Permitted, own_issuers},
+};
 
 #[derive(Clone, Default)]
 pub struct Sources {
@@ -46,19 +46,25 @@ impl Sources {
     /// Fails unless they hold what the operator needs to connect.
     pub fn require_for_operator(&self, spec: &PipelineSpec) -> Result<(), Problem> {
         self.secrets.require(&Reference::postgres(spec)?)?;
-        self.refusal().filter(|_| needs_token(&spec.postgres)).map_or(Ok(()), Err)
+        self.refusal().filter(|_| !own_issuers(&spec.postgres).is_empty()).map_or(Ok(()), Err)
     }
 
     /// How the operator connects.
     pub fn connect_options(&self, spec: &PipelineSpec) -> Result<ConnectOptions, Problem> {
         self.require_for_operator(spec)?;
-        let postgres = &spec.postgres;
+        let (postgres, needed) = (&spec.postgres, own_issuers(&spec.postgres));
         let target = ConnectOptions::new(postgres, &self.secrets, Access::Restricted, crate::NAME)?;
-        match self.permitted() {
-            _ if postgres.is_owner_enough() => Ok(target.owner_alone()),
+        if needed.is_empty() {
+            return Ok(if postgres.is_owner_enough() { target.owner_alone() } else { target });
+        }
+        spec.issuers()?;
+        // In a deletion these sources may be older than the spec.
+        match self.permitted().filter(|it| needed.iter().all(|one| it.issuers.contains(one))) {
             Some(permitted) => target.with_account(postgres, &permitted.account),
-            None if needs_token(postgres) => spec.issuers().map(|_| target),
-            None => Ok(target),
+            None => Err(Problem::new(
+                Reason::IdentityMissing,
+                "no service account has permitted this identity",
+            )),
         }
     }
 
@@ -80,12 +86,6 @@ impl Sources {
     pub fn certificates(&self, reference: &Reference) -> String {
         self.secrets.certificates(reference)
     }
-}
-
-/// Whether the operator cannot connect without one.
-fn needs_token(spec: &PostgresSpec) -> bool {
-    let by_owner = spec.owner.as_ref().is_some_and(|owner| owner.identity.is_some());
-    by_owner || (spec.identity.is_some() && !spec.is_owner_enough())
 }
 
 /// An object that does not exist has no keys.

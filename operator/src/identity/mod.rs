@@ -8,27 +8,30 @@ use std::{
     sync::{Arc, Mutex, PoisonError, Weak},
 };
 
-use k8s_openapi::api::core::v1::ServiceAccount;
+use k8s_openapi::api::core::v1::{Pod, ServiceAccount};
 use kube::{Api, Client, Config, ResourceExt};
 use outbox_crds::{
     Pipeline, Problem, Reason, Secrets,
-    spec::{Issuer, PipelineSpec},
+    spec::{Issuer, PipelineSpec, PostgresSpec},
 };
 use outbox_identity::{Account, Delegation, Hosts, Origin, broker_hosts};
 use outbox_wire::{Access, ConnectOptions};
 
 use self::token_request::OwnClaims;
+use crate::pipeline::children::Grant;
 
 /// A service account that permits what a pipeline asks of it.
 #[derive(Clone)]
 pub struct Permitted {
     /// All that it lists. The relay holds to them too, since a Secret can change its hosts.
     pub hosts: Hosts,
+    /// Those that were asked for, and no others.
+    pub issuers: Vec<Issuer>,
     pub account: Arc<Account>,
 }
 
-/// A service account's UID and annotations.
-type Version = (Option<String>, BTreeMap<String, String>);
+/// A service account's UID and annotations, and what the operator needs of it.
+type Version = (Option<String>, BTreeMap<String, String>, Vec<Issuer>);
 
 pub struct Identities {
     client: Client,
@@ -53,20 +56,38 @@ impl Identities {
         if issuers.is_empty() {
             return Ok(None);
         }
-        let found = self.service_account(pipeline).await?;
+        let name = pipeline.spec.relay.service_account_name.as_deref();
+        let found = self.service_account(&pipeline.owner.namespace, name).await?;
         Ok(Some(found.and_then(|found| self.judge(pipeline, secrets, &issuers, &found))))
+    }
+
+    /// Why a relay's Pod may no longer have the identity that it was started with, whatever the spec says now.
+    pub async fn refusal_of(&self, pod: &Pod) -> kube::Result<Option<Problem>> {
+        let Some(Grant { account, issuers, hosts }) = Grant::of(pod) else { return Ok(None) };
+        let namespace = &pod.namespace().unwrap_or_default();
+        let found = self.service_account(namespace, Some(&account)).await?;
+        let api_audiences = self.own.api_audiences.as_deref();
+        let request = permit::Request {
+            namespace,
+            account: &account,
+            issuers: &issuers,
+            hosts: &hosts,
+            api_audiences,
+        };
+        Ok(found.and_then(|found| request.judge(found.annotations())).err())
     }
 
     async fn service_account(
         &self,
-        pipeline: &Pipeline,
+        namespace: &str,
+        name: Option<&str>,
     ) -> kube::Result<Result<ServiceAccount, Problem>> {
-        let name = pipeline.spec.relay.service_account_name.as_deref().unwrap_or_default();
+        let name = name.unwrap_or_default();
         if !is_object_name(name) {
             let why = "with identity, it must name the service account whose identity that is";
             return Ok(Err(Problem::invalid("relay.serviceAccountName", why)));
         }
-        let api = Api::<ServiceAccount>::namespaced(self.client.clone(), &pipeline.owner.namespace);
+        let api = Api::<ServiceAccount>::namespaced(self.client.clone(), namespace);
         Ok(match api.get_opt(name).await {
             Err(kube::Error::Api(status)) if status.code == 403 => Err(Problem::new(
                 Reason::IdentityNotPermitted,
@@ -98,7 +119,9 @@ impl Identities {
 
         let mut in_use = self.in_use.lock().unwrap_or_else(PoisonError::into_inner);
         in_use.retain(|_, account| account.strong_count() > 0);
-        let known = in_use.entry((found.uid(), found.annotations().clone())).or_default();
+        let known = in_use
+            .entry((found.uid(), found.annotations().clone(), own_issuers(&pipeline.spec.postgres)))
+            .or_default();
         let account = known.upgrade().unwrap_or_else(|| {
             let delegation = Delegation {
                 annotations: found.annotations().clone(),
@@ -107,8 +130,14 @@ impl Identities {
             Arc::new(Account::new(Origin::Delegated(delegation), Some(hosts.clone())))
         });
         *known = Arc::downgrade(&account);
-        Ok(Permitted { hosts, account })
+        Ok(Permitted { hosts, issuers: issuers.into(), account })
     }
+}
+
+/// Those whose tokens the operator needs in order to connect.
+pub fn own_issuers(spec: &PostgresSpec) -> Vec<Issuer> {
+    let of_relay = spec.issuer().ok().flatten().filter(|_| !spec.is_owner_enough());
+    of_relay.into_iter().chain(spec.owner_issuer().ok().flatten()).collect()
 }
 
 /// The hosts that would be sent a token, as far as they can be read. [`Account`] checks each again before any is.

@@ -42,7 +42,7 @@ impl Request<'_> {
             Problem::new(Reason::IdentityNotPermitted, cause).with_remedy("Correct the annotation.")
         })?;
         let audiences = Vec::from_iter(listed(AUDIENCES).split(',').map(str::trim));
-        let more_hosts = self.hosts.iter().map(String::as_str).filter(|host| !hosts.contains(host));
+        let more_hosts = self.hosts.iter().map(String::as_str).filter(|host| !hosts.covers(host));
         let more_audiences = self.issuers.iter().map(Issuer::audience);
         let more_audiences = more_audiences.filter(|audience| !audiences.contains(audience));
         let (more_hosts, more_audiences) = (distinct(more_hosts), distinct(more_audiences));

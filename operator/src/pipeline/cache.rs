@@ -7,7 +7,7 @@ use std::{
 };
 
 use kube::api::ObjectMeta;
-use outbox_crds::{Pipeline, status::DatabaseStatus};
+use outbox_crds::{Pipeline, Reason, status::DatabaseStatus};
 use outbox_model::Lsn;
 
 use super::apply::Applied;
@@ -48,6 +48,10 @@ impl ReconcileCache {
             self.read_at = Some(Instant::now());
             if self.sources.require_for_operator(&pipeline.spec).is_ok() {
                 self.last_complete = self.sources.clone();
+            } else if self.sources.refusal().is_some_and(|it| it.reason != Reason::IdentityMissing)
+            {
+                // A permission outlives its service account, and not its withdrawal.
+                Arc::make_mut(&mut self.last_complete).identity = self.sources.identity.clone();
             }
         }
         Ok(())

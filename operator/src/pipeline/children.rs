@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use kube::Resource;
+use k8s_openapi::api::core::v1::Pod;
+use kube::{Resource, ResourceExt};
 use outbox_crds::{
     OutboxPipeline, Owner, Pipeline, Reference, Store,
-    manifest::revision,
+    manifest::{parse, revision},
     relay::{PIPELINE_LABEL, TOKEN_FILE, name, short_name},
     spec::Issuer,
 };
@@ -19,6 +20,7 @@ const MANIFEST_ANNOTATION: &str = "outbox-operator.io/manifest";
 const MANIFEST_DIRECTORY: &str = "/etc/outbox/manifest";
 const MANIFEST_FILE: &str = "pipeline.yaml";
 const SECRETS_DIRECTORY: &str = "/etc/outbox/secrets";
+const HOSTS_OPTION: &str = "--identity-hosts=";
 const BUNDLE_FILE: &str = "ca.outbox-operator.crt";
 
 /// What the relay reads. It leaves out what only the operator acts on, so a change there restarts nothing.
@@ -44,6 +46,31 @@ pub fn manifest(pipeline: &Pipeline) -> String {
 /// Whether no Pod may run. Those that had a service account's permission stop when it is withdrawn.
 pub fn are_stopped(pipeline: &Pipeline, sources: &Sources) -> bool {
     pipeline.spec.suspend || sources.refusal().is_some()
+}
+
+/// The identity that a Pod was started with.
+pub struct Grant {
+    pub account: String,
+    pub issuers: Vec<Issuer>,
+    pub hosts: Vec<String>,
+}
+
+impl Grant {
+    pub fn of(pod: &Pod) -> Option<Self> {
+        let spec = pod.spec.as_ref()?;
+        let mut arguments =
+            spec.containers.iter().flat_map(|container| container.args.iter().flatten());
+        let hosts = arguments.find_map(|argument| argument.strip_prefix(HOSTS_OPTION))?;
+        Some(Self {
+            account: spec.service_account_name.clone()?,
+            issuers: parse(pod.annotations().get(MANIFEST_ANNOTATION)?)
+                .ok()?
+                .spec
+                .issuers()
+                .ok()?,
+            hosts: hosts.split(',').map(String::from).collect(),
+        })
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -196,7 +223,7 @@ fn container(pipeline: &Pipeline, permitted: Option<&Permitted>, image: &Image) 
         format!("--secrets-dir={SECRETS_DIRECTORY}"),
         format!("--listen=[::]:{PORT}"),
     ];
-    arguments.extend(permitted.map(|permitted| format!("--identity-hosts={}", permitted.hosts)));
+    arguments.extend(permitted.map(|permitted| format!("{HOSTS_OPTION}{}", permitted.hosts)));
     json!({
         "name": "relay",
         "image": image.name,

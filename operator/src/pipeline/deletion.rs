@@ -41,8 +41,12 @@ impl Reconcile<'_> {
         if self.cache.stopped_at.is_none() {
             match self.drain(&database.session, pipeline).await {
                 Err(problem) => return self.blocked(Some(pipeline), problem).await,
-                Ok(Drain::Wait(problem)) => {
+                Ok(Drain::Wait(mut problem)) => {
                     self.keep_relay(pipeline).await?;
+                    if let Some(refusal) = self.cache.sources.refusal() {
+                        problem.cause +=
+                            &format!(". The relay cannot log in: {}", refusal.message());
+                    }
                     // The relay's report says why it does not drain.
                     let row = state::read(&database.session, pipeline).await.ok().flatten();
                     let report = row.as_ref().and_then(PipelineState::fresh_report).cloned();
@@ -83,7 +87,7 @@ impl Reconcile<'_> {
         };
         let problem = match pipeline {
             Some(pipeline) if pipeline.spec.postgres.is_owner_enough() && problem.reason == Reason::PrivilegeMissing => {
-                problem.with_remedy("The operator logs in as postgres.owner alone, so grant that role REPLICATION (rds_replication on RDS).")
+                problem.with_remedy("The operator logs in as postgres.owner alone, so grant that role REPLICATION (rds_replication on RDS) and pg_signal_backend.")
             }
             _ => problem,
         };
@@ -124,6 +128,8 @@ impl Reconcile<'_> {
         } else if outbox_records::check(pipeline)
             .and_then(|()| sources.require_for_relay(&pipeline.spec))
             .is_ok()
+            // The service account is often deleted along with the pipeline, and the relay's tokens still drain it.
+            && sources.refusal().is_none_or(|refusal| refusal.reason != Reason::IdentityMissing)
         {
             // A namespace that is being deleted refuses, and the wait that follows names the way out.
             self.deploy(pipeline, &sources).await?.ok();

@@ -22,7 +22,7 @@ use kube::{
     core::DeserializeGuard,
     runtime::controller::Action,
 };
-use outbox_crds::{OutboxPipeline, Pipeline, Problem, Reason, manifest};
+use outbox_crds::{OutboxPipeline, Owner, Pipeline, Problem, Reason, manifest};
 use outbox_postgres::{
     observation::{self, Observation},
     stats::Stats,
@@ -90,6 +90,12 @@ impl Reconcile<'_> {
             Err(problem) if deleting => self.blocked(None, problem).await?,
             Err(problem) => Some(Observed::from_error(None, problem)),
         };
+        if self.cache.outdated
+            && self.has_finalizer()
+            && observed.as_ref().is_some_and(|it| !it.is_current())
+        {
+            self.stop_unpermitted_relays().await?;
+        }
         self.operator.metrics.pipelines.record(&self.resource, self.stats);
         match observed {
             Some(observed) => self.report(&observed).await,
@@ -130,6 +136,26 @@ impl Reconcile<'_> {
         }
         observed.apply_error = sources.refusal().or(observed.apply_error);
         Ok(observed)
+    }
+
+    /// Pods of an earlier spec are left to run, but not with an identity that has been withdrawn.
+    async fn stop_unpermitted_relays(&mut self) -> kube::Result<()> {
+        let (client, resource) = (&self.operator.client, &self.resource);
+        let owner = Owner {
+            namespace: resource.namespace().unwrap_or_default(),
+            name: resource.name_any(),
+            uid: resource.uid().unwrap_or_default(),
+        };
+        let pods = relays::pods(client, &owner).await?;
+        for pod in pods.iter().filter(|pod| pod.metadata.deletion_timestamp.is_none()) {
+            let refusal = self.operator.identities.refusal_of(pod).await?;
+            if let Some(refusal) = refusal.filter(|it| it.reason == Reason::IdentityNotPermitted) {
+                self.tell(refusal).await;
+                self.cache.applied = apply::Applied::default();
+                return apply::stop_relay(client, &owner).await;
+            }
+        }
+        Ok(())
     }
 
     async fn observation(

@@ -18,6 +18,11 @@ impl Hosts {
         };
         is_host(&host) && self.0.iter().any(matches)
     }
+
+    /// Like [`contains`](Self::contains), for an entry of another list.
+    pub fn covers(&self, entry: &str) -> bool {
+        self.0.iter().any(|own| own == entry) || self.contains(entry)
+    }
 }
 
 impl FromStr for Hosts {

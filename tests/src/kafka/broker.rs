@@ -98,6 +98,8 @@ impl Broker {
     pub(super) async fn launch(&mut self) -> Result<()> {
         ensure!(self.process.is_none(), "Kafka is already running");
         let mut command = tools::kafka().await?;
+        // SASL looks up this machine's name at each login, and the node has no DNS to wait for.
+        command.env("RES_OPTIONS", "attempts:0");
         command.current_dir(self.scratch.path()).args(["kafka.Kafka", "broker.properties"]);
         let process = Process::spawn("Kafka", &mut command, &self.scratch.join("log"))?;
         let address = self.address();

@@ -180,10 +180,18 @@ async fn an_identity_works_only_as_far_as_its_service_account_permits() -> Resul
     let password = json!({"secretKeyRef": {"name": "keeper", "key": "password"}});
     shop.stream(json!({"postgres": {"owner": {"identity": null, "password": password}}})).await?;
     shop.flows().await?.exactly_once()?;
+    shop.namespace.reports("orders", ConditionType::IdentityReady, Reason::TokensFresh).await?;
     let shown = shop.kubectl("get outboxpipelines,events,configmaps,pods --output=json").await?
         + &shop.kubectl("logs --selector=!none --tail=-1").await?
         + &shop.cluster.operator_log().await?;
     assert_eq!(shown.lines().find(|line| line.contains("s3cret") || line.contains("eyJ")), None);
+
+    // Pods are left to run under a spec that cannot be used, but not once their permission is withdrawn.
+    shop.apply(json!({"kafka": {"tls": null}})).await?;
+    shop.reports(Reason::InvalidSpec).await?;
+    shop.pods(1).await?;
+    shop.annotate_account(&format!("{AUDIENCES}-")).await?;
+    shop.pods(0).await?;
 
     shop.kubectl("delete outboxpipeline orders --wait=false").await?;
     assert_names(&shop.reports(Reason::PrivilegeMissing).await?, "REPLICATION");

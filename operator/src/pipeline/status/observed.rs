@@ -2,7 +2,7 @@
 
 use outbox_crds::{
     Owner, Pipeline, Problem, Reason,
-    status::{Activity, Condition, ConditionType, Role, TablesStatus},
+    status::{Activity, Condition, ConditionStatus, ConditionType, Role, TablesStatus},
 };
 use outbox_model::{PipelineState, Report};
 use outbox_postgres::observation::Observation;
@@ -71,7 +71,16 @@ impl Observed {
         let in_row = self.report.iter().flat_map(|report| &report.token_failure).map(of);
         let in_pods = self.relays.statuses.iter().flat_map(|status| status.conditions.clone());
         let mut all = [own.clone()].into_iter().chain(in_row).chain(in_pods);
-        all.find(|it| it.kind == own.kind && !it.reason.is_good()).or(Some(own))
+        all.find(|it| it.kind == own.kind && !it.reason.is_good()).or_else(|| {
+            let unheard = Problem::new(Reason::RelayUnavailable, "no relay reports on its tokens")
+                .with_remedy("");
+            let is_heard = self.report.is_some() || !self.relays.statuses.is_empty();
+            Some(if is_heard {
+                own
+            } else {
+                Condition::new(own.kind, ConditionStatus::Unknown, &unheard)
+            })
+        })
     }
 
     fn blocker(&self) -> Option<Problem> {

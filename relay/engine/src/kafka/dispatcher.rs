@@ -205,6 +205,7 @@ impl Dispatcher {
                     })
             }
         };
+        self.isolation.is_compressed = is_compressed;
         self.isolation.expect_hang_up(position, size);
         if !self.has_fit_producer(position, queue)
             || (is_isolated && !self.is_idle())

@@ -28,8 +28,9 @@ pub struct Isolation {
     pub stuck: Option<Position>,
     /// A broker has hung up on a large record, as some do in place of refusing it.
     has_met_hang_up: bool,
-    /// The size of the largest record that Kafka has taken.
+    /// The size of the largest record that Kafka has taken uncompressed.
     largest_taken: usize,
+    pub is_compressed: bool,
 }
 
 impl Isolation {
@@ -55,7 +56,7 @@ impl Isolation {
 
     /// `bytes` is the size of a record that is on its way.
     pub fn holds_large_record(&self, bytes: usize) -> bool {
-        self.current.is_some() && bytes > LARGE_BYTES
+        self.current.is_some() && bytes > self.largest_taken.max(LARGE_BYTES)
     }
 
     /// Judges a hang-up on a record of this size, and remembers one that the size explains.
@@ -73,8 +74,39 @@ impl Isolation {
 
     /// Notes that the record at `position` is acknowledged.
     pub fn settle(&mut self, position: Position, bytes: usize) {
-        self.largest_taken = self.largest_taken.max(bytes);
+        if !self.is_compressed {
+            self.largest_taken = self.largest_taken.max(bytes);
+        }
         self.refused.remove(&position);
         self.stuck.take_if(|stuck| *stuck == position);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use outbox_records::Record;
+
+    use super::*;
+
+    #[test]
+    fn a_hang_up_is_blamed_only_on_a_lone_record_larger_than_any_that_was_taken() {
+        let (position, headers) = (Position::default(), &Default::default());
+        let record = Record {
+            topic: "t",
+            id: b"",
+            key: None,
+            value: None,
+            timestamp: None,
+            partition: None,
+            headers,
+        };
+        let mut isolation = Isolation::default();
+        assert!(!isolation.blames_size_for_hang_up(1 << 20));
+        isolation.current =
+            Some(IsolatedSend { position, traits: Traits::of(&record, false), refusal: None });
+        assert!(!isolation.blames_size_for_hang_up(LARGE_BYTES));
+        isolation.settle(position, 900_000);
+        assert!(!isolation.blames_size_for_hang_up(300_000));
+        assert!(isolation.blames_size_for_hang_up(1 << 20));
     }
 }
