@@ -18,7 +18,7 @@ BUILD_PACKAGES := g++ make pkg-config libssl-dev zlib1g-dev libcurl4-openssl-dev
 .NOTPARALLEL:
 
 # The crates that do no I/O. They need no server, librdkafka or OpenSSL.
-PURE := $(addprefix --package outbox-,crds model records debezium engine simulator)
+PURE := $(addprefix --package outbox-,crds model records debezium schemas engine simulator)
 SIMULATE := cargo test --locked $(PURE) --lib --
 
 check:

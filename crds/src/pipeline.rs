@@ -91,6 +91,10 @@ impl Pipeline {
         Reference::all(spec)?;
         Reference::postgres(spec)?;
         spec.kafka.check()?;
+        if spec.record.schema.is_some() {
+            spec.record.pinned_version()?;
+            spec.kafka.schema_registry()?;
+        }
         spec.issuers()?;
         if !(0..=16).contains(&spec.postgres.standbys.quorum) {
             return Err(Problem::invalid("postgres.standbys.quorum", "it must be from 0 to 16"));

@@ -161,6 +161,14 @@ reasons! {
         "Bring back the topic's brokers, or correct its min.insync.replicas. The events of all topics wait in PostgreSQL.";
     TopicRefusesEvents: Stalls, "A topic refuses events for a cause that is not their own, so they are not parked.",
         "Correct the topic's configuration, spec.record or the clock that the message names. The relay tries again by itself.";
+    RegistryUnreachable: Waits, "An event needs an answer from the schema registry, and there is none.",
+        "Check the registry, kafka.schemaRegistry.url and tls, and the network policy. Events wait in PostgreSQL.";
+    RegistryDenied: Stalls, "The schema registry refused the login, or access to a subject.",
+        "Correct the credentials for kafka.schemaRegistry, or let them read the subject. The relay tries again by itself.";
+    SubjectMissing: Waits, "The schema registry lacks an event's subject, or the version that is asked for.",
+        "Register the schema, or correct record.schema. The relay never registers one.";
+    SchemaUnusable: Stalls, "The schema of an event's subject cannot be read, or refers to one that is missing.",
+        "Register a corrected version, or set record.schema.version to one that works. The relay tries again by itself.";
     Throttled: Waits, "Events are flowing as fast as Kafka takes them, and more are waiting.",
         "If the lag does not fall, raise the produce quota or look at the link to Kafka.";
     DeliveryFailed: Waits, "Kafka refused a batch of records.",

@@ -113,6 +113,16 @@ impl Reference {
         if let Some(tls) = &kafka.tls {
             all.extend(Self::of_tls(tls)?);
         }
+        if let Some(registry) = &kafka.schema_registry {
+            all.extend(Self::of_value("kafka.schemaRegistry.url", &registry.url)?);
+            if let Some(username) = &registry.username {
+                all.extend(Self::of_value("kafka.schemaRegistry.username", username)?);
+            }
+            all.extend(registry.password.iter().map(|source| Self::of_key(&source.secret_key_ref)));
+            if let Some(tls) = &registry.tls {
+                all.extend(Self::of_tls(tls)?);
+            }
+        }
         match kafka.sasl.as_ref().map(|sasl| sasl.login()).transpose()? {
             None | Some(Login::Identity(_)) => {}
             Some(Login::Password { username, password }) => {

@@ -15,8 +15,10 @@ pub struct Envelope {
 }
 
 impl Envelope {
-    pub fn new(value: &StreamColumn) -> Self {
-        Self { is_json: matches!(value.type_name.as_str(), "json" | "jsonb"), time: String::new() }
+    /// A value that `is_encoded` with a schema begins with that schema's id, and so is no JSON.
+    pub fn new(value: &StreamColumn, is_encoded: bool) -> Self {
+        let is_json = !is_encoded && matches!(value.type_name.as_str(), "json" | "jsonb");
+        Self { is_json, time: String::new() }
     }
 
     /// Adds what no other header overrides. The commit time is never `time`, since a re-read would lack it.

@@ -2,7 +2,7 @@
 
 use outbox_crds::{
     ID_HEADER, Problem, RESEND_HEADER, Reason,
-    spec::{Format, RecordSpec},
+    spec::{Format, RecordSpec, SchemaSpec},
 };
 
 use outbox_model::Table;
@@ -30,7 +30,7 @@ const TYPED_FIELDS: [(&str, &[&str], &str); 3] = [
 ];
 
 /// Which columns go where in a Kafka record.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Layout {
     pub topic: Template,
     pub id: Template,
@@ -41,6 +41,8 @@ pub struct Layout {
     pub timestamp_column: Option<String>,
     pub partition_column: Option<String>,
     pub format: Format,
+    /// With the template of its subject.
+    pub schema: Option<(SchemaSpec, Template)>,
     lookalikes: Vec<Lookalike>,
 }
 
@@ -79,6 +81,10 @@ impl Layout {
         if format == Format::CloudEvents {
             complete_attributes(&mut headers, &topic)?;
         }
+        let schema = spec.schema.as_ref().map(|schema| {
+            let subject = required("schema.subject", &schema.subject, &format!("{topic}-value"))?;
+            Ok::<_, Problem>((schema.clone(), subject))
+        });
         let layout = Self {
             topic: template("topic", &topic)?,
             id: template("id", &required("id", &spec.id, "$(id)")?)?,
@@ -99,6 +105,10 @@ impl Layout {
             timestamp_column: optional(&spec.timestamp_column),
             partition_column: optional(&spec.kafka_partition_column),
             format,
+            schema: match schema.transpose()? {
+                Some((schema, subject)) => Some((schema, template("schema.subject", &subject)?)),
+                None => None,
+            },
             lookalikes,
         };
         layout.refuse_lookalikes(|name| DEFAULT_COLUMNS.contains(&name))?;
@@ -114,9 +124,8 @@ impl Layout {
     /// For the rows of `table`.
     pub fn bound_to(mut self, table: &Table) -> Self {
         let headers = self.headers.iter_mut().map(|(_, template)| template);
-        for template in
-            [&mut self.topic, &mut self.id].into_iter().chain(&mut self.key).chain(headers)
-        {
+        let optional = self.key.iter_mut().chain(self.schema.as_mut().map(|(_, subject)| subject));
+        for template in [&mut self.topic, &mut self.id].into_iter().chain(optional).chain(headers) {
             template.bind(&table.name, |name| table.column(name).is_some());
         }
         self
@@ -133,6 +142,7 @@ impl Layout {
         let templates = [("topic", &self.topic), ("id", &self.id)]
             .into_iter()
             .chain(self.key.iter().map(|key| ("key", key)))
+            .chain(self.schema.iter().map(|(_, subject)| ("schema.subject", subject)))
             .chain(self.headers.iter().map(|(_, template)| ("headers", template)));
         templates
             .flat_map(|(field, template)| template.columns().map(move |column| (field, column)))
@@ -185,6 +195,10 @@ impl Layout {
             timestamp_column: self.timestamp_column.clone(),
             kafka_partition_column: self.partition_column.clone(),
             format: (self.format != Format::Raw).then_some(self.format),
+            schema: self.schema.as_ref().map(|(schema, subject)| SchemaSpec {
+                subject: Some(subject.to_string()),
+                ..schema.clone()
+            }),
             debezium: None,
         }
     }

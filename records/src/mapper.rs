@@ -70,7 +70,7 @@ impl Mapper {
                     }
                     Origin::Table { resend: None } => {}
                 }
-                Ok(Record { topic, id, key, value, timestamp, partition, headers })
+                Ok(Record { topic, id, key, value, subject: None, timestamp, partition, headers })
             }
         }
     }

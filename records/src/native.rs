@@ -11,6 +11,7 @@ use crate::{Headers, Layout, Origin, Part, Record, Template};
 
 /// A larger object of short members would take many times its size.
 const MAX_HEADERS_COLUMN_BYTES: usize = 256 << 10;
+const MAX_SUBJECT_BYTES: usize = 512;
 
 #[derive(Clone, Copy)]
 struct Source {
@@ -29,6 +30,7 @@ pub struct Native {
     id: Vec<Piece>,
     key: Option<Vec<Piece>>,
     value: Option<Source>,
+    subject: Option<Vec<Piece>>,
     headers: Vec<(String, Vec<Piece>)>,
     headers_column: Option<Source>,
     timestamp: Option<Source>,
@@ -42,6 +44,7 @@ struct Buffers {
     topic: Vec<u8>,
     id: Vec<u8>,
     key: Vec<u8>,
+    subject: Vec<u8>,
     decoded: Vec<u8>,
     headers: Headers,
 }
@@ -73,6 +76,7 @@ impl Native {
             id: compile(&layout.id),
             key: layout.key.as_ref().map(compile),
             value,
+            subject: layout.schema.as_ref().map(|(_, subject)| compile(subject)),
             headers: layout
                 .headers
                 .iter()
@@ -83,7 +87,7 @@ impl Native {
             partition: layout.partition_column.as_deref().and_then(source),
             envelope: value
                 .filter(|_| layout.format == Format::CloudEvents)
-                .map(|value| Envelope::new(&columns[value.index])),
+                .map(|value| Envelope::new(&columns[value.index], layout.schema.is_some())),
             out: Buffers::default(),
         })
     }
@@ -110,7 +114,7 @@ impl Native {
             Origin::Stream { unix_millis } => (Some(unix_millis), None),
             Origin::Table { resend } => (None, resend),
         };
-        let Buffers { topic, id, key, decoded, headers } = &mut self.out;
+        let Buffers { topic, id, key, subject, decoded, headers } = &mut self.out;
         if !render(row, &self.id, id) {
             return Err("has no id, since a column of record.id is NULL".into());
         }
@@ -154,7 +158,11 @@ impl Native {
         let has_key = self.key.as_ref().is_some_and(|template| render(row, template, key));
         let value = self.value.and_then(|source| value(row, source, decoded));
         let key = has_key.then_some(&key[..]);
-        Ok(Record { topic, id, key, value, timestamp, partition, headers })
+        // A tombstone needs no schema.
+        let template = self.subject.as_ref().filter(|_| value.is_some());
+        let subject =
+            template.map(|template| render_subject(row, template, subject)).transpose()?;
+        Ok(Record { topic, id, key, value, subject, timestamp, partition, headers })
     }
 }
 
@@ -192,6 +200,23 @@ fn render<'a>(row: Row<'a>, template: &[Piece], out: &mut Vec<u8>) -> bool {
             true
         }
         Piece::StreamColumn(source) => source.and_then(|source| append(row, source, out)).is_some(),
+    })
+}
+
+fn render_subject<'a>(
+    row: Row<'_>,
+    template: &[Piece],
+    out: &'a mut Vec<u8>,
+) -> Result<&'a str, String> {
+    if !render(row, template, out) {
+        return Err("has no subject, since a column of record.schema.subject is NULL".into());
+    }
+    // In a URL, the dots would lead to another path.
+    let is_valid = out.len() <= MAX_SUBJECT_BYTES
+        && !matches!(&out[..], b"" | b"." | b"..")
+        && !out.iter().any(u8::is_ascii_control);
+    str::from_utf8(out).ok().filter(|_| is_valid).ok_or_else(|| {
+        format!("has no valid subject, which is 1 to {MAX_SUBJECT_BYTES} bytes of text with no control character")
     })
 }
 

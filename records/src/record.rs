@@ -12,6 +12,8 @@ pub struct Record<'a> {
     pub id: &'a [u8],
     pub key: Option<&'a [u8]>,
     pub value: Option<&'a [u8]>,
+    /// The value is JSON that is yet to be encoded with the schema of this subject.
+    pub subject: Option<&'a str>,
     /// Unix milliseconds, or `None` for the present.
     pub timestamp: Option<i64>,
     /// `None` leaves it to the key.

@@ -7,7 +7,9 @@ use outbox_crds::{Problem, Secrets};
 use outbox_engine::ports::{Clock, Environment};
 use tokio::sync::Notify;
 
-use crate::{config::Config, kafka::Cluster, postgres::Primary, telemetry::Tracer};
+use crate::{
+    config::Config, kafka::Cluster, postgres::Primary, registry::Registry, telemetry::Tracer,
+};
 
 pub struct Production {
     pub config: Rc<Config>,
@@ -19,6 +21,7 @@ impl Environment for Production {
     type Clock = SystemClock;
     type Store = Primary;
     type Broker = Cluster;
+    type Registry = Registry;
 
     fn clock(&self) -> &SystemClock {
         &SystemClock
@@ -34,6 +37,10 @@ impl Environment for Production {
 
     fn broker(&self, secrets: &Secrets) -> Result<Cluster, Problem> {
         Cluster::new(&self.config.pipeline, secrets, &self.config.account, self.tracer.clone())
+    }
+
+    fn registry(&self, secrets: &Secrets) -> Result<Registry, Problem> {
+        Registry::new(&self.config.pipeline.spec.kafka, secrets)
     }
 
     fn request_maintenance(&self) {

@@ -10,6 +10,7 @@ mod identity;
 mod kafka;
 mod maintenance;
 mod postgres;
+mod registry;
 mod telemetry;
 
 pub use commands::main;

@@ -36,6 +36,7 @@ mod cluster;
 mod collector;
 mod debezium;
 pub mod fixtures;
+mod gateway;
 pub mod http;
 mod kafka;
 mod manifest;
@@ -46,6 +47,7 @@ mod postgres;
 mod process;
 mod prometheus;
 mod proxy;
+mod registry;
 mod relay;
 mod scenario;
 mod scratch;
@@ -60,6 +62,7 @@ pub use cloud::{Cloud, Flow, unsigned_jwt};
 pub use cluster::{Cluster, Namespace, node};
 pub use collector::{Collector, Received};
 pub use debezium::Debezium;
+pub use gateway::Gateway;
 pub use kafka::{
     Door, Kafka, Lane, Record, SecuredKafka, TlsListener, TokenEndpoint, ValidatingKafka,
 };
@@ -70,6 +73,7 @@ pub use postgres::{Backup, Dump, PgBouncer, Postgres, SlotSync, connect};
 pub use process::{Finished, Process, hide_logs, peak_memory};
 pub use prometheus::{Prometheus, promtool};
 pub use proxy::{Proxy, Trap};
+pub use registry::{Registry, confluent};
 pub use relay::Relay;
 pub use scenario::{
     DEADLINE, NEWEST_POSTGRES, eventually, on_each_postgres, on_each_postgres_with_slot_sync,

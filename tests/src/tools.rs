@@ -11,7 +11,9 @@ use futures::future::try_join_all;
 use nix::unistd::geteuid;
 
 use crate::process::run;
-use crate::{NEWEST_POSTGRES, cache, cloud, kafka::validating, package, postgres_versions};
+use crate::{
+    NEWEST_POSTGRES, cache, cloud, kafka::validating, package, postgres_versions, registry,
+};
 
 const KAFKA_VERSION: &str = "4.4.0";
 const DEBEZIUM_VERSION: &str = "3.7.1.Final";
@@ -42,7 +44,9 @@ pub async fn install() -> Result<()> {
     let servers = try_join_all(versions.map(postgres));
     let clients = try_join_all(["helm", "kubectl", "actionlint", "cargo-deny"].map(program));
     let identity = async { tokio::try_join!(cloud::python(), validating::strimzi()) };
-    tokio::try_join!(kafka(), debezium(), servers, clients, identity, typescript("node")).map(drop)
+    let schemas = async { tokio::try_join!(registry::python(), registry::apicurio()) };
+    tokio::try_join!(kafka(), debezium(), servers, clients, identity, schemas, typescript("node"))
+        .map(drop)
 }
 
 /// The directory of PostgreSQL's programs.
@@ -199,28 +203,46 @@ pub(crate) async fn maven(
     artifacts: &[(&str, &str, &str)],
     options: &[&str],
 ) -> Result<PathBuf> {
-    let java = java().await?;
     let pom = pom(name, artifacts);
     let recipe = format!("{pom}{}", options.concat());
     cache::entry(name, &recipe, |directory| async move {
         fs::write(directory.join("pom.xml"), pom)?;
-        let mut maven = Command::new(java.join("bin/mvn"));
-        maven
-            .current_dir(&directory)
-            .env("JAVA_HOME", java.join("lib/jvm"))
-            .args(["-q", "-B", "dependency:copy-dependencies"])
-            .args(["-DoutputDirectory=libs", "-DincludeScope=runtime"])
-            .args(options);
-        // conda-forge's JDK has roots of its own, which lack those of a company's proxy.
-        let system_roots = "/etc/ssl/certs/java/cacerts";
-        if Path::new(system_roots).exists() {
-            maven.arg(format!("-Djavax.net.ssl.trustStore={system_roots}"));
-        }
-        // All runs share one local repository.
-        let _lock = cache::lock("maven").await?;
-        run(&mut maven).await.map(drop)
+        let goal =
+            ["dependency:copy-dependencies", "-DoutputDirectory=libs", "-DincludeScope=runtime"];
+        run_maven(&directory, &[&goal, options].concat()).await
     })
     .await
+}
+
+/// A directory with the contents of an artifact that is a `tar.gz`.
+pub(crate) async fn maven_archive(name: &str, artifact: &str) -> Result<PathBuf> {
+    cache::entry(name, artifact, |directory| async move {
+        let artifact = format!("-Dartifact={artifact}");
+        run_maven(&directory, &["dependency:copy", &artifact, "-DoutputDirectory=."]).await?;
+        let mut unpack = Command::new("sh");
+        run(unpack.current_dir(&directory).args(["-c", "tar xzf *.tar.gz && rm *.tar.gz"]))
+            .await
+            .map(drop)
+    })
+    .await
+}
+
+async fn run_maven(directory: &Path, arguments: &[&str]) -> Result<()> {
+    let java = java().await?;
+    let mut maven = Command::new(java.join("bin/mvn"));
+    maven
+        .current_dir(directory)
+        .env("JAVA_HOME", java.join("lib/jvm"))
+        .args(["-q", "-B"])
+        .args(arguments);
+    // conda-forge's JDK has roots of its own, which lack those of a company's proxy.
+    let system_roots = "/etc/ssl/certs/java/cacerts";
+    if Path::new(system_roots).exists() {
+        maven.arg(format!("-Djavax.net.ssl.trustStore={system_roots}"));
+    }
+    // All runs share one local repository.
+    let _lock = cache::lock("maven").await?;
+    run(&mut maven).await.map(drop)
 }
 
 /// The prefix of the JDK and Maven. The machine's own may be too old for Kafka, or a bare runtime.

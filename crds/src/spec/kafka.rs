@@ -5,7 +5,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    CaSource, Issuer, KafkaIdentity, ProducerSpec, SecretSource, TlsSpec, ValueSource, Verify,
+    CaSource, Issuer, KafkaIdentity, ProducerSpec, SchemaRegistrySpec, SecretSource, TlsSpec,
+    ValueSource, Verify,
 };
 use crate::Problem;
 
@@ -33,6 +34,9 @@ pub struct KafkaSpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = MIN_RECORD_BYTES))]
     pub max_record_bytes: Option<i32>,
+    /// The registry that has the schemas for record.schema. It is only read.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub schema_registry: Option<SchemaRegistrySpec>,
     /// Tuning, under librdkafka's names. No key here can weaken a guarantee or raise the relay's queue limit.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub producer: Option<ProducerSpec>,
@@ -50,8 +54,17 @@ impl KafkaSpec {
             let why = format!("it must be at least {MIN_RECORD_BYTES}");
             return Err(Problem::invalid("kafka.maxRecordBytes", why));
         }
+        self.schema_registry.as_ref().map_or(Ok(()), SchemaRegistrySpec::check)?;
         self.create_topics.as_ref().map_or(Ok(()), CreateTopics::check)?;
         self.producer.as_ref().map_or(Ok(()), ProducerSpec::check)
+    }
+
+    /// For a pipeline with `record.schema`.
+    pub fn schema_registry(&self) -> Result<&SchemaRegistrySpec, Problem> {
+        self.schema_registry.as_ref().ok_or_else(|| {
+            Problem::invalid("record.schema", "it needs a registry")
+                .with_remedy("Set kafka.schemaRegistry.url.")
+        })
     }
 
     /// Who vouches for the relay, with `sasl.identity`.

@@ -7,6 +7,7 @@ mod outbox;
 mod postgres;
 mod producer;
 mod record;
+mod registry;
 mod relay;
 mod source;
 
@@ -15,8 +16,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use self::{
-    delivery::*, identity::*, kafka::*, outbox::*, postgres::*, producer::*, record::*, relay::*,
-    source::*,
+    delivery::*, identity::*, kafka::*, outbox::*, postgres::*, producer::*, record::*,
+    registry::*, relay::*, source::*,
 };
 use crate::{Problem, status::PipelineStatus};
 

@@ -1,5 +1,6 @@
 use std::collections::BTreeMap;
 
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::KubeSchema;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -9,7 +10,7 @@ use crate::Problem;
 const ALONE: &str = "debezium takes the place of all other fields of record";
 
 #[derive(KubeSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[x_kube(validation = Rule::new("!has(self.debezium) || !(has(self.topic) || has(self.id) || has(self.key) || has(self.valueColumn) || has(self.headers) || has(self.headersColumn) || has(self.timestampColumn) || has(self.kafkaPartitionColumn) || has(self.format))").message(ALONE))]
+#[x_kube(validation = Rule::new("!has(self.debezium) || !(has(self.topic) || has(self.id) || has(self.key) || has(self.valueColumn) || has(self.headers) || has(self.headersColumn) || has(self.timestampColumn) || has(self.kafkaPartitionColumn) || has(self.format) || has(self.schema))").message(ALONE))]
 #[serde(rename_all = "camelCase")]
 pub struct RecordSpec {
     /// The topic. Unset: events.$(aggregate_type).
@@ -50,6 +51,10 @@ pub struct RecordSpec {
     /// Raw, or CloudEvents, which adds the headers of CloudEvents 1.0 in binary mode. Unset: Raw.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub format: Option<Format>,
+    /// Encodes the value, which must be JSON, with a schema of kafka.schemaRegistry: Avro, Protobuf or JSON
+    /// Schema, in Confluent's framing. Unset: the value is sent as it is.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub schema: Option<SchemaSpec>,
     /// Instead of all other fields: the properties of a Debezium connector that decide its records, such
     /// as transforms.* and value.converter, under their own names. kubectl-outbox import writes them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -66,6 +71,35 @@ impl RecordSpec {
         }
         Ok(Some(properties))
     }
+
+    /// `schema.version`, if that is a number.
+    pub fn pinned_version(&self) -> Result<Option<u32>, Problem> {
+        let number = match self.schema.as_ref().and_then(|schema| schema.version.as_ref()) {
+            None => return Ok(None),
+            Some(IntOrString::String(text)) if text == "latest" => return Ok(None),
+            Some(IntOrString::String(text)) => text.parse().unwrap_or(0),
+            Some(IntOrString::Int(number)) => *number,
+        };
+        match number {
+            1.. => Ok(Some(number.unsigned_abs())),
+            _ => Err(Problem::invalid(
+                "record.schema.version",
+                "it must be latest, or a number from 1 up",
+            )),
+        }
+    }
+}
+
+#[derive(JsonSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct SchemaSpec {
+    /// The subject, as a template. Unset: the topic and -value.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 1024))]
+    pub subject: Option<String>,
+    /// The number of a version, or latest, which follows new versions within a minute. Unset: latest.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(extend("minimum" = 1, "pattern" = "^(latest|[1-9][0-9]*)$"))]
+    pub version: Option<IntOrString>,
 }
 
 #[derive(JsonSchema, Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

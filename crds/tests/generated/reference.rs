@@ -99,6 +99,9 @@ fn kind(schema: &Value) -> String {
         let choices = choices.iter().filter_map(Value::as_str).map(|choice| format!("`{choice}`"));
         return Vec::from_iter(choices).join(", ");
     }
+    if schema["x-kubernetes-int-or-string"] == true {
+        return "integer or string".into();
+    }
     let bounds = schema["minimum"].as_f64().zip(schema["maximum"].as_f64());
     match (schema["type"].as_str().unwrap(), bounds) {
         ("array", _) => format!("list of {}", kind(&schema["items"])),

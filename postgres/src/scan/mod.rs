@@ -8,13 +8,16 @@ mod leaves;
 mod places;
 mod query;
 mod reader;
+mod recent;
 mod statements;
 
 use outbox_model::{Column, Snapshot, TablePrint};
 use outbox_wire::{RawConnection, Result};
 
 pub(crate) use self::{leaves::Leaf, statements::Ask};
-pub use self::{leaves::has_rows, query::ScanQuery, reader::Reader, statements::Statements};
+pub use self::{
+    leaves::has_rows, query::ScanQuery, reader::Reader, recent::recent_rows, statements::Statements,
+};
 use crate::xid::{hides, widened};
 
 /// Enough for any hash table or sort of a scan, whatever the server's own setting.

@@ -168,7 +168,7 @@ impl ScanQuery {
     }
 }
 
-fn column(name: &str) -> Result<String, Problem> {
+pub(super) fn column(name: &str) -> Result<String, Problem> {
     let quoted =
         Identifier::new(name).map_err(|why| Problem::new(Reason::ColumnUnsupported, why))?;
     Ok(format!("outbox.{quoted}"))

@@ -7,8 +7,8 @@
 //!                              └─ heartbeat ◀── Checkpoints ◀── what Kafka has acknowledged
 //! ```
 //!
-//! It reaches PostgreSQL, Kafka, time and chance only through [`ports`]. The program and the simulator implement
-//! those, so both run this very code. For a seed to replay, every `select!` here must be `biased`.
+//! It reaches PostgreSQL, Kafka, a schema registry, time and chance only through [`ports`]. The program and the
+//! simulator implement those, so both run this very code. For a seed to replay, every `select!` here must be `biased`.
 
 mod backoff;
 mod follower;
@@ -18,6 +18,7 @@ pub mod ports;
 mod relay;
 mod rotation;
 mod scan;
+pub mod schemas;
 pub mod standbys;
 pub mod stats;
 mod status;

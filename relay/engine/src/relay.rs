@@ -1,6 +1,6 @@
 //! One relay process. It finds the primary, follows, and leads when the lease is free.
 
-use std::{cell::Cell, time::Duration};
+use std::{cell::Cell, future::pending, rc::Rc, time::Duration};
 
 use outbox_crds::{
     Pipeline, Problem, Reason, Secrets,
@@ -17,6 +17,7 @@ use crate::{
     leader::{self, LeaderSession},
     ports::{Clock, Environment, Store},
     rotation,
+    schemas::{self, Subjects, ValueEncoder},
     stats::SharedStats,
 };
 
@@ -42,11 +43,17 @@ pub struct Relay<E: Environment> {
     pub(crate) sent_lsn: Cell<Option<SentLsn>>,
     /// As the leader last reported it. The pipeline's row lacks it for a moment at each takeover.
     pub(crate) standby_wait: Cell<Option<StandbyWait>>,
+    /// With `record.schema`.
+    subjects: Option<Rc<Subjects>>,
 }
 
 impl<E: Environment> Relay<E> {
     pub fn new(environment: E, pipeline: Pipeline, identity: Identity) -> Self {
+        let record = &pipeline.spec.record;
+        // A pipeline with a version that is no number has been refused.
+        let subjects = || Rc::new(Subjects::new(record.pinned_version().ok().flatten()));
         Self {
+            subjects: record.schema.is_some().then(subjects),
             environment,
             pipeline,
             status: SharedStatus::new(&identity.revision),
@@ -111,7 +118,17 @@ impl<E: Environment> Relay<E> {
         tokio::select! {
             biased;
             outcome = self.follow_then_lead(secrets.clone(), &stop) => outcome,
-            never = rotation::watch(&self.environment, &secrets, &stop) => match never {},
+            never = rotation::watch(&self.environment, &self.pipeline, &secrets, &stop) => match never {},
+            problem = self.watch_schemas(&secrets) => Err(problem),
+        }
+    }
+
+    /// Ends only if the settings for the registry cannot be used.
+    async fn watch_schemas(&self, secrets: &Secrets) -> Problem {
+        let Some(subjects) = &self.subjects else { return pending().await };
+        match self.environment.registry(secrets) {
+            Ok(registry) => match schemas::watch(subjects, &registry, self.clock()).await {},
+            Err(problem) => problem,
         }
     }
 
@@ -141,6 +158,8 @@ impl<E: Environment> Relay<E> {
 
     /// A new producer, whose deliveries count in the stats.
     pub(crate) fn sink(&self, secrets: &Secrets) -> Result<KafkaSink<'_, E>, Problem> {
-        KafkaSink::new(&self.environment, secrets, self.stats.clone())
+        let mut sink = KafkaSink::new(&self.environment, secrets, self.stats.clone())?;
+        sink.parts().0.encoder = self.subjects.clone().map(ValueEncoder::new);
+        Ok(sink)
     }
 }

@@ -3,6 +3,7 @@
 mod client;
 mod listener;
 
-pub use client::Client;
+pub use bytes::Bytes;
+pub use client::{Client, Trust};
 pub use hyper::{Request, Response, StatusCode, Uri};
 pub use listener::listen;

@@ -129,7 +129,7 @@ pub fn xml_text(document: &[u8], name: &str) -> Option<String> {
     Some(element.text()?.trim().into())
 }
 
-fn error_code(answer: &[u8]) -> Option<String> {
+pub fn error_code(answer: &[u8]) -> Option<String> {
     let json: Value = serde_json::from_slice(answer).unwrap_or_default();
     let entra = json["error_codes"][0].as_u64().map(|number| format!("AADSTS{number}"));
     let code = entra.or(json["error"].as_str().map(String::from)).or(xml_text(answer, "Code"))?;

@@ -11,17 +11,21 @@ use outbox_crds::{
     Problem, Reason, Secrets,
     status::{Condition, TableProblem, TablesStatus},
 };
-use outbox_engine::{NextAction, kafka, next_action};
+use outbox_engine::{NextAction, kafka, next_action, ports::SchemaRegistry, schemas::Trial};
 use outbox_model::{Gap, HaltCause, ObservedState, PipelineState, Rows, Slot};
 use outbox_postgres::{
     catalog::{self, Server},
     journal,
     observation::{self, Observation},
-    slot, state,
+    scan, slot, state,
 };
 use outbox_wire::{ConnectOptions, Session, replication};
 
-use crate::{config::Config, environment::Production};
+use crate::{config::Config, environment::Production, registry::Registry};
+
+/// How many recent rows are tried against their schemas: of one table, and at least of each in a long list.
+const TRIED_ROWS: usize = 1000;
+const FEWEST_TRIED_ROWS: usize = 10;
 
 #[derive(Default)]
 struct Checklist {
@@ -46,6 +50,11 @@ pub async fn run(config: Result<Config, Problem>, task_command: &str) -> anyhow:
                 kafka
             );
             checklist.problems.extend([database, kafka].into_iter().filter_map(Result::err));
+            if environment.config.pipeline.spec.record.schema.is_some()
+                && let Err(problem) = checklist.schemas(&environment.config, &secrets).await
+            {
+                checklist.add(problem);
+            }
         }
     }
     checklist.print(&mut io::stdout().lock())?;
@@ -77,6 +86,49 @@ impl Checklist {
             self.notes.extend(server.last_slot_taken(None).map(|warning| warning.to_string()));
         }
         self.slot(config, (&target, &session), row, task_command).await
+    }
+
+    /// The database and a running relay may have given the same problem.
+    fn add(&mut self, problem: Problem) {
+        if !self.problems.contains(&problem) {
+            self.problems.push(problem);
+        }
+    }
+
+    /// Whether the registry answers, and recent rows fit their schemas.
+    async fn schemas(&mut self, config: &Config, secrets: &Secrets) -> Result<(), Problem> {
+        let (pipeline, target) = (&config.pipeline, config.connect_options(secrets)?);
+        let registry = Registry::new(&pipeline.spec.kafka, secrets)?;
+        registry.ping().await?;
+        let session = target.connect().await?;
+        let listed =
+            Vec::from_iter(catalog::list_tables(&session, pipeline).await?.iter().map(|it| it.oid));
+        let mut tables = catalog::read_tables(&session, pipeline, &listed).await?;
+        // The others are among the problems already.
+        tables.retain(|table| {
+            table.require_usable().is_ok()
+                && outbox_records::resolve(&pipeline.spec.record, table).is_ok()
+        });
+        let most = (TRIED_ROWS / tables.len().max(1)).max(FEWEST_TRIED_ROWS);
+        let (mut connection, mut trial) =
+            (target.raw_connection(&session).await?, Trial::new(pipeline, &registry));
+        for table in &tables {
+            trial.try_rows(table, &scan::recent_rows(&mut connection, table, most).await?).await?;
+        }
+        connection.close().await;
+        let findings = Vec::from_iter(trial.findings());
+        if findings.is_empty() {
+            self.notes.push(
+                "The schema registry answers. There is no row to try against a schema.".into(),
+            );
+        }
+        for finding in findings {
+            match finding {
+                Ok(note) => self.notes.push(note),
+                Err(problem) => self.add(problem),
+            }
+        }
+        Ok(())
     }
 
     /// A table of a list that does not fit is a problem, although the others can stream.
@@ -195,6 +247,8 @@ fn hindrance(config: &Config, row: &PipelineState, slot: Option<&Slot>) -> Optio
             | Reason::TopicRefusesEvents
             | Reason::TopicUnavailable
             | Reason::TopicMissing
+            | Reason::SubjectMissing
+            | Reason::SchemaUnusable
             | Reason::KafkaDenied
             | Reason::TransactionFailed
             | Reason::SlotInUse

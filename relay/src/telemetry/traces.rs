@@ -120,8 +120,16 @@ mod tests {
         headers
             .push("traceparent", Some(b"00-4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba902b7-00"));
         let (key, value, timestamp, partition) = (None, None, None, None);
-        let record =
-            Record { topic: "t", id: b"", key, value, timestamp, partition, headers: &headers };
+        let record = Record {
+            topic: "t",
+            id: b"",
+            key,
+            value,
+            subject: None,
+            timestamp,
+            partition,
+            headers: &headers,
+        };
         let allocations = allocation_counter::measure(|| {
             traces.begin(0, 0, &record);
             traces.end(0, Some(0.1), SystemTime::now);

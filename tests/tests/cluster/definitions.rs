@@ -94,12 +94,14 @@ pub fn examples(kind: &str) -> Vec<Value> {
                 "timestampColumn": "at",
                 "kafkaPartitionColumn": "shard",
                 "format": "CloudEvents",
+                "schema": {"subject": "shop.$(kind)", "version": if *source == text { json!("latest") } else { json!(3) }},
             },
             "kafka": {
                 "bootstrapServers": source,
                 "tls": tls,
                 "sasl": sasl,
                 "maxRecordBytes": 1_000_000,
+                "schemaRegistry": {"url": source, "username": source, "password": secret, "tls": tls},
                 "createTopics": {"partitions": 6, "replicationFactor": 3, "config": {"retention.ms": "-1"}},
                 "producer": {
                     "compression.type": "zstd",
@@ -311,6 +313,11 @@ fn bad_creations() -> Vec<(&'static str, Value, &'static str)> {
         (json!({"azure": {}}), json!({"secretKeyRef": {"name": "a", "key": "b"}}));
     vec![
         (PIPELINE, json!({"postgres": {"identity": {}}}), "give one of aws, azure and google"),
+        (
+            PIPELINE,
+            json!({"kafka": {"schemaRegistry": {"url": {"value": "https://a"}, "password": secret}}}),
+            "give both username and password, or neither",
+        ),
         (
             PIPELINE,
             json!({"postgres": {"identity": azure, "password": secret}}),

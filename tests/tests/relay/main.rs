@@ -53,6 +53,7 @@ mod roads;
 mod roles;
 mod rotation;
 mod scan;
+mod schemas;
 mod shutdown;
 mod slot_creation;
 mod tenants;

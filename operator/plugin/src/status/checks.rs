@@ -53,7 +53,8 @@ impl Part {
                 Self::Slot
             }
             KafkaUnreachable | KafkaTlsFailed | KafkaDenied | TopicMissing | DeliveryFailed
-            | BadEvent | TransactionFailed => Self::Kafka,
+            | BadEvent | TransactionFailed | RegistryUnreachable | RegistryDenied
+            | SubjectMissing | SchemaUnusable => Self::Kafka,
             WaitingForStandby => Self::Failover,
             _ => Self::Relay,
         }

@@ -21,7 +21,10 @@ use super::{
     transactions::{Commit, Transactions},
     window::Window,
 };
-use crate::kafka::Position;
+use crate::{
+    kafka::Position,
+    schemas::{Encoding, ValueEncoder},
+};
 
 /// When a topic refuses more events in a row than this, the fault is taken to be the topic's.
 const MAX_BAD_IN_A_ROW: u32 = 100;
@@ -102,6 +105,8 @@ pub struct Dispatcher {
     limits: Limits,
     isolation: Isolation,
     transactions: Option<Transactions>,
+    /// With `record.schema`.
+    pub(crate) encoder: Option<ValueEncoder>,
     pub deadlines: Deadlines,
     /// The streamed event that is being offered.
     source: Option<SourceOffset>,
@@ -127,6 +132,7 @@ impl Dispatcher {
     /// For a stream or a page that begins. Nothing may be outstanding.
     pub fn begin(&mut self) {
         (self.isolation.current, self.source) = (None, None);
+        self.encoder.iter_mut().for_each(ValueEncoder::begin);
         self.deadlines.release();
     }
 
@@ -144,7 +150,12 @@ impl Dispatcher {
     ) -> Result<SendOutcome<String>, Problem> {
         let offer = self.try_send(position, record, queue, now);
         match offer {
-            Ok(SendOutcome::Later) => self.deadlines.hold(now),
+            // Kafka is not to blame for a wait on the registry, whose requests have their own time limit.
+            Ok(SendOutcome::Later)
+                if !self.encoder.as_ref().is_some_and(ValueEncoder::is_waiting) =>
+            {
+                self.deadlines.hold(now)
+            }
             _ => self.deadlines.release(),
         }
         offer
@@ -176,6 +187,32 @@ impl Dispatcher {
         {
             return Ok(SendOutcome::Later);
         }
+        // Only now, so that a new version cannot make a bad event of one that Kafka has taken.
+        let (Some(encoder), Some(json)) = (&mut self.encoder, record.subject.zip(record.value))
+        else {
+            return self.send_encoded(position, record, queue, now);
+        };
+        match encoder.encode(json, self.source.map(|_| position), now)? {
+            Encoding::Later => Ok(SendOutcome::Later),
+            Encoding::Bad(why) => Ok(SendOutcome::Bad(why)),
+            Encoding::Done(buffer) => {
+                let record = Record { value: Some(buffer.value()), subject: None, ..*record };
+                let outcome = self.send_encoded(position, &record, queue, now);
+                if let Some(encoder) = &mut self.encoder {
+                    encoder.keep(buffer);
+                }
+                outcome
+            }
+        }
+    }
+
+    fn send_encoded(
+        &mut self,
+        position: Position,
+        record: &Record<'_>,
+        queue: &mut impl RecordQueue,
+        now: Instant,
+    ) -> Result<SendOutcome<String>, Problem> {
         if let Some(most) = queue.max_record_bytes().filter(|most| record.batch_bytes() > *most) {
             let bytes = record.batch_bytes();
             return Ok(SendOutcome::Bad(format!(

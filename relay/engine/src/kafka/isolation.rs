@@ -96,6 +96,7 @@ mod tests {
             id: b"",
             key: None,
             value: None,
+            subject: None,
             timestamp: None,
             partition: None,
             headers,

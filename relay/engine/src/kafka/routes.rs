@@ -145,7 +145,16 @@ mod tests {
         let (mut routes, now, headers) = (Routes::default(), Instant::now(), &Default::default());
         routes.learn("t", Ok(12), now);
         let (key, value, timestamp) = (Some(&b""[..]), None, None);
-        let record = Record { topic: "t", id: b"", key, value, timestamp, partition, headers };
+        let record = Record {
+            topic: "t",
+            id: b"",
+            key,
+            value,
+            subject: None,
+            timestamp,
+            partition,
+            headers,
+        };
         routes.pick(&record, now + age).map(|route| route.partition)
     }
 

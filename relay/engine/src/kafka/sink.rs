@@ -72,7 +72,9 @@ impl<'a, E: Environment> KafkaSink<'a, E> {
         source_offset: Option<SourceOffset>,
     ) -> Result<(), Problem> {
         self.transactions = Some(TransactionManager::new(id));
+        let encoder = self.dispatcher.encoder.take();
         self.dispatcher = Dispatcher::transactional(source_offset);
+        self.dispatcher.encoder = encoder;
         self.replace_producer()
     }
 
@@ -103,7 +105,7 @@ impl<'a, E: Environment> KafkaSink<'a, E> {
         }
     }
 
-    /// Waits until Kafka has said something, and tells the dispatcher. Cancelling it loses nothing.
+    /// Waits until Kafka or the schema registry has said something, and tells the dispatcher. Cancelling it loses nothing.
     pub async fn poll(&mut self) -> Result<(), Problem> {
         self.poll_while(false).await
     }
@@ -181,6 +183,7 @@ impl<'a, E: Environment> KafkaSink<'a, E> {
                 }
                 self.conclude(outcome, preparing);
             }
+            Some(()) = async { Some(self.dispatcher.encoder.as_mut()?.answered().await) } => {}
             () = clock.sleep_until(stalls_at.unwrap_or(now)), if stalls_at.is_some() => {
                 return Err(self.producer.unreachable(&self.dispatcher.stall_cause()));
             }

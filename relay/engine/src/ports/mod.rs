@@ -5,15 +5,18 @@
 mod broker;
 mod clock;
 mod reader;
+mod registry;
 mod replication;
 mod store;
 
 use outbox_crds::{Problem, Secrets};
+pub use outbox_schemas::SchemaText;
 
 pub use self::{
     broker::{Broker, Producer, ProducerSettings, Request, StoredOffset, TopicMetadata},
     clock::Clock,
     reader::TableReader,
+    registry::{RegisteredSchema, SchemaRegistry},
     replication::ReplicationConnection,
     store::{Catalog, DeadLetterStore, LeaseStore, Store, StoredDeadLetter, TaskStore},
 };
@@ -24,6 +27,7 @@ pub trait Environment {
     type Clock: Clock;
     type Store: Store;
     type Broker: Broker;
+    type Registry: SchemaRegistry;
 
     const SCAN_SIZES: ScanSizes = ScanSizes::USUAL;
 
@@ -36,6 +40,9 @@ pub trait Environment {
     async fn connect(&self, secrets: &Secrets) -> Result<Self::Store, Problem>;
 
     fn broker(&self, secrets: &Secrets) -> Result<Self::Broker, Problem>;
+
+    /// Only for a pipeline with `record.schema`. It connects at its first request.
+    fn registry(&self, secrets: &Secrets) -> Result<Self::Registry, Problem>;
 
     /// Asks for provisioning and status to be brought up to date soon, if this process does that.
     fn request_maintenance(&self);

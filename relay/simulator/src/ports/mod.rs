@@ -2,6 +2,7 @@
 
 mod broker;
 mod reader;
+mod registry;
 mod replication;
 mod store;
 mod tasks;
@@ -11,7 +12,7 @@ use std::{rc::Rc, time::Instant};
 use outbox_crds::{Problem, Reason, Secrets};
 use outbox_engine::{ScanSizes, ports::Environment};
 
-use self::{broker::Cluster, store::Session};
+use self::{broker::Cluster, registry::EmptyRegistry, store::Session};
 use crate::{host::Host, postgres::Connection, run::Run, setup, world::World};
 
 pub const PAGE_ROWS: usize = 6;
@@ -73,6 +74,7 @@ impl Environment for Surroundings {
     type Clock = Run;
     type Store = Session;
     type Broker = Cluster;
+    type Registry = EmptyRegistry;
 
     const SCAN_SIZES: ScanSizes = ScanSizes {
         page_rows: PAGE_ROWS,
@@ -100,6 +102,10 @@ impl Environment for Surroundings {
 
     fn broker(&self, _: &Secrets) -> Result<Cluster, Problem> {
         Ok(Cluster(self.clone()))
+    }
+
+    fn registry(&self, _: &Secrets) -> Result<EmptyRegistry, Problem> {
+        Ok(EmptyRegistry)
     }
 
     /// The world repairs the publication unasked.

@@ -4,12 +4,34 @@ use std::{process::Stdio, time::Instant};
 
 use anyhow::{Result, ensure};
 use outbox_tests::*;
+use serde_json::json;
 
 use crate::{
     gauges::{self, Pace},
     readers::{self, *},
     rig::{Bench, PADDING, PUBLICATION, Rig},
 };
+
+/// The benchmark's payload in each type of schema. `jsonb` has `rank` first, so the binary ones must reorder it.
+const SCHEMAS: [(&str, &str, &str); 3] = [
+    (
+        AVRO,
+        "AVRO",
+        r#"{"type": "record", "name": "Created",
+            "fields": [{"name": "padding", "type": ["null", "string"]}, {"name": "rank", "type": "long"}]}"#,
+    ),
+    (
+        PROTOBUF,
+        "PROTOBUF",
+        r#"syntax = "proto3"; message Created { string padding = 1; int64 rank = 2; }"#,
+    ),
+    (
+        JSON_SCHEMA,
+        "JSON",
+        r#"{"type": "object", "properties": {"padding": {"type": "string"}, "rank": {"type": "integer"}},
+            "additionalProperties": false}"#,
+    ),
+];
 
 struct Backlog<'a> {
     rig: Rig<'a>,
@@ -58,6 +80,24 @@ pub async fn scale(bench: &Bench) -> Result<()> {
     Ok(())
 }
 
+pub async fn encoded(bench: &Bench) -> Result<()> {
+    let registry = Registry::shared().await?;
+    for (_, kind, schema) in SCHEMAS {
+        registry.register(kind, (kind, schema), &[]).await?;
+    }
+    let rig = Rig::with_backlog(bench, bench.events, 100, PADDING).await?;
+    let backlog = Backlog { rig, count: bench.events, name: "schemas".into() };
+    // It warms the broker.
+    backlog.by_relay(RELAY).await?;
+    for _ in 0..bench.runs {
+        backlog.note(RELAY, backlog.by_relay(RELAY).await?);
+        for (subject, kind, _) in SCHEMAS.into_iter().filter(|it| bench.wants(it.0)) {
+            backlog.note(subject, backlog.with_schema(registry, kind).await?);
+        }
+    }
+    Ok(())
+}
+
 impl Backlog<'_> {
     fn note(&self, subject: &str, (pace, memory): (Pace, f64)) {
         let Self { rig, name, .. } = self;
@@ -84,6 +124,21 @@ impl Backlog<'_> {
         }
         rig.check().await?.exactly_once()?;
         relay.terminate().await?;
+        rig.clean_up(&slot).await?;
+        Ok(figures)
+    }
+
+    /// The checker reads only JSON, so the records are counted.
+    async fn with_schema(&self, registry: &Registry, subject: &str) -> Result<(Pace, f64)> {
+        let (rig, slot) = (&self.rig, self.rig.copy_slot().await?);
+        let relay = Relay::start(&readers::pipeline(rig, RELAY, &slot)?.spec(json!({
+            "record": {"schema": {"subject": subject}},
+            "kafka": {"schemaRegistry": {"url": {"value": registry.url()}}},
+        })))?;
+        let figures = self.watch(relay.process().id()).await?;
+        relay.terminate().await?;
+        let count = rig.bench.kafka.count(&rig.outbox.topic()).await?;
+        ensure!(count == self.count as usize, "{count} records for {} events", self.count);
         rig.clean_up(&slot).await?;
         Ok(figures)
     }

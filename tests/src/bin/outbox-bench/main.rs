@@ -46,6 +46,7 @@ struct Cli {
 enum Part {
     Drain,
     Scale,
+    Schemas,
     Latency,
     Start,
     Costs,
@@ -87,6 +88,7 @@ async fn main() -> Result<()> {
         match part {
             Part::Drain => drain::compare(&bench).await?,
             Part::Scale => drain::scale(&bench).await?,
+            Part::Schemas => drain::encoded(&bench).await?,
             Part::Latency => latency::compare(&bench).await?,
             Part::Start => handover::start(&bench).await?,
             Part::Costs => costs::measure(&bench).await?,

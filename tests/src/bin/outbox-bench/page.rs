@@ -10,8 +10,21 @@ use crate::{
     readers::*,
 };
 
-const ORDER: [&str; 10] =
-    [RELAY, EXACTLY_ONCE, TLS, REREAD, TUNED, SMALL, DEFAULT, RECVLOGICAL, SERVER, BROKER];
+const ORDER: [&str; 13] = [
+    RELAY,
+    EXACTLY_ONCE,
+    TLS,
+    REREAD,
+    AVRO,
+    PROTOBUF,
+    JSON_SCHEMA,
+    TUNED,
+    SMALL,
+    DEFAULT,
+    RECVLOGICAL,
+    SERVER,
+    BROKER,
+];
 
 /// A table's name, and its columns as measure and heading.
 const TABLES: &[(&str, &[(&str, &str)])] = &[
@@ -26,6 +39,14 @@ const TABLES: &[(&str, &[(&str, &str)])] = &[
         ],
     ),
     ("scale", &[("rate scale", "Events/s"), ("memory scale", "Peak MiB")]),
+    (
+        "schemas",
+        &[
+            ("rate schemas", "Events/s"),
+            ("cpu schemas", "CPU µs an event"),
+            ("memory schemas", "Peak MiB"),
+        ],
+    ),
     (
         "latency",
         &[
@@ -122,6 +143,7 @@ const TARGETS: &[(&str, &str, &str, &str, Goal)] = &[
     ("Re-reading, 100 rows", "rate 100", REREAD, RELAY, Goal::AtLeast(1.0)),
     ("`ExactlyOnce`, 1 row", "rate 1", EXACTLY_ONCE, RELAY, Goal::AtLeast(0.8)),
     ("`ExactlyOnce`, 100 rows", "rate 100", EXACTLY_ONCE, RELAY, Goal::AtLeast(0.8)),
+    ("Avro, 100 rows", "rate schemas", AVRO, RELAY, Goal::AtLeast(0.7)),
 ];
 
 pub fn write(figures: &Figures) -> Result<()> {

@@ -34,7 +34,8 @@ fn try_offer(
 ) -> Result<SendOutcome<String>, Problem> {
     let (key, value, timestamp, partition) = (Some(&b"key"[..]), None, None, None);
     let headers = &Default::default();
-    let record = Record { topic, id: b"id", key, value, timestamp, partition, headers };
+    let record =
+        Record { topic, id: b"id", key, value, subject: None, timestamp, partition, headers };
     dispatcher.offer(Position { commit: Lsn(1), index }, &record, &mut Discard, now)
 }
 

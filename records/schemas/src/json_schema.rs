@@ -1,0 +1,165 @@
+//! Validates JSON against a JSON Schema. The text itself is sent as it is.
+
+use std::{collections::HashSet, error::Error};
+
+use boon::{
+    Compiler, Draft, ErrorKind, InstanceToken, SchemaIndex, Schemas, UrlLoader, ValidationError,
+};
+use serde_json::Value;
+
+use crate::{
+    Misfit,
+    json::{Json, schema_tree},
+    number::Number,
+};
+
+/// What a relative `$ref` is resolved against, unless there is an `$id`. Nothing is fetched from it.
+const BASE: &str = "https://schema.invalid/the-schema";
+
+/// What the validator may take for each subschema that it enters, in a debug build.
+const STACK_PER_SUBSCHEMA: usize = 8 << 10;
+const MAX_STACK: usize = 512 << 20;
+const COMPILER_STACK: usize = 32 << 20;
+
+/// The keywords that apply a subschema to the same value.
+const IN_PLACE: [&str; 12] = [
+    "$ref",
+    "$dynamicRef",
+    "$recursiveRef",
+    "allOf",
+    "anyOf",
+    "oneOf",
+    "not",
+    "if",
+    "then",
+    "else",
+    "dependencies",
+    "dependentSchemas",
+];
+
+pub struct JsonSchema {
+    schemas: Schemas,
+    root: SchemaIndex,
+    /// The members that the schema names. Any other name is data.
+    properties: HashSet<String>,
+    /// How many of [`IN_PLACE`] it has. The validator stops at a cycle, so it enters no more for one value.
+    in_place: usize,
+}
+
+/// The only schemas that a `$ref` can lead to, beside the drafts' own.
+struct References(Vec<(String, Value)>);
+
+impl UrlLoader for References {
+    fn load(&self, url: &str) -> Result<Value, Box<dyn Error>> {
+        let is_meant = |(name, schema): &&(String, Value)| {
+            let start = url.strip_suffix(name.trim_start_matches(['.', '/']));
+            schema["$id"] == url || start.is_some_and(|it| it.is_empty() || it.ends_with('/'))
+        };
+        let found = self.0.iter().filter(is_meant).max_by_key(|(name, _)| name.len());
+        Ok(found
+            .ok_or("it is none of the schema's references, and nothing else is fetched")?
+            .1
+            .clone())
+    }
+}
+
+impl JsonSchema {
+    pub fn parse(text: &str, referenced: &[(String, String)]) -> Result<Self, String> {
+        let tree = schema_tree(text)?;
+        let referenced =
+            referenced.iter().map(|(name, text)| Ok((name.clone(), schema_tree(text)?)));
+        let referenced = referenced.collect::<Result<Vec<_>, String>>()?;
+        let (mut properties, mut in_place) = (HashSet::new(), 0);
+        let mut unvisited = Vec::from_iter(referenced.iter().map(|(_, it)| it).chain([&tree]));
+        while let Some(value) = unvisited.pop() {
+            unvisited.extend(value.as_array().into_iter().flatten());
+            for (keyword, inner) in value.as_object().into_iter().flatten() {
+                in_place += usize::from(IN_PLACE.contains(&keyword.as_str()));
+                let named = inner.as_object().filter(|_| keyword == "properties");
+                properties.extend(named.into_iter().flat_map(|it| it.keys().cloned()));
+                unvisited.push(inner);
+            }
+        }
+        let (mut compiler, mut schemas) = (Compiler::new(), Schemas::new());
+        // As in Confluent's registry.
+        compiler.set_default_draft(Draft::V7);
+        compiler.use_loader(Box::new(References(referenced)));
+        let root = stacker::maybe_grow(COMPILER_STACK, COMPILER_STACK, || {
+            let compiled = compiler
+                .add_resource(BASE, tree)
+                .and_then(|()| compiler.compile(BASE, &mut schemas));
+            compiled.map_err(|error| format!("{error:#}").replace('\n', " "))
+        })?;
+        Ok(Self { schemas, root, properties, in_place })
+    }
+
+    pub fn validate(&self, json: Json<'_>) -> Result<(), Misfit> {
+        let tree = json.tree(&|name| self.properties.contains(name))?;
+        // A `$ref` may lead to a draft's own schema, which has a few more.
+        let stack = (depth(&tree) + 1) * (self.in_place + 8) * STACK_PER_SUBSCHEMA;
+        if stack > MAX_STACK {
+            return Err(Misfit::fatal("is nested too deeply for a schema of this size"));
+        }
+        stacker::maybe_grow(stack, stack, || {
+            let error = self.schemas.validate(&tree, self.root).err();
+            error.as_ref().and_then(culprit).map_or(Ok(()), |error| Err(self.misfit(error)))
+        })
+    }
+
+    /// The validator's own messages quote the value.
+    fn misfit(&self, error: &ValidationError<'_, '_>) -> Misfit {
+        let misfit = match &error.kind {
+            ErrorKind::AdditionalProperties { got } => {
+                Misfit::unknown_member(got.first().map_or("", |name| name))
+            }
+            ErrorKind::Required { want } => Misfit::missing_member(want.first().unwrap_or(&"")),
+            ErrorKind::Type { got, want } => {
+                let wanted = Vec::from_iter(want.iter().map(|kind| kind.to_string())).join(" or ");
+                Misfit::new(format!("is of type {got}, and the schema takes {wanted}"))
+            }
+            ErrorKind::FalseSchema => Misfit::new("is not allowed by the schema"),
+            ErrorKind::RefCycle { .. } => Misfit::new("meets a $ref that leads back to itself"),
+            kind => {
+                let keyword = kind.keyword_path().map_or("rules", |path| path.keyword);
+                Misfit::new(format!("breaks the schema's {keyword}"))
+            }
+        };
+        error.instance_location.tokens.iter().rev().fold(misfit, |misfit, step| match step {
+            InstanceToken::Prop(name) if self.properties.contains(&**name) => {
+                misfit.in_member(name)
+            }
+            InstanceToken::Prop(_) => misfit.in_entry(),
+            InstanceToken::Item(index) => misfit.in_item(*index),
+        })
+    }
+}
+
+/// The deepest cause of `error`. `None` if it is only the validator's floats for which 19.99 is no multiple of 0.01.
+fn culprit<'e, 's, 'v>(error: &'e ValidationError<'s, 'v>) -> Option<&'e ValidationError<'s, 'v>> {
+    let causes = error.causes.iter().map(culprit);
+    let depth = |error: &&ValidationError<'_, '_>| error.instance_location.tokens.len();
+    match &error.kind {
+        ErrorKind::MultipleOf { got, want } => {
+            let (value, unit) = (got.to_string(), want.to_string());
+            let both = Number::parse(&value).zip(Number::parse(&unit));
+            (!both.is_some_and(|(value, unit)| value.is_multiple_of(unit))).then_some(error)
+        }
+        _ if error.causes.is_empty() => Some(error),
+        ErrorKind::AnyOf | ErrorKind::OneOf(None) => {
+            causes.collect::<Option<Vec<_>>>()?.into_iter().max_by_key(depth)
+        }
+        ErrorKind::Group
+        | ErrorKind::Schema { .. }
+        | ErrorKind::Reference { .. }
+        | ErrorKind::AllOf => causes.flatten().next(),
+        _ => Some(error),
+    }
+}
+
+fn depth(value: &Value) -> usize {
+    match value {
+        Value::Array(items) => 1 + items.iter().map(depth).max().unwrap_or(0),
+        Value::Object(members) => 1 + members.values().map(depth).max().unwrap_or(0),
+        _ => 0,
+    }
+}
