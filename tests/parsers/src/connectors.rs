@@ -60,8 +60,39 @@ spec:
     transforms.o.type: EventRouter
 ";
 
+const SCRIPT: &str = r#"#!/bin/sh
+export CONNECT_KEY_CONVERTER='StringConverter' CONNECT_GROUP_ID=$(hostname)
+curl -d '{"ready": "'"$NOW"'"}' "$URL" && curl -d "{\"a\": `date`}" "$URL"
+curl -X PUT -d @- "$URL/connectors/orders/config" <<EOF
+{"connector.class": "PostgresConnector", "database.hostname": "db", "database.dbname": "shop",
+ "database.user": "app", "database.password": "${PASSWORD:-p}", "tasks.max": $TASKS,
+ "table.include.list": "public.outbox", "transforms": "o", "transforms.o.type": "EventRouter",
+ "transforms.o.route.topic.replacement": "\${routedByValue}", "stray": "<key>",
+ "value.converter": "BinaryDataConverter", "value.converter.delegate.converter.type": "AvroConverter"}
+EOF
+"#;
+
+const SERVER: &str = "kind: ConfigMap
+data:
+  application.properties: |
+    debezium.sink.type=kafka
+    debezium.source.connector.class=PostgresConnector
+    debezium.source.database.hostname=db
+    debezium.source.database.dbname=shop
+    %prod.debezium.source.database.user=app
+    debezium.source.table.include.list=public.outbox
+    debezium.format.key=simplestring
+    debezium.format.schemas.enable=false
+    debezium.transforms=o
+    debezium.transforms.o.type=EventRouter
+    debezium.transforms.o.route.topic.replacement=$${routedByValue}
+---
+services:
+  connect: {image: debezium/connect, environment: [BOOTSTRAP_SERVERS=$BROKERS]}
+";
+
 fn examples() -> Vec<Vec<u8>> {
-    texts(&[JSON, PROPERTIES, STRIMZI])
+    texts(&[JSON, PROPERTIES, STRIMZI, SCRIPT, SERVER])
 }
 
 fn read(input: &[u8]) -> bool {

@@ -1,12 +1,15 @@
 //! Passwords and certificates, and references to them. A reference is never followed: it names a file or a
 //! variable of the worker, not of this machine.
 
-use std::{collections::BTreeMap, sync::LazyLock};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::LazyLock,
+};
 
 use regex::{Captures, Regex};
 use serde_json::{Value, json};
 
-use super::draft::Draft;
+use super::{draft::Draft, placeholders};
 
 /// `${provider:key}` or `${provider:path:key}`. The router's `${routedByValue}` is neither.
 static REFERENCE: LazyLock<Regex> =
@@ -46,6 +49,8 @@ pub struct Credentials {
     printed: BTreeMap<String, String>,
     missing_name: String,
     missing: Vec<&'static str>,
+    /// The settings whose values the user's own Secrets give, so that a placeholder in them does no harm.
+    asked_for: BTreeSet<String>,
 }
 
 impl Credentials {
@@ -55,7 +60,16 @@ impl Credentials {
             printed: BTreeMap::new(),
             missing_name: format!("{pipeline}-provided"),
             missing: Vec::new(),
+            asked_for: BTreeSet::new(),
         }
+    }
+
+    pub fn mark_asked_for(&mut self, setting: &str) {
+        self.asked_for.insert(setting.into());
+    }
+
+    pub fn is_asked_for(&self, setting: &str) -> bool {
+        self.asked_for.contains(setting)
     }
 
     pub fn literals(&self) -> Option<(&str, &BTreeMap<String, String>)> {
@@ -77,6 +91,7 @@ impl Draft {
     pub fn ask_for(&mut self, setting: &str, key: &'static str, what: &str) -> String {
         let name = self.credentials.missing_name.clone();
         self.credentials.missing.push(key);
+        self.credentials.mark_asked_for(setting);
         self.report.check(setting, format!("put {what} under the key {key} of the Secret {name}"));
         name
     }
@@ -86,6 +101,7 @@ impl Draft {
         let source = |name: &str, key: &str| json!({"secretKeyRef": {"name": name, "key": key}});
         if let Some(parts) = KUBERNETES.captures(text.trim()) {
             let (name, key) = (&parts[2], &parts[3]);
+            self.credentials.mark_asked_for(setting);
             match (parts.get(1).map(|found| found.as_str()), self.namespace.as_deref()) {
                 (Some(theirs), None) => {
                     let text = format!(
@@ -103,11 +119,12 @@ impl Draft {
             }
             return source(name, key);
         }
-        if let Some(reference) = REFERENCE.find(text).or_else(|| PLACEHOLDER.find(text)) {
-            let what = if reference.as_str() == text.trim() && may_be_shown(reference.as_str()) {
-                format!("what {} gives", reference.as_str())
-            } else {
-                "its value, with each reference filled in,".into()
+        if has_reference(text) || placeholders::is_in(setting, text) {
+            let what = match REFERENCE.find(text).map(|found| found.as_str()) {
+                Some(whole) if whole == text.trim() && may_be_shown(whole) => {
+                    format!("what {whole} gives")
+                }
+                _ => "its value, with each reference filled in,".into(),
             };
             return source(&self.ask_for(setting, key, &what), key);
         }
@@ -119,7 +136,10 @@ impl Draft {
 
     /// Like [`secret`](Self::secret), for text that may stand in the pipeline.
     pub fn value(&mut self, setting: &str, text: &str, key: &'static str) -> Value {
-        if has_reference(text) || PLACEHOLDER.is_match(text) {
+        // Part of a login's line cannot be refused alone.
+        let is_open_part =
+            placeholders::is_credential(setting) && placeholders::is_in(setting, text);
+        if has_reference(text) || PLACEHOLDER.is_match(text) || is_open_part {
             self.secret(setting, text, key)
         } else {
             json!({"value": text})

@@ -70,6 +70,9 @@ fn uri(draft: &mut Draft, ssl_mode: Option<String>) {
     };
     draft.put("postgres.uri", source);
     for key in ADDRESS {
+        if draft.get(key).is_some_and(|value| has_reference(&value)) {
+            draft.credentials.mark_asked_for(key);
+        }
         draft.translated(key, "postgres.uri");
     }
 }
@@ -162,26 +165,27 @@ fn slot(draft: &mut Draft) {
     if let Err(why) = SlotName::new(&slot) {
         draft.report.refuse(key, why);
     }
-    draft.translate(key, "postgres.slot", slot);
+    draft.translate(key, "postgres.slot", slot.as_str());
 
     let key = "publication.name";
     let publication = draft.literal(key).unwrap_or_else(|| "dbz_publication".into());
     if let Err(why) = Identifier::new(&publication) {
         draft.report.refuse(key, why);
     }
-    draft.translate(key, "postgres.publication", publication);
+    draft.translate(key, "postgres.publication", publication.as_str());
 
     let key = "plugin.name";
     match draft.word(key).as_deref() {
         Some("pgoutput") => draft.needless(key, "the relay always uses pgoutput"),
-        None => draft.report.check(
-            key,
-            "unset, which to Debezium means decoderbufs; the relay can adopt only a pgoutput slot",
-        ),
-        Some(_) => draft.report.refuse(
-            key,
-            "only a pgoutput slot can be adopted; move the connector to pgoutput first",
-        ),
+        other => {
+            let plugin = other.unwrap_or("unset, which to Debezium means decoderbufs");
+            let text = format!(
+                "{plugin}, and the relay reads only a pgoutput slot. Do not drop the slot {slot}, which \
+                 holds events. While the connector still runs, follow docs/migration.md#a-slot-of-another-plugin \
+                 with that slot and the publication {publication}"
+            );
+            draft.report.check(key, text);
+        }
     }
 
     let key = "slot.drop.on.stop";

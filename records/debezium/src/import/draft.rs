@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
 use super::{
     credentials::{self, Credentials},
+    placeholders::Unfilled,
     report::{Disposition, Report},
 };
 
@@ -21,6 +22,8 @@ const RENAMED: [(&str, &str); 3] = [
 
 pub struct Draft {
     pub settings: Settings,
+    /// The settings that still have a placeholder.
+    pub unfilled: BTreeMap<String, Unfilled>,
     pub name: String,
     pub namespace: Option<String>,
     pub spec: Value,
@@ -29,21 +32,35 @@ pub struct Draft {
 }
 
 impl Draft {
-    pub fn new(settings: Settings, name: String, namespace: Option<String>) -> Self {
+    pub fn new(
+        settings: Settings,
+        name: String,
+        namespace: Option<String>,
+        report: Report,
+    ) -> Self {
         Self {
             settings,
+            unfilled: BTreeMap::new(),
             credentials: Credentials::new(&name),
             name,
             namespace,
             spec: json!({"deletionPolicy": "Retain", "postgres": {"adopt": true}, "outbox": {}}),
-            report: Report::default(),
+            report,
         }
     }
 
-    pub fn unset(&mut self, key: &str) -> Result<()> {
-        let found = self.settings.remove(key).is_some();
-        ensure!(found, "--unset {key}: the connector has no such setting");
-        self.report.check(key, "left out, as --unset asks");
+    /// `name` is as the file has it, or as the report prints it.
+    pub fn unset(&mut self, name: &str) -> Result<()> {
+        let is_printed_so = |key: &&String| {
+            key.escape_debug().to_string().trim() == name.trim()
+                || RENAMED.contains(&(key.as_str(), name))
+        };
+        let exact = self.settings.get_key_value(name).map(|(key, _)| key);
+        let key = exact.or_else(|| self.settings.keys().find(is_printed_so)).cloned();
+        let key =
+            key.with_context(|| format!("--unset {name}: the connector has no such setting"))?;
+        self.settings.remove(&key);
+        self.report.check(&key, "left out, as --unset asks");
         Ok(())
     }
 
@@ -52,6 +69,9 @@ impl Draft {
             match (self.get(old), self.get(new)) {
                 (Some(value), None) => {
                     self.settings.insert(new.into(), value);
+                    if let Some(unfilled) = self.unfilled.remove(old) {
+                        self.unfilled.insert(new.into(), unfilled);
+                    }
                     self.translated(old, format!("read as {new}"));
                 }
                 _ => self.needless(old, format!("{new} took its place")),
@@ -64,10 +84,10 @@ impl Draft {
         self.settings.get(key).map(|value| value.trim().to_owned()).filter(|v| !v.is_empty())
     }
 
-    /// A setting that must be known now, and so cannot be left to a config provider.
+    /// A setting that must be known now, and so cannot be left to a config provider or a placeholder.
     pub fn literal(&mut self, key: &str) -> Option<String> {
         let value = self.get(key)?;
-        if credentials::has_reference(&value) {
+        if credentials::has_reference(&value) || self.unfilled.contains_key(key) {
             let why = format!("a config provider supplies it; give it with --set {key}=VALUE");
             self.report.refuse(key, why);
             return None;

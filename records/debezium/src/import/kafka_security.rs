@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::LazyLock};
 use regex::Regex;
 use serde_json::{Value, json};
 
-use super::{credentials::has_reference, draft::Draft};
+use super::{draft::Draft, placeholders};
 
 const JAAS: &str = "producer.override.sasl.jaas.config";
 
@@ -159,19 +159,17 @@ fn oauth(draft: &mut Draft) -> Value {
         None => draft.report.refuse(&endpoint, "the relay gets tokens only from such a URL"),
     }
     let scope = key("sasl.oauthbearer.scope");
-    let mut options = jaas(draft);
-    if let Some(scope) = draft.literal(&scope).or_else(|| options.remove("scope")) {
+    let options = jaas(draft);
+    if let Some(scope) = draft.literal(&scope).or_else(|| options.get("scope").cloned()) {
         oauth["scope"] = scope.into();
     }
     for (option, value) in &options {
-        match option.strip_prefix("extension_") {
-            Some(_) if has_reference(value) => {
-                draft
-                    .report
-                    .refuse(JAAS, format!("{option} must be known now; give its value with --set"));
-            }
-            Some(name) => oauth["extensions"][name] = value.as_str().into(),
-            None => {}
+        let extension = option.strip_prefix("extension_");
+        if (extension.is_some() || oauth["scope"] == *value) && placeholders::is_in(option, value) {
+            let why = format!("{option} must be known now; give its value with --var or --set");
+            draft.report.refuse(JAAS, why);
+        } else if let Some(name) = extension {
+            oauth["extensions"][name] = value.as_str().into();
         }
     }
     for setting in [endpoint, scope] {
@@ -200,7 +198,7 @@ fn option(
     if let Some(text) = jaas(draft).get(name) {
         return source(draft, JAAS, text, secret_key);
     }
-    if draft.get(JAAS).is_some_and(|line| has_reference(&line)) {
+    if draft.get(JAAS).is_some_and(|line| placeholders::is_in(JAAS, &line)) {
         let secret = draft.ask_for(JAAS, secret_key, &format!("its {name}"));
         return json!({"secretKeyRef": {"name": secret, "key": secret_key}});
     }

@@ -1,21 +1,25 @@
 //! A Debezium connector's configuration in, a pipeline out.
 //!
 //! ```text
-//! file ──▶ Connector ──worker, --set, --unset──▶ Draft ──▶ manifests and a Report
+//! file ──▶ Connector ──worker, --set, --var────▶ Draft ──▶ manifests and a Report
 //!                                                  ▲
 //!                       database, record, table, kafka, then the remainder
 //! ```
 //!
-//! Every setting gets a disposition. One that no step knows is refused, so none is dropped in silence.
+//! Every setting gets a disposition. One that no step knows is refused, or reported if Debezium ignores it too,
+//! so none is dropped in silence.
 
 mod credentials;
 mod database;
 mod draft;
 mod file;
+mod ignored;
 mod kafka;
 mod kafka_security;
 mod patterns;
+mod placeholders;
 mod record;
+mod registry;
 mod remainder;
 mod report;
 mod snapshot;
@@ -34,6 +38,7 @@ use serde_json::json;
 use self::{
     draft::Draft,
     file::{Connector, Contents},
+    placeholders::Variables,
     report::Report,
     worker::Worker,
 };
@@ -43,8 +48,8 @@ const MAX_NAME: usize = 50;
 
 #[derive(Args, Default)]
 pub struct Options {
-    /// The REST API's JSON, its bare config map, a properties file, or a Strimzi KafkaConnector.
-    /// - is standard input.
+    /// The connector's JSON or properties, a Strimzi KafkaConnector, Debezium Server's properties, or
+    /// a script, .http file or Kubernetes object that holds one. Nothing is run. - is standard input.
     file: PathBuf,
     /// Kafka's brokers, as host:port separated by commas.
     #[arg(long, value_name = "LIST")]
@@ -55,11 +60,11 @@ pub struct Options {
     /// The pipeline's name. Default: the connector's.
     #[arg(long)]
     name: Option<String>,
-    /// The worker's properties file or Strimzi KafkaConnect, for the converters, brokers and
-    /// producer settings that the connector leaves to it.
+    /// The worker's properties, its Strimzi KafkaConnect, or a file with its CONNECT_* variables, for
+    /// the converters, brokers and producer settings that the connector leaves to it.
     #[arg(long, value_name = "FILE")]
     worker: Option<PathBuf>,
-    /// Which connector, where FILE has several.
+    /// Which connector, where FILE has several: its name, or its place from 1.
     #[arg(long, value_name = "NAME")]
     connector: Option<String>,
     /// An outbox, as schema.table, in place of table.include.list. * stands for any text. May be repeated.
@@ -71,6 +76,9 @@ pub struct Options {
     /// Adds or replaces a setting of the connector. May be repeated.
     #[arg(long, value_name = "KEY=VALUE", value_parser = assignment)]
     set: Vec<(String, String)>,
+    /// Fills a placeholder, such as ${NAME}, $NAME or {{NAME}}, in every setting. May be repeated.
+    #[arg(long, value_name = "NAME=VALUE", value_parser = assignment)]
+    var: Vec<(String, String)>,
     /// Leaves out a setting whose effect you can do without. May be repeated.
     #[arg(long, value_name = "KEY")]
     unset: Vec<String>,
@@ -98,25 +106,28 @@ fn import(contents: Contents, worker: Option<Contents>, options: &Options) -> Re
     let connector = contents.connector(options.connector.as_deref())?;
     let worker = match worker {
         Some(file) => Some(file.worker(&connector)?),
-        None => contents.cluster_of(&connector),
+        None => contents.worker_of(&connector),
     };
-    let name = options.name.clone().unwrap_or_else(|| name_of(&connector));
-    let namespace = options.namespace.clone().or(connector.namespace.clone());
+    let (mut variables, mut report) = (Variables::new(&options.var), connector.report.clone());
+    contents.report_doubts(&connector, &mut report);
+    let name =
+        options.name.clone().unwrap_or_else(|| name_of(&connector, &mut variables, &mut report));
+    let own_namespace = || Some(variables.fill("namespace", connector.namespace.as_ref()?).0);
+    let namespace = options.namespace.clone().or_else(own_namespace);
     for (flag, text) in [("--name", Some(&name)), ("--namespace", namespace.as_ref())] {
         if let Some(text) = text.filter(|text| **text != label(text, 63) || text.is_empty()) {
             bail!("{text:?} is no Kubernetes name; give {flag} with up to 63 of a-z, 0-9 and -");
         }
     }
 
-    let mut draft = Draft::new(connector.settings, name, namespace);
-    if let Some(doubt) = contents.doubt() {
-        draft.report.check("the file", doubt);
-    }
+    let mut draft = Draft::new(connector.settings, name, namespace, report);
     draft.settings.extend(options.set.iter().cloned());
     Worker::supply(worker.as_ref(), &mut draft);
     for key in &options.unset {
         draft.unset(key)?;
     }
+    variables.fill_settings(&mut draft);
+    ignored::leave_out_of_the_mapping(&mut draft);
     draft.modernise();
     database::translate(&mut draft);
     let mapping = record::translate(&mut draft);
@@ -129,6 +140,7 @@ fn import(contents: Contents, worker: Option<Contents>, options: &Options) -> Re
     kafka::translate(&mut draft, options.bootstrap_servers.as_deref());
     kafka_security::translate(&mut draft);
     remainder::settle(&mut draft);
+    placeholders::refuse_the_unfilled(&mut draft);
     finish(draft)
 }
 
@@ -164,10 +176,20 @@ fn finish(draft: Draft) -> Result<Imported> {
     Ok(Imported { manifests: (!report.has_refusal()).then_some(manifests), report })
 }
 
-fn name_of(connector: &Connector) -> String {
+fn name_of(connector: &Connector, variables: &mut Variables, report: &mut Report) -> String {
     let given = [connector.name.as_ref(), connector.settings.get("topic.prefix")];
-    let mut names = given.into_iter().flatten().map(|name| label(name, MAX_NAME));
-    names.find(|name| !name.is_empty()).unwrap_or_else(|| "outbox".into())
+    for text in given.into_iter().flatten() {
+        let (filled, unfilled) = variables.fill("name", text);
+        if !unfilled.is_empty() {
+            report.refuse("the name", placeholders::remedy("name", &unfilled, "--name NAME"));
+            break;
+        }
+        let name = label(&filled, MAX_NAME);
+        if !name.is_empty() {
+            return name;
+        }
+    }
+    "outbox".into()
 }
 
 /// The nearest DNS label.

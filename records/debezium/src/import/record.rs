@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::{
     draft::{Draft, Settings},
-    patterns,
+    patterns, registry,
     table::Outbox,
 };
 use crate::mapping::{Mapping, is_mapping_key};
@@ -20,7 +20,12 @@ pub fn translate(draft: &mut Draft) -> Option<Mapping> {
         let value = draft.get(&key).or_else(|| key.starts_with("transforms.").then(String::new));
         given.extend(value.map(|value| (key, value)));
     }
-    let Some(mapping) = parse(draft, &mut given) else {
+    let encodings = registry::set_aside(draft, &mut given);
+    let mapping = parse(draft, &mut given);
+    for encoding in encodings {
+        encoding.refuse(draft, mapping.as_ref());
+    }
+    let Some(mapping) = mapping else {
         // There is nothing to say of these until the refusal is dealt with.
         draft.settings.retain(|key, _| !given.contains_key(key));
         return None;
@@ -30,7 +35,6 @@ pub fn translate(draft: &mut Draft) -> Option<Mapping> {
         draft.needless(&inert.key, inert.why);
     }
     for key in given.keys() {
-        draft.literal(key);
         draft.translated(key, "record.debezium");
     }
     draft.put("record.debezium", json!(given));

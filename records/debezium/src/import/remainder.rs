@@ -1,7 +1,7 @@
 //! The disposition on each setting that translates into nothing. The names are those of Debezium 3.7 and
 //! Kafka Connect 4.4, with older ones that still circulate. A final `*` stands for any ending.
 
-use super::draft::Draft;
+use super::{draft::Draft, ignored};
 
 /// Each group has its reason first.
 type Groups = &'static [(&'static str, &'static str)];
@@ -167,6 +167,8 @@ pub fn settle(draft: &mut Draft) {
                 draft.report.refuse(&key, why);
             }
             draft.needless(&key, "it is off");
+        } else if ignored::is_ignored(&key) {
+            ignored::report(draft, &key);
         } else {
             draft
                 .report
@@ -176,7 +178,12 @@ pub fn settle(draft: &mut Draft) {
 }
 
 fn reason(groups: Groups, key: &str) -> Option<&'static str> {
+    groups.iter().find(|(_, names)| is_among(names, key)).map(|(why, _)| *why)
+}
+
+/// `names` has spaces between them.
+pub fn is_among(names: &str, key: &str) -> bool {
     let is_it =
         |name: &str| name.strip_suffix('*').map_or(key == name, |start| key.starts_with(start));
-    groups.iter().find(|(_, names)| names.split_whitespace().any(is_it)).map(|(why, _)| *why)
+    names.split_whitespace().any(is_it)
 }

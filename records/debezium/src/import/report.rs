@@ -11,7 +11,7 @@ pub enum Disposition {
     Refused,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Report(Vec<(Disposition, String, String)>);
 
 impl Report {
@@ -28,6 +28,10 @@ impl Report {
 
     pub fn refuse(&mut self, subject: &str, text: impl Into<String>) {
         self.add(Disposition::Refused, subject, text);
+    }
+
+    pub fn retract(&mut self, subject: &str) {
+        self.0.retain(|line| line.1 != subject);
     }
 
     pub fn has_refusal(&self) -> bool {

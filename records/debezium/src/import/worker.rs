@@ -7,16 +7,22 @@ use super::{
     report::Disposition,
 };
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Worker {
     settings: Settings,
     /// The spec of a Strimzi `KafkaConnect`, or null.
     strimzi: Value,
+    /// Where the running worker may differ from `settings`.
+    doubts: Vec<String>,
 }
 
 impl Worker {
     pub fn new(settings: Settings) -> Self {
-        Self { settings, strimzi: Value::Null }
+        Self { settings, strimzi: Value::Null, doubts: Vec::new() }
+    }
+
+    pub fn with_doubts(self, doubts: Vec<String>) -> Self {
+        Self { doubts, ..self }
     }
 
     pub fn strimzi(mut settings: Settings, spec: &Value) -> Self {
@@ -27,16 +33,19 @@ impl Worker {
         if let Some(servers) = spec["bootstrapServers"].as_str() {
             settings.insert("bootstrap.servers".into(), servers.into());
         }
-        Self { settings, strimzi: spec.clone() }
+        Self { strimzi: spec.clone(), ..Self::new(settings) }
     }
 
     /// Adds what decides the records, and the way to Kafka. The rest is about the worker itself.
     pub fn supply(worker: Option<&Self>, draft: &mut Draft) {
-        let Some(Self { settings, strimzi }) = worker else {
+        let Some(Self { settings, strimzi, doubts }) = worker else {
             let text = "not given. If it sets header.converter, producer.*, TLS or a login to \
                         Kafka, import again with --worker FILE";
             return draft.report.check("the worker", text);
         };
+        for doubt in doubts {
+            draft.report.check("the worker", doubt);
+        }
         // A converter's options come from whichever of the two names its class.
         for converter in ["key.converter", "value.converter", "header.converter"] {
             if draft.get(converter).is_some() {
