@@ -143,7 +143,7 @@ reasons! {
     PublicationUnfit: Stalls, "The publication does not carry the table, and to repair it could harm the application or its other readers.",
         "Run the SQL in the message if that is safe, or use another publication.";
     SlotUnusable: Stalls, "A slot of that name exists, but is physical, of another database or plugin, or made for two-phase decoding.",
-        "Choose another postgres.slot, or drop that slot.";
+        "If the slot holds this outbox's events, do not drop it: see docs/migration.md#a-slot-of-another-plugin. Otherwise choose another postgres.slot.";
     SlotInUse: Waits, "Another process is reading the slot.", "Stop that process.";
     SlotCreationBlocked: Waits, "PostgreSQL makes a slot only after the transactions that were writing have ended.",
         "Let that transaction commit, or end it.";

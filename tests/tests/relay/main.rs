@@ -38,6 +38,7 @@ mod logs;
 mod messages;
 mod metrics;
 mod money;
+mod other_plugin;
 mod ownership;
 mod partitions;
 mod platforms;
