@@ -92,6 +92,9 @@ impl Pipeline {
         Reference::postgres(spec)?;
         spec.kafka.check()?;
         spec.issuers()?;
+        if spec.delivery.verify_every.is_some_and(|every| every.get().is_zero()) {
+            return Err(Problem::invalid("delivery.verifyEvery", "it must be 1s or longer"));
+        }
         if !(0..=16).contains(&spec.postgres.standbys.quorum) {
             return Err(Problem::invalid("postgres.standbys.quorum", "it must be from 0 to 16"));
         }

@@ -213,6 +213,16 @@ reasons! {
     TaskSucceeded: Good, "The task is done.", "";
     TaskFailed: Stalls, "The task cannot be done.", "Create another task, under another name.";
 
+    EventsMatch: Good, "Kafka has every event that was due in the last round of delivery.verifyEvery.", "";
+    EventsDiffer: Waits, "Kafka lacks events, has them altered, or has events that a failover undid.",
+        "Run the verify command in the message. With --repair it sends the missing events again.";
+    EventsUnknowable: Waits, "Nothing is known to be wrong, but some events or records could not be judged.",
+        "See the cause in the message, and the others in the table findings.";
+    NotVerified: Waits, "No round of delivery.verifyEvery has ended lately.",
+        "See that a relay runs. If it does, the round is still reading.";
+    TopicLost: Waits, "A topic that the pipeline wrote to was deleted, replaced or truncated.",
+        "Run the verify command in the message, which sends again what the table still has.";
+
     WalWithinLimits: Good, "The slot keeps little WAL, and there is a cap on it.", "";
     WalCapUnavailable: Good, "The slot keeps little WAL, on a managed service that does not let you cap it.", "";
     WalUncapped: Waits, "Nothing limits the WAL that the slot may keep, so a long outage can fill the disk.",

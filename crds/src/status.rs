@@ -167,7 +167,7 @@ pub struct GapStatus {
     pub cause: String,
 }
 
-#[derive(JsonSchema, Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(JsonSchema, Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Fork {
     /// The timeline that was given up.
     pub timeline: i64,
@@ -177,18 +177,31 @@ pub struct Fork {
     pub to: String,
     /// When the relay noticed.
     pub time: String,
+    /// The undone transactions committed after this time.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub since: Option<String>,
+    /// The command that lists their events.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub verify: Option<String>,
 }
 
 impl Fork {
     pub fn problem(&self) -> Problem {
         let Self { timeline, from, to, .. } = self;
-        Problem::new(
+        let problem = Problem::new(
             Reason::TimelineForked,
             format!(
                 "events committed between {from} and {to} on timeline {timeline} were sent to Kafka, \
                  and the database no longer has them"
             ),
-        )
+        );
+        match &self.verify {
+            Some(command) => problem.with_remedy(format!(
+                "{} To list them, run: {command}",
+                Reason::TimelineForked.remedy()
+            )),
+            None => problem,
+        }
     }
 }
 
@@ -202,6 +215,8 @@ pub enum ConditionType {
     FailoverSafe,
     PartitionsReady,
     TablesReady,
+    Verified,
+    TopicsIntact,
     IdentityReady,
 }
 

@@ -1,15 +1,18 @@
 //! `OutboxTask`: a request that runs once, however often it is applied.
 
+mod verify;
+
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use self::verify::Verify;
 use crate::{Problem, Reason, TableName};
 
 const ONE_ACTION: &str =
-    "give exactly one of recover, acceptGap, retryDeadLetters, replay and cancel";
+    "give exactly one of recover, acceptGap, retryDeadLetters, replay, verify and cancel";
 const BACKWARDS: &str = "from must be before to";
 
 /// The pipeline, and one thing to do to it. Immutable.
@@ -29,7 +32,7 @@ const BACKWARDS: &str = "from must be before to";
 )]
 #[x_kube(
     validation = Rule::new("self == oldSelf").message("a task's spec is immutable; create another task"),
-    validation = Rule::new("[has(self.recover), has(self.acceptGap), has(self.retryDeadLetters), has(self.replay), has(self.cancel)].exists_one(given, given)").message(ONE_ACTION)
+    validation = Rule::new("[has(self.recover), has(self.acceptGap), has(self.retryDeadLetters), has(self.replay), has(self.verify), has(self.cancel)].exists_one(given, given)").message(ONE_ACTION)
 )]
 #[serde(rename_all = "camelCase")]
 pub struct TaskSpec {
@@ -48,7 +51,10 @@ pub struct TaskSpec {
     /// Sends the table's events of a time range again, with their ids, beside the live ones.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub replay: Option<Replay>,
-    /// Stops a replay. Deleting its task does not.
+    /// Compares the table's events of a time range with what Kafka holds. It fails if one is missing or altered.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub verify: Option<Verify>,
+    /// Stops a replay or a verification. Deleting its task does not.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cancel: Option<TaskRef>,
 }
@@ -102,7 +108,7 @@ impl Replay {
 
 #[derive(JsonSchema, Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TaskRef {
-    /// The name of the replay's task, which need not exist any more.
+    /// The name of its task, which need not exist any more.
     #[schemars(length(min = 1, max = 253))]
     pub task: String,
 }
@@ -130,6 +136,7 @@ pub enum Action {
     AcceptGap(GapRef),
     RetryDeadLetters(LetterRefs),
     Replay(Replay),
+    Verify(Verify),
     Cancel(TaskRef),
 }
 
@@ -139,6 +146,7 @@ impl Action {
         match self {
             Self::Recover(named) | Self::AcceptGap(named) => Some(&named.gap),
             Self::RetryDeadLetters(_) | Self::Replay(_) | Self::Cancel(_) => None,
+            Self::Verify(_) => None,
         }
     }
 }
@@ -150,9 +158,11 @@ impl TaskSpec {
             self.accept_gap.clone().map(Action::AcceptGap),
             self.retry_dead_letters.clone().map(Action::RetryDeadLetters),
             self.replay.clone().map(Action::Replay),
+            self.verify.clone().map(Action::Verify),
             self.cancel.clone().map(Action::Cancel),
         ];
         self.replay.as_ref().map_or(Ok(()), Replay::check)?;
+        self.verify.as_ref().map_or(Ok(()), Verify::check)?;
         match <[Action; 1]>::try_from(Vec::from_iter(given.into_iter().flatten())) {
             Ok([action]) => Ok(action),
             Err(_) => Err(Problem::new(Reason::InvalidSpec, ONE_ACTION)),

@@ -13,7 +13,7 @@ use outbox_wire::{ConnectOptions, Result, Session};
 use crate::{
     health::{failover, wal},
     pass::Pass,
-    state::dead_letters,
+    state::{dead_letters, verify},
     stats::{SlotStats, Stats},
     table_list::{self, TableList},
 };
@@ -93,11 +93,24 @@ async fn conclude(
     };
     let (tables, tables_ready) = list.map(|list| list.conclude(&seen, &mut findings)).unzip();
     conditions.extend(findings.partitions_ready.into_iter().chain(tables_ready));
+    let mut verified = None;
+    if seen.row.is_some() {
+        // The inventory is the owner's, who may have other rights.
+        let presence = match pipeline.spec.postgres.owner {
+            Some(_) => verify::Presence::read(session, pipeline).await?,
+            None => seen.verify_tables.clone(),
+        };
+        let (found, stats) =
+            verify::status::read(session, pipeline, &presence, seen.server.now).await?;
+        conditions.extend(found);
+        verified = stats;
+    }
     let stats = seen.row.as_ref().map(|row| Stats {
         slot: seen.slot.as_ref().map(SlotStats::from),
         dead_letters: Some(row.dead_letters),
         partitions: findings.partitions,
         tables: tables.as_ref().map(|tables| (tables.streamed, tables.waiting)),
+        verify: verified,
     });
     Ok(Observation {
         problems: findings.problems,

@@ -13,6 +13,16 @@ pub struct Stats {
     pub partitions: Option<PartitionStats>,
     /// Of `outbox.tables`: how many are streamed, and how many wait.
     pub tables: Option<(i64, i64)>,
+    /// Once a round of `delivery.verifyEvery` has ended.
+    pub verify: Option<VerifyStats>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct VerifyStats {
+    /// The end of the last round's range.
+    pub until: Timestamp,
+    pub standing: i64,
+    pub unjudged: i64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

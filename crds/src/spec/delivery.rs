@@ -1,6 +1,8 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::Duration;
+
 #[derive(JsonSchema, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct DeliverySpec {
@@ -18,6 +20,10 @@ pub struct DeliverySpec {
     /// has a journal, as that of outbox.create does, else Halt. With outbox.messagePrefix a gap always halts.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub on_gap: Option<OnGap>,
+    /// Compares the new events with what Kafka holds this often, such as 1h, and sets the condition Verified.
+    /// The relay then needs Read on its topics. Unset: only an OutboxTask does that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub verify_every: Option<Duration>,
 }
 
 #[derive(JsonSchema, Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

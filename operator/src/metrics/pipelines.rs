@@ -20,7 +20,7 @@ const FRESH_FOR: Duration = Duration::from_secs(60);
 
 type Read = fn(&Stats) -> Option<i64>;
 
-const FIGURES: [(&str, &str, Read); 9] = [
+const FIGURES: [(&str, &str, Read); 12] = [
     ("pipeline_slot_active", "1 if a process reads the slot.", |it| Some(it.slot?.active.into())),
     ("pipeline_slot_lag_bytes", "WAL past the slot's confirmed position.", |it| {
         Some(it.slot?.lag_bytes)
@@ -41,6 +41,15 @@ const FIGURES: [(&str, &str, Read); 9] = [
     }),
     ("pipeline_tables_waiting", "Tables of outbox.tables that are not streamed.", |it| {
         Some(it.tables?.1)
+    }),
+    ("pipeline_verified_until_timestamp_seconds", "The end of the last verified range.", |it| {
+        Some(it.verify?.until.as_second())
+    }),
+    ("pipeline_verify_findings", "Missing, altered and phantom events in that range.", |it| {
+        Some(it.verify?.standing)
+    }),
+    ("pipeline_verify_unjudged", "Events and records in it that could not be judged.", |it| {
+        Some(it.verify?.unjudged)
     }),
 ];
 

@@ -50,6 +50,7 @@ impl History {
             from: shared.to_string(),
             to: sent.commit.to_string(),
             time: now.strftime("%FT%TZ").to_string(),
+            ..Fork::default()
         })
     }
 }

@@ -27,6 +27,7 @@ mod synchronous;
 mod table;
 mod table_print;
 mod task;
+pub mod verify;
 mod waiting;
 mod writer;
 

@@ -54,6 +54,8 @@ pub enum Selection<'a> {
     Recovery(&'a RecoveryScope, &'a TablePrint),
     /// With the end of its range: the request's, or else the time at which that was recorded.
     Replay(&'a Replay, Timestamp),
+    /// Every row, whatever its time.
+    Whole,
 }
 
 /// Which rows a recovery reads, and what it may rely on.

@@ -5,7 +5,7 @@ use outbox_wire::{Result, Session};
 use serde::Deserialize;
 use serde_json::json;
 
-use crate::journal;
+use crate::{journal, state::verify};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 pub(super) enum Scope {
@@ -41,6 +41,10 @@ impl MissingGrant {
             ["State", state, "dead_letters", "SELECT, INSERT, UPDATE, DELETE"],
             ["State", state, "removals", "SELECT"],
         ]);
+        if let Some(needs) = needs.as_array_mut() {
+            needs
+                .extend(verify::TABLES.map(|(name, rights)| json!(["State", state, name, rights])));
+        }
         if let Some((needs, outbox)) = needs.as_array_mut().zip(pipeline.table.as_ref()) {
             let ([schema, table], journal) = (outbox.parts(), journal::name(outbox).name);
             needs.push(json!(["Outbox", schema, null, "USAGE"]));

@@ -30,6 +30,7 @@ pub(crate) const LOCK: &str = "1869968482, 1870160641";
 pub(crate) struct Inventory {
     pub server: Server,
     pub state: Presence,
+    pub verify_tables: state::verify::Presence,
     pub row: Option<PipelineState>,
     pub table: Option<Table>,
     /// The tables that match `outbox.tables`, unless this is for one of them.
@@ -58,6 +59,12 @@ impl Inventory {
             }
             Presence::Usable => state::read(session, pipeline).await?,
             _ => None,
+        };
+        let verify_tables = match state {
+            Presence::Usable if !pipeline.is_for_table() => {
+                state::verify::Presence::read(session, pipeline).await?
+            }
+            _ => Default::default(),
         };
         let (table, journal, listed) = match &pipeline.table {
             Some(name) => (
@@ -95,6 +102,7 @@ impl Inventory {
         Ok(Self {
             server,
             state,
+            verify_tables,
             row,
             table,
             listed,

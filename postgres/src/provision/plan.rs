@@ -116,6 +116,9 @@ impl Planner<'_> {
             let sql = self.schema(schema, self.seen.server.state_schema)? + &state::ddl(schema);
             let grants = grants::sql(&self.seen.missing_grants, Scope::State, true)?;
             self.plan.steps.push(Step::CreateState(sql + &grants));
+        } else if self.seen.verify_tables == state::verify::Presence::Due {
+            let grants = grants::sql(&self.seen.missing_grants, Scope::State, true)?;
+            self.plan.steps.push(Step::CreateState(state::verify::migration(schema) + &grants));
         } else {
             self.grant(Scope::State)?;
         }

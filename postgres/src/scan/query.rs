@@ -26,7 +26,7 @@ pub struct ScanQuery {
     pub(super) has_tx: bool,
     pub(super) narrowing: Option<Narrowing>,
     pub(super) order: Option<Column>,
-    /// Only of a replay.
+    /// Not of a recovery.
     pub(super) time: Option<String>,
     pub(super) recovery: Option<RecoveryScope>,
 }
@@ -65,6 +65,12 @@ impl ScanQuery {
             Selection::Recovery(scope, catalog) => Ok(all_rows.for_recovery(table, scope, catalog)),
             Selection::Replay(request, to) => {
                 all_rows.for_replay(pipeline, table, time, (request, to), charset)
+            }
+            Selection::Whole => {
+                let is_time =
+                    |it: &Column| matches!(&*it.type_name, "timestamptz" | "timestamp" | "date");
+                let time = time.filter(is_time).map(|it| column(&it.name)).transpose()?;
+                Ok(Self { time: time.map(|time| format!("{time}::timestamptz")), ..all_rows })
             }
         }
     }

@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 
 use jiff::Timestamp;
-use outbox_model::{Layout, ListedRow, Listing, OrderValue, Place, Rank, Stretch};
+use outbox_model::{
+    Layout, ListedRow, Listing, OrderValue, Place, Rank, Stretch, verify::RowStamp,
+};
 use outbox_wire::{Error, Frame, Result};
 use postgres_protocol::escape::escape_literal;
 use serde::Deserialize;
@@ -210,6 +212,35 @@ impl Reader {
             Ok(())
         };
         statements.by_place(&queries, give).await.map(drop)
+    }
+
+    /// Gives `each` the rows of one stretch as they are stored, with no listing before.
+    pub async fn read(
+        &mut self,
+        statements: &mut Statements<'_>,
+        Stretch { leaf, blocks }: &Stretch,
+        mut each: impl FnMut(RowStamp, Frame),
+    ) -> Result<()> {
+        let ScanQuery { table, columns, condition, has_tx, time, .. } = &self.query;
+        let values = format!(
+            "{columns}, outbox.xmin, {}, {}",
+            if *has_tx { "outbox.tx" } else { "NULL" },
+            time.as_ref()
+                .map_or("NULL".into(), |time| format!("floor(date_part('epoch', {time}) * 1000)")),
+        );
+        let condition = format!("{} AND {condition}", in_blocks("outbox", blocks));
+        let query =
+            find(&mut self.leaves, *leaf)?.select(statements, table, &values, &condition).await?;
+        let mut cells = Cells::default();
+        let give = |_, row: Frame| {
+            let [xmin, tx, time] = cells.last(&row)?;
+            let unix_millis =
+                time.and_then(|time| time.parse::<f64>().ok()).map(|millis| millis as i64);
+            let tx = tx.and_then(|tx| tx.parse().ok());
+            each(RowStamp { xmin: number(xmin)?, tx, unix_millis }, row);
+            Ok(())
+        };
+        statements.by_place(&[query], give).await.map(drop)
     }
 }
 

@@ -10,6 +10,7 @@ mod pipelines;
 mod schema;
 pub mod tasks;
 mod text;
+pub mod verify;
 
 pub(crate) use dead_letters::RowKey;
 pub(crate) use notes::{Notes, SweepCursor, Trimming};

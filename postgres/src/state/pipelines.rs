@@ -93,7 +93,9 @@ pub(crate) async fn release(session: &Session, pipeline: &Pipeline) -> Result<()
 /// Any relay may, since the one that knows how far events were sent need not win the next lease.
 pub async fn record_fork(session: &Session, pipeline: &Pipeline, fork: &Fork) -> Result<()> {
     let further = "fork = CASE WHEN fork -> 'from' = $5::jsonb -> 'from'
-        AND (fork ->> 'to')::pg_lsn >= ($5 ->> 'to')::pg_lsn THEN fork ELSE $5 END";
+        AND (fork ->> 'to')::pg_lsn >= ($5 ->> 'to')::pg_lsn THEN fork
+        WHEN fork -> 'from' = $5 -> 'from' AND fork ->> 'since' < $5 ->> 'since' THEN fork || jsonb_build_object('to', $5 -> 'to')
+        ELSE $5 END";
     update(session, pipeline, further, &Json(fork)).await
 }
 

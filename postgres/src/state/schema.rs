@@ -12,7 +12,7 @@ pub(crate) const FORMAT_VERSION: i32 = 2;
 /// the holder of the lease at `epoch` may, once the last holder's connections have ended.
 ///
 /// Format 2 has the same columns as format 1. Its fingerprint has more members, a gap's cause is a value, and
-/// a replay has a cursor in place of its mark.
+/// a replay has a cursor in place of its mark. Provisioning adds the tables of `verify`, which format 1 ignores.
 pub(super) async fn migrate(session: &Session, pipeline: &Pipeline, epoch: i64) -> Result<()> {
     let statement = format!(
         r"WITH migrated AS (UPDATE {0}.pipelines SET format_version = {FORMAT_VERSION}, writer = pg_current_xact_id()::xid,
@@ -101,7 +101,9 @@ CREATE TABLE {schema}.upkeep (
     slot text PRIMARY KEY,
     notes jsonb NOT NULL
 );
-{close}"
+{close}
+{}",
+        super::verify::ddl(schema)
     )
 }
 

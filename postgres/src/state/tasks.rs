@@ -42,12 +42,14 @@ async fn cancel(
     replay: &str,
 ) -> Result<()> {
     let statement = format!(
-        "WITH stopped AS (UPDATE {0}.tasks SET phase = 'Failed', message = 'The replay was cancelled.'
-                || CASE phase WHEN 'Running' THEN ' Kafka may have up to 1,000 events more than its count.' ELSE '' END
-            WHERE slot = $1 AND name = $4 AND action ? 'replay' AND phase IN ('Pending', 'Running') RETURNING id)
+        "WITH stopped AS (UPDATE {0}.tasks SET phase = 'Failed', message = CASE WHEN action ? 'verify' THEN 'The verification was cancelled.'
+                ELSE 'The replay was cancelled.'
+                    || CASE phase WHEN 'Running' THEN ' Kafka may have up to 1,000 events more than its count.' ELSE '' END END
+            WHERE slot = $1 AND name = $4 AND action ?| '{{replay,verify}}' AND phase IN ('Pending', 'Running') RETURNING action)
          INSERT INTO {0}.tasks (slot, name, action, phase, message)
          SELECT $1, $2, $3, CASE WHEN count(*) > 0 THEN 'Succeeded' ELSE 'Failed' END,
-            format(CASE WHEN count(*) > 0 THEN 'The replay %s is cancelled.'
+            format(CASE WHEN bool_or(action ? 'verify') THEN 'The verification %s is cancelled.'
+                WHEN count(*) > 0 THEN 'The replay %s is cancelled.'
                 ELSE 'No replay named %s is pending or running.' END, to_json($4::text))
          FROM stopped ON CONFLICT DO NOTHING",
         pipeline.state_schema
@@ -76,11 +78,11 @@ pub async fn store_replay(
 }
 
 /// The tasks that have not ended, oldest first. Those of a newer version are left for it.
-/// Replays come last: they wait for a halted pipeline, and many would hide the task that mends it.
+/// Replays and verifications come last: they may take long, and many would hide the task that mends it.
 pub async fn open(session: &Session, pipeline: &Pipeline) -> Result<Vec<Task>> {
     let statement = format!(
         "SELECT * FROM {}.tasks WHERE slot = $1 AND phase IN ('Pending', 'Running')
-         ORDER BY action ? 'replay', id LIMIT 100",
+         ORDER BY action ?| '{{replay,verify}}', id LIMIT 100",
         pipeline.state_schema
     );
     let rows: Vec<serde_json::Value> = session.rows(&statement, &[&pipeline.slot.as_str()]).await?;

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use jiff::{SignedDuration, Timestamp};
 use outbox_crds::{
     Problem, Reason,
     status::{Activity, Role},
@@ -12,6 +13,7 @@ use crate::{
     Relay,
     ports::{Clock, Environment, LeaseStore, ReplicationConnection, Store},
     stats::Backlog,
+    tasks::verify,
 };
 
 const POLL: Duration = Duration::from_millis(250);
@@ -91,7 +93,13 @@ async fn check_for_fork<E: Environment>(
     let mut connection = store.replicate().await?;
     let history = connection.history().await?;
     connection.close().await;
-    if let Some(fork) = history.fork(sent, relay.clock().wall_time()) {
+    if let Some(mut fork) = history.fork(sent, relay.clock().wall_time()) {
+        // The last heartbeat that survived is from before the fork, unless a leader has written one since.
+        let margin = SignedDuration::from_mins(if state.held { 60 } else { 1 });
+        let since =
+            state.heartbeat_at.parse::<Timestamp>().and_then(|time| time.checked_sub(margin)).ok();
+        fork.since = since.map(|since| format!("{since:.0}"));
+        fork.verify = since.map(|since| verify::command(relay, since));
         tracing::error!(reason = %Reason::TimelineForked, "{}", fork.problem().message());
         store.record_fork(&fork).await?;
         relay.status.set_fork(Some(&fork));

@@ -3,7 +3,7 @@
 //! ```text
 //! follower ──lease──▶ leader ──┬─ delivery ──┬─ stream:   pgoutput ──▶ Decoder ─┐
 //!                              │             └─ recovery: the table ──▶ Scan ───┼─▶ KafkaSink
-//!                              ├─ tasks:     replays and dead letters ──────────┘
+//!                              ├─ tasks:     replays, repairs, dead letters ────┘
 //!                              └─ heartbeat ◀── Checkpoints ◀── what Kafka has acknowledged
 //! ```
 //!

@@ -12,7 +12,7 @@ use clap::{Args, Subcommand};
 use jiff::Timestamp;
 use outbox_crds::{
     Pipeline, Reason, manifest,
-    task::{Action, GapRef, LetterRefs, Phase, Replay, TaskRef},
+    task::{Action, GapRef, LetterRefs, Phase, Replay, TaskRef, Verify},
 };
 use outbox_engine::events;
 use outbox_postgres::state::{self, tasks};
@@ -53,9 +53,30 @@ pub enum Request {
         #[arg(long)]
         table: Option<String>,
     },
-    /// Stops a replay. Interrupting the command that asked for it does not.
+    /// Compares the events of a time range with what Kafka holds, and exits with 1 if one is missing or altered.
+    Verify {
+        /// The earliest value of outbox.timeColumn to check, such as 2026-03-01T08:00:00Z.
+        #[arg(long, value_name = "TIME", required_unless_present = "id")]
+        from: Option<Timestamp>,
+        /// Only events from before this are checked. Unset: now.
+        #[arg(long, value_name = "TIME")]
+        to: Option<Timestamp>,
+        /// Only the events with this record key.
+        #[arg(long)]
+        key: Option<String>,
+        /// Only the event with this id. It shows where its record is.
+        #[arg(long)]
+        id: Option<String>,
+        /// Only the events of this table of outbox.tables, as SCHEMA.TABLE.
+        #[arg(long)]
+        table: Option<String>,
+        /// Sends the missing events again.
+        #[arg(long)]
+        repair: bool,
+    },
+    /// Stops a replay or a verification. Interrupting the command that asked for it does not.
     Cancel {
-        /// The name of the replay's task.
+        /// The name of its task.
         #[arg(long, value_name = "NAME")]
         task: String,
     },
@@ -82,6 +103,11 @@ pub async fn run(
             replay.check()?;
             Action::Replay(replay)
         }
+        Request::Verify { from, to, key, id, table, repair } => {
+            let verify = Verify { from, to, key, id, table, repair };
+            verify.check()?;
+            Action::Verify(verify)
+        }
         Request::Cancel { task } => Action::Cancel(TaskRef { task }),
     };
     let name = &name.unwrap_or_else(|| default_name(&action));
@@ -91,7 +117,7 @@ pub async fn run(
     loop {
         let error = tokio::select! {
             followed = follow(&session, pipeline, (name, &action), &mut shown) => match followed {
-                Ok(()) => return Ok(ExitCode::SUCCESS),
+                Ok(code) => return Ok(code),
                 Err(error) => error.downcast::<Error>()?,
             },
             error = target.ended(&session) => error,
@@ -134,7 +160,7 @@ async fn follow(
     pipeline: &Pipeline,
     (name, action): (&str, &Action),
     shown: &mut Option<(String, Instant)>,
-) -> anyhow::Result<()> {
+) -> anyhow::Result<ExitCode> {
     loop {
         let row = state::read_summary(session, pipeline).await?.with_context(|| {
             format!("this database has no pipeline with the slot {}; give the manifest that the relay runs", pipeline.slot)
@@ -148,19 +174,29 @@ async fn follow(
                 false => note(format_args!("The task's name, which cancel takes, is {name}.")),
             }
         }
+        if let Action::Verify(_) = action {
+            if task.phase.is_final() {
+                say(format_args!("{}", task.message));
+                return Ok(ExitCode::from(u8::from(task.phase == Phase::Failed)));
+            } else if shown.is_none() {
+                note(format_args!("The task's name, which cancel takes, is {name}."));
+            }
+        }
         let news = match (task.phase, row.fresh_report()) {
             (Phase::Failed, _) => bail!("the task failed. {}", task.message),
             (Phase::Succeeded, _) if matches!(action, Action::Cancel(_)) => {
                 say(format_args!("{}", task.message));
-                return Ok(());
+                return Ok(ExitCode::SUCCESS);
             }
             (Phase::Succeeded, _) => {
                 say(format_args!("{} {} sent.", task.message, events(task.events.unsigned_abs())));
-                return Ok(());
+                return Ok(ExitCode::SUCCESS);
             }
             (_, None) => "The task is recorded, and waits for a relay to run.".into(),
             (Phase::Pending, _) => format!("The task is recorded. {}", task.message),
-            (Phase::Running, _) if matches!(action, Action::Replay(_)) => task.message,
+            (Phase::Running, _) if matches!(action, Action::Replay(_) | Action::Verify(_)) => {
+                task.message
+            }
             (Phase::Running, _) if action.gap().is_none() => {
                 format!("{} sent so far. {}", events(task.events.unsigned_abs()), task.message)
             }
@@ -191,6 +227,7 @@ fn default_name(action: &Action) -> String {
         Action::Replay(replay) => {
             format!("replay-{}", manifest::revision(&serde_json::json!(replay).to_string()))
         }
+        Action::Verify(_) => format!("verify-{}", Timestamp::now()),
         Action::RetryDeadLetters(_) | Action::Cancel(_) => {
             format!("{PROGRAM}-{}", Timestamp::now())
         }

@@ -6,10 +6,10 @@ use std::{
 };
 
 use outbox_crds::{Problem, Reason};
-use outbox_engine::kafka::Objection;
+use outbox_engine::{kafka::Objection, stats::OffsetRun};
 use outbox_identity::KafkaTokens;
 use rdkafka::{
-    ClientContext,
+    ClientContext, Message,
     config::RDKafkaLogLevel,
     consumer::ConsumerContext,
     error::{KafkaError, RDKafkaErrorCode as Code},
@@ -31,6 +31,7 @@ pub(super) struct ProducerContext {
 #[derive(Default)]
 pub(super) struct DeliveryReports {
     pub reports: Vec<(usize, Option<Code>)>,
+    pub offsets: Vec<OffsetRun>,
     /// The last failure of a connection since Kafka last answered.
     pub connection_error: Option<(Code, String)>,
     /// The size of the smallest value that was refused as too large, alone or with its batch.
@@ -97,6 +98,27 @@ impl rdkafka::producer::ProducerContext for ProducerContext {
         {
             shared.too_large =
                 Some(message.payload_len().min(shared.too_large.unwrap_or(usize::MAX)));
+        }
+        if let Ok(message) = result {
+            let (topic, partition) = (message.topic(), message.partition().unsigned_abs() as usize);
+            let offset = message.offset();
+            match shared.offsets.last_mut() {
+                Some(run)
+                    if (run.offsets.end, run.partition, &*run.topic)
+                        == (offset, partition, topic) =>
+                {
+                    run.offsets.end += 1;
+                }
+                _ => {
+                    let offsets = offset..offset.saturating_add(1);
+                    shared.offsets.push(OffsetRun {
+                        topic: topic.into(),
+                        partition,
+                        offsets,
+                        sequence,
+                    });
+                }
+            }
         }
         shared.reports.push((sequence, error));
         if shared.reports.len() == 1 {

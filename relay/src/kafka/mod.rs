@@ -1,6 +1,7 @@
 //! The engine's port for Kafka, on librdkafka.
 
 mod clients;
+mod consumer;
 mod context;
 mod limits;
 mod offsets;
@@ -16,7 +17,7 @@ use outbox_crds::{Pipeline, Problem, Secrets, spec::CreateTopics};
 use outbox_engine::ports::{Broker, ProducerSettings};
 use outbox_identity::Account;
 
-use self::{clients::Clients, producer::Producer};
+use self::{clients::Clients, consumer::Consumer, producer::Producer};
 use crate::telemetry::Tracer;
 
 #[derive(Clone)]
@@ -52,6 +53,7 @@ impl Cluster {
 
 impl Broker for Cluster {
     type Producer = Producer;
+    type Consumer = Consumer;
 
     fn batch_bytes(&self) -> usize {
         settings::batch_bytes(&self.clients.settings)
@@ -60,5 +62,9 @@ impl Broker for Cluster {
 
     fn producer(&self, settings: ProducerSettings<'_>) -> Result<Producer, Problem> {
         Producer::new(self, settings)
+    }
+
+    fn consumer(&self) -> Consumer {
+        Consumer::new(&self.clients)
     }
 }

@@ -6,6 +6,7 @@ use outbox_crds::{Problem, Reason};
 use outbox_engine::{
     kafka::{DeliveryError, RecordQueue, TRANSACTION_TIMEOUT},
     ports::{self, ProducerSettings, Request, StoredOffset, TopicMetadata},
+    stats::OffsetRun,
 };
 use outbox_records::Record;
 use rdkafka::{
@@ -160,6 +161,10 @@ impl ports::Producer for Producer {
         for (sequence, error) in self.spare.drain(..) {
             each(sequence, error.map(delivery_error).map_or(Ok(()), Err));
         }
+    }
+
+    fn take_offsets(&mut self) -> Vec<OffsetRun> {
+        std::mem::take(&mut self.context.shared().offsets)
     }
 
     fn delivered(&mut self, sequence: usize, latency: Option<f64>) {

@@ -3,5 +3,6 @@
 mod reader;
 mod replication;
 mod store;
+mod verify;
 
 pub use store::Primary;

@@ -1,7 +1,7 @@
 //! The port that reads the table.
 
 use outbox_engine::ports::TableReader;
-use outbox_model::{Layout, Listing, Place, Selection, Stretch, Table};
+use outbox_model::{Layout, Listing, Place, Selection, Stretch, Table, verify::RowStamp};
 use outbox_postgres::scan::{Reader, ScanQuery, Statements};
 use outbox_wire::{Error, Frame, Result};
 
@@ -36,5 +36,10 @@ impl TableReader for Connection {
     async fn fetch(&mut self, places: &[Place], each: impl FnMut(Place, u32, Frame)) -> Result<()> {
         let (reader, mut statements) = self.scan()?;
         reader.fetch(&mut statements, places, each).await
+    }
+
+    async fn read(&mut self, stretch: &Stretch, each: impl FnMut(RowStamp, Frame)) -> Result<()> {
+        let (reader, mut statements) = self.scan()?;
+        reader.read(&mut statements, stretch, each).await
     }
 }

@@ -31,9 +31,9 @@ use tokio::sync::Mutex;
 use super::replication::Connection;
 
 pub struct Primary {
-    pipeline: Rc<Pipeline>,
+    pub(super) pipeline: Rc<Pipeline>,
     options: ConnectOptions,
-    session: Session,
+    pub(super) session: Session,
     replication: Mutex<ReplicationReader>,
     /// As this session last wrote it. With many tables it is too large to send with every heartbeat.
     written: RefCell<Option<Fingerprint>>,

@@ -109,6 +109,16 @@ impl Kafka {
         self.until_partitions(topic, 0).await
     }
 
+    /// Removes every record that the topic has, as retention would.
+    pub async fn purge(&self, topic: &str) -> Result<()> {
+        let mut ends = TopicPartitionList::new();
+        for (partition, end) in self.end_offsets(topic).await? {
+            ends.add_partition_offset(topic, partition, Offset::Offset(end))?;
+        }
+        let purged = self.admin()?.delete_records(&ends, &AdminOptions::new()).await?;
+        Ok(purged.elements().iter().try_for_each(|partition| partition.error())?)
+    }
+
     /// Each partition's end offset. Empty if the topic does not exist.
     pub async fn end_offsets(&self, topic: &str) -> Result<BTreeMap<i32, i64>> {
         self.query(topic, |config, topic| end_offsets(&config.create()?, topic)).await

@@ -13,6 +13,7 @@ mod schedule;
 mod tally;
 mod tenants;
 mod unguarded;
+mod verified;
 mod writers;
 
 use std::slice;
@@ -25,6 +26,7 @@ use tokio::time::timeout;
 use self::rig::{Rig, SLOT};
 pub use self::schedule::Faults;
 pub use self::tally::{Tally, table};
+use self::verified::Verified;
 use crate::{DEADLINE, Report, eventually};
 
 /// How long the pipeline may take to get going once all is healed. Only a failing run waits this long.
@@ -119,6 +121,7 @@ async fn conclude(rig: &Rig, tally: &mut Tally) -> Result<()> {
         Ok(())
     })
     .await?;
+    let verified = Verified::run(rig, &client).await?;
     for relay in &rig.relays {
         relay.lock().await.terminate().await?;
     }
@@ -148,6 +151,7 @@ async fn conclude(rig: &Rig, tally: &mut Tally) -> Result<()> {
     ensure!(parked.try_get::<_, i64>(1)? == 0, "the dead letters are not exactly the bad events");
     tally.parked = parked.try_get::<_, i64>(0)?.try_into()?;
     tally.report = Report::compare(&ordered, &records);
+    tally.verified = verified.agrees_with(&tally.report, &records, tally.parked)?;
     let logs = rig.relay_logs().await;
     let repeatable = tally.excuse_phantoms(&records, &diary, &rig.standby.borrow(), &logs);
     tally.count_repeats(&records, repeatable);

@@ -36,7 +36,7 @@ pub(super) struct Rig {
     pub sync: SlotSync,
     /// How many expired partitions have been attached.
     pub backfills: Cell<i64>,
-    manifests: [Manifest; 2],
+    pub manifests: [Manifest; 2],
     restarts: Cell<u32>,
     /// Of the relays that were replaced.
     old_logs: RefCell<[String; 2]>,

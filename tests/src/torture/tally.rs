@@ -35,6 +35,8 @@ pub struct Tally {
     pub(super) tables_made: usize,
     pub(super) tables_dropped: usize,
     pub(super) report: Report,
+    /// Events that still had their row at the end, and that `verify` matched.
+    pub(super) verified: usize,
     /// How often a relay gave up waiting for a standby that was kept away.
     waits_given_up: usize,
     excused_phantoms: usize,
@@ -166,6 +168,7 @@ impl Tally {
             ("… events then delivered, and undone by a failover", self.excused_phantoms),
             ("… repeats with no mark after such a failover", self.excused_repeats),
             ("Events committed", report.committed),
+            ("… still in a table at the end, and matched by `verify`", self.verified),
             ("Bad events, each of them parked", self.parked),
             ("Events rolled back", self.rolled_back),
             ("Events committed, then undone by a failover", self.undone),

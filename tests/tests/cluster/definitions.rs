@@ -22,6 +22,10 @@ pub fn examples(kind: &str) -> Vec<Value> {
                 "from": "2026-03-01T08:00:00Z", "to": "2026-03-01T10:00:00.5+01:00", "key": "42", "topic": "a.b",
                 "table": "shop.events",
             }}),
+            json!({"pipeline": "orders", "verify": {
+                "from": "2026-03-01T08:00:00Z", "to": "2026-03-01T10:00:00Z", "key": "42", "id": "7",
+                "table": "shop.events", "repair": true,
+            }}),
             json!({"pipeline": "orders", "cancel": {"task": "mistake"}}),
         ];
     }
@@ -113,7 +117,7 @@ pub fn examples(kind: &str) -> Vec<Value> {
                     "socket.send.buffer.bytes": 1048576,
                 },
             },
-            "delivery": {"guarantee": "ExactlyOnce", "onBadEvent": "DeadLetter", "onGap": "Halt"},
+            "delivery": {"guarantee": "ExactlyOnce", "onBadEvent": "DeadLetter", "onGap": "Halt", "verifyEvery": "1h"},
             "relay": relay,
         })
     };
@@ -300,7 +304,8 @@ fn uri(text: &str) -> Value {
 fn bad_creations() -> Vec<(&'static str, Value, &'static str)> {
     let one_source = "give either value or secretKeyRef";
     let one_ca = "give either secretName or configMapName";
-    let one_action = "give exactly one of recover, acceptGap, retryDeadLetters, replay and cancel";
+    let one_action =
+        "give exactly one of recover, acceptGap, retryDeadLetters, replay, verify and cancel";
     let backwards = json!({"from": "2026-03-01T08:00:00Z", "to": "2026-03-01T08:30:00+01:00"});
     let no_password =
         "a URI given as text may hold no password; use postgres.password or uri.secretKeyRef";
@@ -360,6 +365,8 @@ fn bad_creations() -> Vec<(&'static str, Value, &'static str)> {
         (TASK, json!({"recover": null}), one_action),
         (TASK, json!({"acceptGap": {"gap": "0a1b"}}), one_action),
         (TASK, json!({"recover": null, "replay": backwards}), "from must be before to"),
+        (TASK, json!({"recover": null, "verify": backwards}), "from must be before to"),
+        (TASK, json!({"recover": null, "verify": {"repair": true}}), "give from, id or both"),
     ]
 }
 

@@ -20,3 +20,4 @@ mod shop;
 mod tenants;
 mod upgrade;
 mod upkeep;
+mod verify;

@@ -6,7 +6,10 @@ use outbox_crds::status::ConditionType;
 use outbox_tests::*;
 use serde_json::json;
 
-use crate::stage::*;
+use crate::{
+    stage::*,
+    verify::{counts, obey},
+};
 
 #[tokio::test]
 async fn a_synchronized_slot_carries_the_stream_through_a_crash_under_load() -> Result<()> {
@@ -187,6 +190,13 @@ async fn a_timeline_that_forks_behind_kafka_is_reported_and_its_successor_delive
         assert!(stage.postgres.value::<bool>(&spans).await?, "{fork:?} misses {undone}");
         relay.logged(&Reason::TimelineForked.to_string()).await?;
         let mut report = stage.flows(&relay).await?;
+        let listed = obey(&fork.problem().message()).await?;
+        assert_eq!(
+            (listed.status.code(), counts(&listed)),
+            (Some(1), "matched 88, phantom 20".into())
+        );
+        report.phantom.sort();
+        assert_eq!(stage.findings("phantom").await?, report.phantom);
         assert_eq!(std::mem::take(&mut report.phantom).len(), 20);
         report.at_least_once()
     })

@@ -63,4 +63,5 @@ mod trust;
 mod two_phase;
 mod unreadable_slot;
 mod upgrade;
+mod verify;
 mod wal;

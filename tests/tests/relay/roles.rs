@@ -86,9 +86,14 @@ async fn the_owner_makes_mends_and_drops_while_the_relay_only_reads() -> Result<
             "shop.events SELECT",
 "shop.events_journal SELECT",
             "shop_state.dead_letters DELETE,INSERT,SELECT,UPDATE",
+            "shop_state.discarded INSERT,SELECT",
+            "shop_state.findings DELETE,INSERT,SELECT,UPDATE",
+            "shop_state.milestones INSERT,SELECT",
             "shop_state.pipelines SELECT,UPDATE",
             "shop_state.removals SELECT",
             "shop_state.tasks INSERT,SELECT,UPDATE",
+            "shop_state.topics INSERT,SELECT,UPDATE",
+            "shop_state.verifications DELETE,INSERT,SELECT,UPDATE",
         ];
         assert_eq!(rights(&stage, "shop_relay").await?, granted);
         stage.postgres.until("SELECT count(*) > 10 FROM pg_partition_tree('shop.events') WHERE isleaf").await?;

@@ -1,6 +1,7 @@
 //! What to do about each problem, with the command where there is one. A command is made of the
 //! resource's own names, and never of text from a message.
 
+use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use outbox_crds::relay;
 use outbox_crds::{
@@ -121,6 +122,39 @@ impl Advisor<'_> {
             "",
             steps,
         ))
+    }
+
+    /// What Kafka is known to lack, or to have and should not, though events flow.
+    pub fn on_records(&self) -> Vec<Finding> {
+        let Observed { pipeline, now, .. } = self.observed;
+        let verify = |purpose, from: Timestamp, flags: &[&str]| {
+            let from = format!("{from:.0}");
+            self.step(
+                purpose,
+                &[&["outbox", "verify", &pipeline.name, "--from", &from], flags].concat(),
+            )
+        };
+        let mut findings = Vec::new();
+        for kind in [ConditionType::TopicsIntact, ConditionType::Verified] {
+            let Some(condition) = pipeline.condition(kind).filter(|it| it.status == "False") else {
+                continue;
+            };
+            let (cause, command) =
+                condition.message.split_once(" To send ").unwrap_or((&condition.message, ""));
+            let from = command.split(' ').find_map(|word| word.parse().ok()).unwrap_or_default();
+            let step =
+                verify("To send the missing events again, and list the rest", from, &["--repair"]);
+            findings.push(Finding::new(pipeline::reason(condition), cause, "", vec![step]));
+        }
+        let fork = pipeline.status.last_fork.as_ref().filter(|fork| {
+            fork.time.parse().is_ok_and(|time| now.duration_since(time).as_hours() < 7 * 24)
+        });
+        if let Some(since) = fork.and_then(|fork| fork.since.as_ref()?.parse().ok()) {
+            let cause = "Kafka holds events that a failover or restore undid.";
+            let steps = vec![verify("To list them", since, &[])];
+            findings.push(Finding::new(Reason::TimelineForked, cause, "", steps));
+        }
+        findings
     }
 
     pub fn on_doubt(&self, doubt: Doubt) -> Finding {

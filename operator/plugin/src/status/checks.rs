@@ -262,9 +262,12 @@ fn failover(observed: &Observed) -> Check {
             .ok()
             .is_none_or(|time| observed.now.duration_since(time).as_hours() < 7 * 24)
     });
-    check
-        .warn(unguarded.map(|flow| format!("{}: {}", flow.reason, flow.message)))
-        .warn(fork.map(|fork| format!("{} Noticed at {}.", fork.problem(), fork.time)))
+    check.warn(unguarded.map(|flow| format!("{}: {}", flow.reason, flow.message))).warn(fork.map(
+        |fork| {
+            let cause = fork.problem().cause;
+            format!("{}: {cause}. Noticed at {}.", Reason::TimelineForked, fork.time)
+        },
+    ))
 }
 
 fn parked(observed: &Observed) -> Option<Check> {

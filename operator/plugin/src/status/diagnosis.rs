@@ -128,6 +128,7 @@ impl Diagnosis {
         let tables_need_a_person = !of_tables.is_empty();
         problems.extend(of_tables);
         let first = problems.first().map(|problem| problem.reason.clone());
+        problems.extend(advisor.on_records());
         problems.extend(advisor.on_dead_letters());
 
         let blamed = Vec::from_iter(causes.iter().map(|cause| pipeline::reason(cause)));

@@ -9,6 +9,7 @@ use outbox_crds::{
     task::{Phase, TaskStatus},
 };
 use serde::Deserialize;
+use serde_json::Value;
 
 use super::request::Options;
 use crate::{
@@ -33,7 +34,10 @@ pub async fn to_end(cluster: &Cluster, task: &mut DynamicObject, options: &Optio
     let why = loop {
         let status = TaskStatus::deserialize(&task.data["status"]).unwrap_or_default();
         if let Some(line) = progress(&status).filter(|line| *line != shown) {
-            terminal::say(&line);
+            match report(&status, &task.data["spec"]).filter(|_| options.output.is_none()) {
+                Some(report) => drop(terminal::print(&report)),
+                None => line.lines().for_each(terminal::say),
+            }
             (shown, looked) = (line, Instant::now());
         }
         match status.phase {
@@ -87,6 +91,14 @@ pub fn progress(status: &TaskStatus) -> Option<String> {
         (_, 1) => format!("{phase:?}, 1 event sent: {message}"),
         (_, events) => format!("{phase:?}, {events} events sent: {message}"),
     })
+}
+
+/// What a verification has found, once it has ended. It is the command's output.
+fn report(status: &TaskStatus, spec: &Value) -> Option<String> {
+    spec.get("verify").and(status.phase).filter(|phase| phase.is_final())?;
+    let ready = status.conditions.iter().find(|condition| condition.type_ == "Ready")?;
+    let lines = ready.message.trim_end_matches(Reason::TaskFailed.remedy()).trim_end().lines();
+    Some(lines.map(|line| terminal::plain(line) + "\n").collect())
 }
 
 fn blocker(status: &TaskStatus, pipeline: Option<&Pipeline>) -> Option<String> {

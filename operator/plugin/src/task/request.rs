@@ -57,11 +57,34 @@ pub enum Request {
         #[arg(long)]
         topic: Option<String>,
     },
-    /// Stops a replay. Deleting its task does not.
+    /// Compares the events of a time range with what Kafka holds, and exits with 3 if one is missing or altered.
+    Verify {
+        #[command(flatten)]
+        options: Options,
+        /// The start: an RFC 3339 time, or a duration back from now, such as 2h.
+        #[arg(long, value_name = "TIME", value_parser = Moment::parse, required_unless_present = "id")]
+        from: Option<Moment>,
+        /// The end, which is left out. Default: when the task is recorded.
+        #[arg(long, value_name = "TIME", value_parser = Moment::parse)]
+        to: Option<Moment>,
+        /// Only the events with this record key.
+        #[arg(long)]
+        key: Option<String>,
+        /// Only the event with this id. It shows where its record is.
+        #[arg(long)]
+        id: Option<String>,
+        /// Only the events of this table, where the pipeline has several.
+        #[arg(long, value_name = "SCHEMA.TABLE")]
+        table: Option<String>,
+        /// Sends the missing events again.
+        #[arg(long)]
+        repair: bool,
+    },
+    /// Stops a replay or a verification. Deleting its task does not.
     Cancel {
         #[command(flatten)]
         options: Options,
-        /// The name of the replay's task.
+        /// The name of its task.
         #[arg(long, value_name = "TASK", value_parser = pipeline::object_name)]
         task: String,
     },
@@ -143,6 +166,7 @@ impl Request {
             | Self::AcceptGap { options, .. }
             | Self::Retry { options, .. }
             | Self::Replay { options, .. }
+            | Self::Verify { options, .. }
             | Self::Cancel { options, .. } => options,
         }
     }
@@ -160,6 +184,7 @@ impl Request {
             Self::AcceptGap { .. } => "accept-gap",
             Self::Retry { .. } => "retry",
             Self::Replay { .. } => "replay",
+            Self::Verify { .. } => "verify",
             Self::Cancel { .. } => "cancel",
         };
         let start = pipeline[..pipeline.floor_char_boundary(200)].trim_end_matches('.');
@@ -188,6 +213,20 @@ impl Request {
                 (
                     "replay",
                     json!({"from": from, "to": to, "key": key, "table": table, "topic": topic}),
+                )
+            }
+            Self::Verify { from, to, key, id, table, repair, .. } => {
+                let resolve =
+                    |moment: &Option<Moment>| moment.map(|it| it.resolve(now)).transpose();
+                let (from, to) = (resolve(from)?, resolve(to)?);
+                let end = to.unwrap_or(now);
+                if let Some(from) = from {
+                    ensure!(from < end, "the range is empty: --from, {from}, is not before {end}.");
+                }
+                let repair = repair.then_some(true);
+                (
+                    "verify",
+                    json!({"from": from, "to": to, "key": key, "id": id, "table": table, "repair": repair}),
                 )
             }
         };
@@ -225,6 +264,8 @@ mod tests {
             ("recover a", "recover", json!({"gap": "open"})),
             ("accept-gap a --gap=given", "acceptGap", json!({"gap": "given"})),
             ("cancel a --task b", "cancel", json!({"task": "b"})),
+            ("verify a --id 7 --repair", "verify", json!({"id": "7", "repair": true})),
+            ("verify a --from 1h", "verify", json!({"from": "2030-01-31T07:00:00Z"})),
             ("retry a", "retryDeadLetters", json!({})),
             ("retry --id 1 --id 2 --wait a", "retryDeadLetters", json!({"ids": ["1", "2"]})),
             (

@@ -15,11 +15,13 @@ pub use self::observed::Observed;
 use crate::{conditions, events::Notice};
 
 /// The conditions that only the database can answer.
-const HEALTH: [ConditionType; 4] = [
+const HEALTH: [ConditionType; 6] = [
     ConditionType::WalHealthy,
     ConditionType::FailoverSafe,
     ConditionType::PartitionsReady,
     ConditionType::TablesReady,
+    ConditionType::Verified,
+    ConditionType::TopicsIntact,
 ];
 
 pub fn conclude(

@@ -164,7 +164,7 @@ fn each_fork_is_told_once() {
     for (from, to, times) in [("0/1", "0/2", 1), ("0/1", "0/3", 0), ("0/5", "0/6", 1)] {
         let mut found = streaming();
         let (from, to) = (from.into(), to.into());
-        row(&mut found).fork = Some(Fork { timeline: 1, from, to, time: String::new() });
+        row(&mut found).fork = Some(Fork { timeline: 1, from, to, ..Fork::default() });
         let (next, told) = after(Some(&status), &found);
         assert_eq!(told, vec![Reason::TimelineForked; times]);
         status = next;

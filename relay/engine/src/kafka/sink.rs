@@ -32,6 +32,8 @@ pub struct KafkaSink<'a, E: Environment> {
     dispatcher: Dispatcher,
     stats: SharedStats,
     lookup: Option<Request<Option<TopicMetadata>>>,
+    /// Its number among the sinks whose topics are watched, if it is one.
+    watched_as: Option<u64>,
     transactions: Option<TransactionManager>,
     /// When Kafka last answered, unless something has failed since.
     answered_at: Option<Instant>,
@@ -46,7 +48,9 @@ impl<'a, E: Environment> KafkaSink<'a, E> {
     pub fn new(environment: &'a E, secrets: &Secrets, stats: SharedStats) -> Result<Self, Problem> {
         let broker = environment.broker(secrets)?;
         let batch_bytes = broker.batch_bytes();
+        let watched_as = Some(stats.lock().written.new_sink());
         Ok(Self {
+            watched_as,
             clock: environment.clock(),
             producer: broker.producer(ProducerSettings {
                 batch_bytes,
@@ -74,6 +78,11 @@ impl<'a, E: Environment> KafkaSink<'a, E> {
         self.transactions = Some(TransactionManager::new(id));
         self.dispatcher = Dispatcher::transactional(source_offset);
         self.replace_producer()
+    }
+
+    /// For records that are no first deliveries, in a topic that may well be deleted afterwards.
+    pub fn leave_unwatched(&mut self) {
+        self.watched_as = None;
     }
 
     pub fn dispatcher(&self) -> &Dispatcher {
@@ -220,6 +229,11 @@ impl<'a, E: Environment> KafkaSink<'a, E> {
     fn take_reports(&mut self, now: Instant) {
         self.producer
             .take_reports(|sequence, outcome| self.dispatcher.report(sequence, outcome, now));
+        let runs = self.producer.take_offsets();
+        if let Some(sink) = self.watched_as {
+            let written = &mut self.stats.lock().written;
+            runs.into_iter().for_each(|run| written.note(sink, run));
+        }
         self.count_deliveries(now);
     }
 

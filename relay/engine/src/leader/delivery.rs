@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use outbox_crds::{Problem, Reason};
-use outbox_model::{HaltCause, History, ObservedState, Recovery, Task};
+use outbox_model::{HaltCause, History, ObservedState, Recovery, Task, verify::Cause};
 
 use super::{
     Leader,
@@ -21,7 +21,7 @@ use crate::{
     kafka::KafkaSink,
     ports::{Catalog, Clock, ConnectionOf, Environment, ReplicationConnection},
     standbys::Quorum,
-    tasks,
+    tasks::{self, verify::history},
 };
 
 pub(super) struct Delivery<'a, E: Environment> {
@@ -160,6 +160,8 @@ impl<'a, E: Environment> Delivery<'a, E> {
             match action {
                 NextAction::Adopt(position) => {
                     tracing::info!(%position, "adopting the slot");
+                    let span = (None, &observed.candidate.snapshot);
+                    history::withhold(leader, Cause::Adopted, progress.tables(), span).await?;
                     leader.progress.record(|checkpoints| checkpoints.adopt(position)).await?;
                 }
                 NextAction::OpenGap(cause) => {

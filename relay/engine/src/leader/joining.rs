@@ -20,6 +20,7 @@ use super::{
 use crate::{
     ports::{Catalog, Clock, ConnectionOf, Environment, ReplicationConnection},
     standbys::Quorum,
+    tasks::verify::history,
 };
 
 /// How long the other tables wait for a table's writers. It doubles each time that this was too short.
@@ -144,7 +145,14 @@ async fn begin<E: Environment>(
         match scans.iter_mut().find(|scan| scan.table.id() == print.id()) {
             Some(scan) => scan.table = print.clone(),
             None if is_halted(print.id()) => {}
-            None => progress.update(|checkpoints| checkpoints.admit(print.clone())),
+            None => {
+                let waiting = before.waiting_table(print.id());
+                if let Some(table) = waiting.filter(|table| table.rows(pipeline) == Ok(Rows::None))
+                {
+                    history::withhold_waiting(leader, table, &until).await?;
+                }
+                progress.update(|checkpoints| checkpoints.admit(print.clone()));
+            }
         }
     }
     if scans.is_empty() {

@@ -100,6 +100,7 @@ pub async fn lead<'a, E: Environment>(
         Err(problem) = heartbeat::run(&leader) => return Err(problem),
         Err(problem) = tasks::run(&leader) => return Err(problem),
         Err(problem) = tables::watch(&leader) => return Err(problem),
+        never = tasks::verify::watch(&leader) => match never {},
         outcome = delivery.run() => outcome?,
     }
     leader.set_stopped(Problem::new(Reason::Starting, "the leader is handing over"));

@@ -21,6 +21,7 @@ use crate::{
     kafka::KafkaSink,
     ports::{Catalog, Clock, ConnectionOf, Environment},
     standbys::Quorum,
+    tasks::verify::history,
 };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -189,6 +190,9 @@ impl Recoverer {
         // A slot that is kept may hold events of that snapshot whose rows are gone.
         let checkpoint = kept.is_none().then(|| until.clone());
         let restart = Restart::new(kept.unwrap_or(end), checkpoint, &candidate, observed.timeline);
+        if rows == Rows::None {
+            history::withhold_streamed(leader, &until, true).await?;
+        }
         if rows == Rows::None || tables.is_empty() {
             return snapshot.end(connection).await.map(|()| Some((restart, None)));
         }

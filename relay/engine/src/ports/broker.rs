@@ -5,7 +5,11 @@ use std::{collections::BTreeSet, pin::Pin};
 use outbox_crds::Problem;
 use outbox_model::SourceOffset;
 
-use crate::kafka::{DeliveryError, RecordQueue, TopicLimits};
+use super::Consumer;
+use crate::{
+    kafka::{DeliveryError, RecordQueue, TopicLimits},
+    stats::OffsetRun,
+};
 
 /// A request that is under way, whether or not it is polled. It may never be answered.
 pub type Request<T> = Pin<Box<dyn Future<Output = Result<T, Problem>>>>;
@@ -41,12 +45,16 @@ pub struct StoredOffset {
 /// A cluster, and the credentials for it.
 pub trait Broker {
     type Producer: Producer;
+    type Consumer: Consumer;
 
     /// The size of a batch, until a topic refuses one as too large.
     fn batch_bytes(&self) -> usize;
 
     /// Starts to connect, and does not wait for that.
     fn producer(&self, settings: ProducerSettings<'_>) -> Result<Self::Producer, Problem>;
+
+    /// It connects at its first request.
+    fn consumer(&self) -> Self::Consumer;
 }
 
 /// An idempotent producer that stops at the first batch which Kafka refuses.
@@ -56,6 +64,9 @@ pub trait Producer: RecordQueue {
 
     /// Gives the outcome for each record's sequence number, in any order.
     fn take_reports(&mut self, each: impl FnMut(usize, Result<(), DeliveryError>));
+
+    /// Where the records of those reports were written.
+    fn take_offsets(&mut self) -> Vec<OffsetRun>;
 
     /// Hears that a record is delivered for good, `latency` seconds after its commit.
     fn delivered(&mut self, sequence: usize, latency: Option<f64>);

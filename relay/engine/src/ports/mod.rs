@@ -7,6 +7,7 @@ mod clock;
 mod reader;
 mod replication;
 mod store;
+mod verify;
 
 use outbox_crds::{Problem, Secrets};
 
@@ -16,6 +17,7 @@ pub use self::{
     reader::TableReader,
     replication::ReplicationConnection,
     store::{Catalog, DeadLetterStore, LeaseStore, Store, StoredDeadLetter, TaskStore},
+    verify::{Cleanup, ConsumedRecord, Consumer, Fetched, Seek, VerifyStore},
 };
 use crate::ScanSizes;
 

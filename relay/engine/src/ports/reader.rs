@@ -1,6 +1,6 @@
 //! Reads the table for a scan.
 
-use outbox_model::{Layout, Listing, Place, Selection, Stretch, Table};
+use outbox_model::{Layout, Listing, Place, Selection, Stretch, Table, verify::RowStamp};
 use outbox_wire::{Frame, Result};
 
 /// Each call is short, and keeps no lock. One that fails as `DatabaseBusy` may be repeated. If a leaf is gone or
@@ -17,4 +17,7 @@ pub trait TableReader {
 
     /// Gives `each` the row at each of the sorted `places`, if there is one, with its `xmin`. It may give others too.
     async fn fetch(&mut self, places: &[Place], each: impl FnMut(Place, u32, Frame)) -> Result<()>;
+
+    /// Gives `each` its rows in one stretch, in no order and with no listing before.
+    async fn read(&mut self, stretch: &Stretch, each: impl FnMut(RowStamp, Frame)) -> Result<()>;
 }

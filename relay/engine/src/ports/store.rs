@@ -12,10 +12,10 @@ use outbox_model::{
 };
 use outbox_wire::{Error, Result};
 
-use super::{ReplicationConnection, TableReader};
+use super::{ReplicationConnection, TableReader, VerifyStore};
 
 /// Dropping it ends the session, and with it the lease.
-pub trait Store: LeaseStore + Catalog + TaskStore + DeadLetterStore {
+pub trait Store: LeaseStore + Catalog + TaskStore + VerifyStore + DeadLetterStore {
     type Connection: ReplicationConnection;
     type Reader: TableReader;
 

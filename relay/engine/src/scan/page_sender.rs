@@ -90,6 +90,11 @@ impl PageSender {
         Ok(None)
     }
 
+    /// The index in the page of the bad event that was just given.
+    pub fn bad_row(&self) -> Option<usize> {
+        self.next
+    }
+
     /// Goes on past the bad event that was just given.
     pub fn pass(&mut self) {
         self.passed.extend(self.next);

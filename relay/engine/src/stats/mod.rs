@@ -3,16 +3,23 @@
 mod backlog;
 mod database_clock;
 mod deliveries;
+mod written;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-pub use self::{backlog::Backlog, database_clock::DatabaseClock, deliveries::Deliveries};
+pub use self::{
+    backlog::Backlog,
+    database_clock::DatabaseClock,
+    deliveries::Deliveries,
+    written::{OffsetRun, Written},
+};
 
 #[derive(Default)]
 pub struct Stats {
     pub clock: DatabaseClock,
     pub backlog: Backlog,
     pub deliveries: Deliveries,
+    pub written: Written,
     pub recoveries: u64,
     pub dead_letters: u64,
 }

@@ -6,6 +6,7 @@ use outbox_crds::{
 };
 use outbox_model::{ObservedState, Progress, Task};
 
+use super::verify::history;
 use crate::{
     leader::{Leader, next_action},
     ports::{Environment, TaskStore},
@@ -32,6 +33,18 @@ pub async fn take_up<E: Environment>(
     }
     tracing::info!(gap = task.action.gap(), action = ?task.action, "running a task");
     mark_running(leader, task).await?;
+    if let Action::AcceptGap(_) = task.action {
+        let now = &observed.candidate;
+        // A table or a partition that was put in place may have brought rows of any age.
+        let is_same = |stored| {
+            now.fingerprint.pairs(stored).all(|[now, then]| {
+                now.oid == then.oid
+                    && now.family().all(|oid| then.family().any(|known| known == oid))
+            })
+        };
+        let has_same_rows = leader.progress.get().fingerprint.as_ref().is_some_and(is_same);
+        history::withhold_streamed(leader, &now.snapshot, has_same_rows).await?;
+    }
     leader.progress.record(|checkpoints| checkpoints.take_up(task, observed)).await
 }
 

@@ -5,6 +5,7 @@
 pub mod gap;
 mod replay;
 mod retry_dead_letters;
+pub mod verify;
 
 use std::{
     cell::Cell,
@@ -46,6 +47,7 @@ struct Ending(Phase, String);
 fn job<'f, E: Environment>(leader: &'f Leader<'_, E>, task: Task) -> Option<Job<'f>> {
     match task.action.clone() {
         Action::Replay(request) => Some(Box::pin(replay::run(leader, task, request))),
+        Action::Verify(request) => Some(Box::pin(verify::run(leader, task, request))),
         Action::RetryDeadLetters(letters) => {
             Some(Box::pin(retry_dead_letters::run(leader, task, letters.ids)))
         }
@@ -60,6 +62,7 @@ fn job<'f, E: Environment>(leader: &'f Leader<'_, E>, task: Task) -> Option<Job<
 #[derive(Default)]
 pub struct Tasks {
     has_work: Notify,
+    verify: verify::Shared,
     /// How many events the present or last recovery has sent.
     recovered_events: Cell<u64>,
 }

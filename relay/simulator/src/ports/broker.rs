@@ -6,10 +6,11 @@ use outbox_crds::{Problem, RESEND_HEADER, Reason};
 use outbox_engine::{
     kafka::{DeliveryError, RecordQueue, TopicLimits},
     ports::{self, Broker, ProducerSettings, Request, StoredOffset, TopicMetadata},
+    stats::OffsetRun,
 };
 use outbox_records::Record;
 
-use super::Surroundings;
+use super::{Surroundings, verify::NoConsumer};
 use crate::{
     application::{LARGE_BYTES, MAX_RECORD_BYTES, POISON},
     kafka::{self, Sent, Source},
@@ -23,6 +24,11 @@ pub struct Cluster(pub Surroundings);
 
 impl Broker for Cluster {
     type Producer = Producer;
+    type Consumer = NoConsumer;
+
+    fn consumer(&self) -> NoConsumer {
+        NoConsumer
+    }
 
     fn batch_bytes(&self) -> usize {
         LARGE_BYTES
@@ -132,6 +138,10 @@ impl ports::Producer for Producer {
     fn take_reports(&mut self, mut each: impl FnMut(usize, Result<(), DeliveryError>)) {
         let reports = self.around.world.kafka.borrow_mut().reports(self.id);
         reports.into_iter().for_each(|(sequence, outcome)| each(sequence, outcome));
+    }
+
+    fn take_offsets(&mut self) -> Vec<OffsetRun> {
+        Vec::new()
     }
 
     fn delivered(&mut self, _: usize, _: Option<f64>) {}

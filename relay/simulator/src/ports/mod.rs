@@ -5,6 +5,7 @@ mod reader;
 mod replication;
 mod store;
 mod tasks;
+mod verify;
 
 use std::{rc::Rc, time::Instant};
 

@@ -3,6 +3,7 @@
 use outbox_engine::ports::TableReader;
 use outbox_model::{
     Layout, ListedRow, Listing, OrderValue, Place, Rank, RecoveryScope, Selection, Stretch, Table,
+    verify::RowStamp,
 };
 use outbox_wire::{Error, Frame, Result, SqlState};
 
@@ -36,7 +37,7 @@ fn place(event: &Event, file: u32) -> Place {
 
 impl Replication {
     /// Runs `read` on the rows of the open scan, as its statement would see them.
-    async fn read<T>(&self, read: impl FnOnce(Vec<(Place, Event)>, &Postgres) -> T) -> Result<T> {
+    async fn select<T>(&self, read: impl FnOnce(Vec<(Place, Event)>, &Postgres) -> T) -> Result<T> {
         let (world, scan) = (&self.around.world, self.scan.as_ref().expect("a scan is open"));
         let statement = |postgres: &mut Postgres| {
             if world.run.now() < postgres.locked_until {
@@ -92,6 +93,7 @@ impl TableReader for Replication {
             .ok_or_else(|| Error::server(SqlState::UNDEFINED_TABLE, "it was dropped"))?;
         let rows = match selection {
             Selection::Replay(_, to) => Rows::Replay(to.as_microsecond()),
+            Selection::Whole => unreachable!("nothing is verified"),
             Selection::Recovery(scope, _) => {
                 self.around.host.source.set(Source::Scan);
                 if self.snapshot.is_none() {
@@ -105,7 +107,7 @@ impl TableReader for Replication {
     }
 
     async fn locate(&mut self) -> Result<Option<Vec<Stretch>>> {
-        let blocks = self.read(|_, postgres| postgres.events.len() as u32 + 1).await?;
+        let blocks = self.select(|_, postgres| postgres.events.len() as u32 + 1).await?;
         let stretch = |start| Stretch { leaf: LEAF, blocks: start..start + STRETCH_BLOCKS as u32 };
         let scan = self.scan.as_mut().expect("a scan is open");
         let is_first = !std::mem::replace(&mut scan.is_located, true);
@@ -114,7 +116,7 @@ impl TableReader for Replication {
 
     async fn list(&mut self, stretches: &[Stretch], enough: usize) -> Result<Listing> {
         let has_journal = self.around.world.setup.has_journal;
-        self.read(|rows, _| {
+        self.select(|rows, _| {
             let mut listing = Listing::default();
             for Stretch { blocks, .. } in stretches {
                 let here = rows.iter().filter(|(place, _)| blocks.contains(&place.block));
@@ -138,12 +140,16 @@ impl TableReader for Replication {
         .await
     }
 
+    async fn read(&mut self, _: &Stretch, _: impl FnMut(RowStamp, Frame)) -> Result<()> {
+        unreachable!("nothing is verified")
+    }
+
     async fn fetch(
         &mut self,
         places: &[Place],
         mut each: impl FnMut(Place, u32, Frame),
     ) -> Result<()> {
-        for (place, row) in self.read(|rows, _| rows).await? {
+        for (place, row) in self.select(|rows, _| rows).await? {
             if places.contains(&place) {
                 each(place, row.xid as u32, row.data_row());
             }

@@ -17,6 +17,7 @@ mod recovery;
 mod rig;
 mod standby;
 mod tenants;
+mod verify;
 mod wal;
 
 use anyhow::{Result, ensure};
@@ -52,6 +53,7 @@ enum Part {
     Standby,
     Handover,
     Recovery,
+    Verify,
     Wal,
     BackPressure,
     BadEvents,
@@ -93,6 +95,7 @@ async fn main() -> Result<()> {
             Part::Standby => standby::measure(&bench).await?,
             Part::Handover => handover::measure(&bench).await?,
             Part::Recovery => recovery::measure(&bench).await?,
+            Part::Verify => verify::measure(&bench).await?,
             Part::Wal => wal::measure(&bench).await?,
             Part::BackPressure => back_pressure::measure(&bench).await?,
             Part::BadEvents => bad_events::measure(&bench).await?,

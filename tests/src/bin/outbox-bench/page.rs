@@ -66,6 +66,15 @@ const TABLES: &[(&str, &[(&str, &str)])] = &[
         ],
     ),
     (
+        "verify",
+        &[
+            ("verify rate", "Events/s"),
+            ("verify share", "% of the rate of their drain"),
+            ("verify memory", "Peak MiB"),
+            ("verify scratch", "Temporary files, MiB"),
+        ],
+    ),
+    (
         "wal",
         &[
             ("wal confirmed", "The confirmed position trails Kafka by at most, s"),

@@ -12,8 +12,8 @@ use crate::{
 };
 
 /// Makes a row of about 250 bytes. The shorter the rows, the more the sorting counts.
-const PADDING: u32 = 50;
-const TEMPORARY_BYTES: &str = "SELECT temp_bytes FROM pg_stat_database WHERE datname = 'app'";
+pub const PADDING: u32 = 50;
+pub const TEMPORARY_BYTES: &str = "SELECT temp_bytes FROM pg_stat_database WHERE datname = 'app'";
 
 pub async fn measure(bench: &Bench) -> Result<()> {
     for (count, batch, subject) in [

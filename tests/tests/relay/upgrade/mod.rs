@@ -81,6 +81,10 @@ async fn go_on(stage: &Stage, resend: Option<&str>) -> Result<Vec<String>> {
     // The replay had 8 to go, and repeats the last that it sent, since the dump has moved that row.
     assert_eq!([ids(Some("retry")).len(), ids(Some("replay")).len()], [1, 9]);
     assert_eq!(records.len(), 10 + ids(resend).len());
+    // This topic never had the rest, and the release kept no record of what it withheld.
+    let verified = stage.verify(&[crate::verify::EVER]).await?;
+    assert!(verified.status.success(), "{verified:?}");
+    assert_names(&verified.stdout, "it is older than the pipeline's record");
     Ok(ids(resend))
 }
 

@@ -110,6 +110,9 @@ impl<E: Environment> Replayer<'_, '_, E> {
         let left_out = left_out.max(self.progress.left_out);
         self.progress.left_out = left_out;
         let (mut reader, mut sink) = (store.reader().await?, relay.sink(&session.secrets)?);
+        if self.request.topic.is_some() {
+            sink.leave_unwatched();
+        }
         let from = if pipeline.has_table_list() { self.progress.table } else { 0 };
         for table in tables.iter().filter(|table| table.oid >= from) {
             if pipeline.has_table_list() && ![0, table.oid].contains(&self.progress.table) {

@@ -1,0 +1,515 @@
+//! Compares the events whose ids are in some shares.
+//!
+//! Where all is well, it reads the rows once and the records once. Each further reading is for a doubt: the start of a
+//! topic for a row with no record, the rest of the table for a record with no row, and both again to name them.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+    time::Duration,
+};
+
+use jiff::{SignedDuration, Timestamp};
+use outbox_crds::{Problem, Reason, task::Replay};
+use outbox_model::{
+    Snapshot, Table, TablePrint,
+    verify::{Cause, Finding, Kind, Milestone, PERIODIC, Tally},
+};
+use outbox_records::name_event;
+
+use super::{
+    SKEW, Tables, Verifier, database_time,
+    digest::{self, Digest},
+    history,
+    index::{Index, MAX_NAMESAKES, Sighting},
+    judge::{self, Due, Judgement, Past, Removals, Unsent},
+    records::{Reading, Stretches, Topic},
+    rows::{RowEvent, TableRows},
+};
+use crate::{
+    leader::Leader,
+    ports::{Broker, Catalog, Clock, ConsumedRecord, Environment, LeaseStore, Store, VerifyStore},
+};
+
+/// They take 23 MB.
+const EVENTS_IN_MEMORY: usize = 1_200_000;
+/// The table of findings takes no more of one task, or of one round.
+const MAX_FINDINGS: u64 = 1_000_000;
+const MAX_PERIODIC_FINDINGS: u64 = 100_000;
+const FINDINGS_PER_STATEMENT: usize = 1000;
+const MAX_ID_BYTES: usize = 1024;
+/// How long the stream may take to deliver the rows that were read. After that, the checkpoint says which are due.
+const PATIENCE: Duration = Duration::from_secs(10);
+/// Most records that straddle an end of the range have their row this close to it.
+const MARGIN: SignedDuration = SignedDuration::from_mins(5);
+
+pub enum Outcome {
+    /// With the counts of earlier passes.
+    Done(Tally),
+    TooLarge {
+        parts: u32,
+    },
+}
+
+/// Which events a pass is for.
+struct Scope {
+    shares: Range<u32>,
+    id: Option<u64>,
+    key: Option<String>,
+    /// In Unix milliseconds.
+    times: Range<i64>,
+}
+
+impl Scope {
+    fn has(&self, id: u64) -> bool {
+        self.shares.contains(&digest::share(id)) && self.id.is_none_or(|wanted| wanted == id)
+    }
+
+    /// Whether a record lies in the range, so that it should have a row somewhere.
+    fn wants_row(&self, record: &ConsumedRecord) -> bool {
+        let has_key = |key: &String| {
+            record.key.as_deref().map(digest::bare) == Some(digest::bare(key.as_bytes()))
+        };
+        self.id.is_some()
+            || (record.unix_millis.is_none_or(|time| self.times.contains(&time))
+                && self.key.as_ref().is_none_or(has_key))
+    }
+}
+
+/// The findings so far.
+struct Notes {
+    tally: Tally,
+    unstored: Vec<Finding>,
+    room: u64,
+}
+
+impl Notes {
+    /// A tenth of the room is saved for what stands.
+    fn add(&mut self, finding: Finding) {
+        self.tally.note(&finding);
+        let room = if finding.kind.stands() { self.room } else { self.room / 10 * 9 };
+        if self.tally.kept < room {
+            self.tally.kept += 1;
+            self.tally.to_repair += u64::from(finding.repaired.is_some());
+            self.unstored.push(finding);
+        } else {
+            self.tally.dropped += 1;
+        }
+    }
+}
+
+fn finding((kind, detail): Judgement, id: Option<&[u8]>, digest: i64) -> Finding {
+    let text = |id: &[u8]| {
+        String::from_utf8_lossy(&id[..id.len().min(MAX_ID_BYTES)]).replace('\0', "\u{FFFD}")
+    };
+    Finding {
+        kind,
+        event_id: id.map(digest::bare).map(text),
+        outbox_table: None,
+        topic: None,
+        kafka_partition: None,
+        kafka_offset: None,
+        detail: detail.map(String::from),
+        digest,
+        repaired: None,
+    }
+}
+
+fn finding_at(judgement: Judgement, topic: &str, record: &ConsumedRecord, digest: i64) -> Finding {
+    Finding {
+        topic: Some(topic.into()),
+        kafka_partition: Some(record.partition),
+        kafka_offset: Some(record.offset),
+        ..finding(judgement, digest::id_of(record), digest)
+    }
+}
+
+pub struct Pass<'p, 'a, E: Environment> {
+    verifier: &'p Verifier<'p, 'a, E>,
+    leader: &'p Leader<'a, E>,
+    tables: &'p Tables,
+    milestones: &'p [Milestone],
+    recent: &'p Snapshot,
+    reader: <E::Store as Store>::Reader,
+    consumer: <E::Broker as Broker>::Consumer,
+    scope: Scope,
+    index: Index,
+    notes: Notes,
+}
+
+impl<E: Environment> Pass<'_, '_, E> {
+    pub async fn run(
+        verifier: &Verifier<'_, '_, E>,
+        tables: &Tables,
+        shares: Range<u32>,
+    ) -> Result<Outcome, Problem> {
+        let Verifier { leader, task, request, progress } = verifier;
+        let Leader { relay, session, store, .. } = leader;
+        let (milestones, recent) =
+            (history::note_mapping(leader).await?, store.read_candidate(&[]).await?.snapshot);
+        let id = request.id.as_ref().map(|id| digest::of_id(id.as_bytes()));
+        let times =
+            progress.from.map_or(i64::MIN, Timestamp::as_millisecond)..progress.to.as_millisecond();
+        let room = if *task == PERIODIC { MAX_PERIODIC_FINDINGS } else { MAX_FINDINGS };
+        let pass = Pass {
+            verifier,
+            leader,
+            tables,
+            milestones: &milestones,
+            recent: &recent,
+            reader: store.reader().await?,
+            consumer: relay.environment.broker(&session.secrets)?.consumer(),
+            scope: Scope { shares, id, key: request.key.clone(), times },
+            index: Index::new(if id.is_some() { 2 * MAX_NAMESAKES } else { EVENTS_IN_MEMORY }),
+            notes: Notes { tally: progress.tally.clone(), unstored: Vec::new(), room },
+        };
+        pass.compare().await
+    }
+
+    async fn compare(mut self) -> Result<Outcome, Problem> {
+        let (names, earliest) = self.index_rows().await?;
+        if let Some(parts) = self.index.parts_needed() {
+            return Ok(Outcome::TooLarge { parts });
+        }
+        // In this order: an event is parked before it counts as delivered, and is in Kafka before it is unparked.
+        let due = self.await_delivery().await?;
+        let unsent = Unsent::new(self.leader.store.bad_events().await?);
+        let mut topics = self.open_topics(names, earliest).await?;
+        for topic in &mut topics {
+            self.index_records(topic.window(), topic).await?;
+        }
+        if let Some(parts) = self.index.parts_needed() {
+            return Ok(Outcome::TooLarge { parts });
+        }
+        let mut counts = self.index.counts();
+        // A timestamp is only a hint of where a record is.
+        if counts.absent + counts.different
+            > unsent.ids().map(|id| self.index.absent_with(id)).sum()
+        {
+            for topic in &mut topics {
+                self.index_records(topic.widen(), topic).await?;
+            }
+            if let Some(parts) = self.index.parts_needed() {
+                return Ok(Outcome::TooLarge { parts });
+            }
+            counts = self.index.counts();
+        }
+        let searches = self.searches();
+        for ranges in &searches {
+            if counts.orphans > 0 {
+                self.explain_orphans(ranges).await?;
+                counts = self.index.counts();
+            }
+        }
+        let names_rows = counts.absent > 0;
+        let names_records =
+            counts.different + counts.orphans + counts.repeated > 0 || self.scope.id.is_some();
+        if names_rows {
+            self.name_absent_rows(&topics, (&due, &unsent)).await?;
+        }
+        if names_records {
+            self.name_records(&topics).await?;
+        }
+        if names_rows || names_records {
+            counts = self.index.counts();
+        }
+        let gone =
+            (Kind::Unknowable, Some("its row or record changed or went while they were compared"));
+        self.note_many(
+            finding(gone, None, self.first_digest()),
+            counts.absent + counts.different + counts.orphans,
+        );
+        self.store_findings().await?;
+        if self.scope.id.is_none() {
+            self.notes.tally.add(Kind::Matched, counts.matched);
+        }
+        Ok(Outcome::Done(self.notes.tally))
+    }
+
+    fn first_digest(&self) -> i64 {
+        digest::first_of_share(self.scope.shares.start)
+    }
+
+    /// One finding stands for `count`.
+    fn note_many(&mut self, finding: Finding, count: u64) {
+        if count > 0 {
+            self.notes.tally.add(finding.kind, count - 1);
+            self.notes.add(finding);
+        }
+    }
+
+    async fn store_findings(&mut self) -> Result<(), Problem> {
+        for some in std::mem::take(&mut self.notes.unstored).chunks(FINDINGS_PER_STATEMENT) {
+            self.leader.store.add_findings(self.verifier.task, some).await?;
+        }
+        Ok(())
+    }
+
+    async fn each_row(
+        &mut self,
+        table: &Table,
+        range: Option<&Replay>,
+        mut each: impl FnMut(&mut Index, &mut Notes, &RowEvent<'_>),
+    ) -> Result<(), Problem> {
+        let mut rows =
+            TableRows::new(&self.leader.pipeline.spec.record, table, range, self.recent)?;
+        loop {
+            let Self { leader, reader, scope, index, notes, .. } = self;
+            let take = |row: &RowEvent<'_>| {
+                if scope.has(row.digest.id) {
+                    each(index, notes, row);
+                }
+            };
+            if !rows.step(leader, reader, take).await? {
+                return Ok(());
+            }
+            self.store_findings().await?;
+        }
+    }
+
+    /// Gives the rows' topics, and the earliest timestamp that a record of the range should have.
+    async fn index_rows(&mut self) -> Result<(BTreeSet<String>, i64), Problem> {
+        let (mut topics, mut earliest, mut crowded) = (BTreeSet::new(), None::<i64>, None);
+        let (range, tables) = (self.verifier.range(), self.tables);
+        for table in &tables.wanted {
+            let past = Past::new(self.milestones, table, &self.leader.pipeline.spec.record);
+            self.each_row(table, range.as_ref(), |index, _, row| {
+                if !index.add_row(
+                    row.digest,
+                    row.topic.is_none() || past.may_have_other_contents(&row.stamp),
+                ) {
+                    crowded.get_or_insert_with(|| name_event(row.id.unwrap_or_default()));
+                }
+                topics.extend(row.topic.filter(|topic| !topics.contains(*topic)).map(String::from));
+                earliest =
+                    earliest.into_iter().chain([row.earliest_time().unwrap_or(i64::MIN)]).min();
+            })
+            .await?;
+        }
+        if let Some(event) = crowded {
+            let cause = format!(
+                "more than {MAX_NAMESAKES} rows are {event}, so their records cannot be told apart"
+            );
+            return Err(Problem::new(Reason::IdsMayCollide, cause)
+                .with_remedy("Set record.id to what is unique."));
+        }
+        let from = self.scope.times.start;
+        let earliest = earliest
+            .map_or(from, |time| if self.scope.id.is_some() { time } else { time.min(from) });
+        Ok((topics, earliest.saturating_sub(SKEW)))
+    }
+
+    /// Waits a little for the stream to deliver all rows that were read.
+    async fn await_delivery(&self) -> Result<Due, Problem> {
+        let Leader { clock, store, progress, .. } = self.leader;
+        let (horizon, began) = (store.read_candidate(&[]).await?.lsn, clock.now());
+        // A heartbeat gives the stream something to pass.
+        progress.request_heartbeat();
+        loop {
+            let due = progress.read(|it| match () {
+                // Neither position is of a table that was set aside.
+                () if self
+                    .tables
+                    .wanted
+                    .iter()
+                    .any(|table| it.waiting_table(table.oid).is_some()) =>
+                {
+                    Due::Before(None)
+                }
+                () if it.delivered >= Some(horizon) => Due::All,
+                () => Due::Before(it.snapshot.clone()),
+            });
+            let is_halted = self.leader.relay.status.reason().stalls();
+            if matches!(due, Due::All) || is_halted || clock.now() - began > PATIENCE {
+                return Ok(due);
+            }
+            clock.sleep(Duration::from_millis(50)).await;
+        }
+    }
+
+    /// Those of the rows, and all others that the pipeline has written to, which may have records with no row.
+    async fn open_topics(
+        &self,
+        mut names: BTreeSet<String>,
+        since: i64,
+    ) -> Result<Vec<Topic>, Problem> {
+        let Leader { relay, clock, store, .. } = *self.leader;
+        let written = store.written_topics().await?;
+        let written = BTreeMap::from_iter(written.iter().map(|topic| (&topic.topic, topic)));
+        if self.scope.id.is_none() || names.is_empty() {
+            let existing = written.values().filter(|topic| !topic.marks.ends.is_empty());
+            names.extend(existing.map(|topic| topic.topic.clone()));
+            names.extend(relay.stats.lock().written.topics.keys().cloned());
+        }
+        let mut topics = Vec::new();
+        for name in &names {
+            topics.push(
+                Topic::open((&self.consumer, clock), name, written.get(name).copied(), since)
+                    .await?,
+            );
+        }
+        Ok(topics)
+    }
+
+    async fn index_records(
+        &mut self,
+        stretches: Stretches,
+        topic: &mut Topic,
+    ) -> Result<(), Problem> {
+        let clock = self.leader.clock;
+        let mut reading = Reading::begin((&self.consumer, clock), &topic.name, stretches).await?;
+        let (mut first_stranger, mut strangers) = (None, 0);
+        while let Some(records) = reading.next((&self.consumer, clock)).await? {
+            for record in &records {
+                topic.count(record);
+                match digest::id_of(record).map(digest::of_id) {
+                    Some(id) if self.scope.has(id) => {
+                        let digest = Digest::of_record(id, &topic.name, record);
+                        self.index.add_record(
+                            digest,
+                            self.scope.wants_row(record),
+                            topic.is_shared,
+                        );
+                    }
+                    None if self.scope.id.is_none()
+                        && self.scope.shares.start == 0
+                        && self.scope.wants_row(record) =>
+                    {
+                        let judgement =
+                            (Kind::Unknowable, Some("it has no id, so another producer wrote it"));
+                        first_stranger
+                            .get_or_insert_with(|| finding_at(judgement, &topic.name, record, 0));
+                        strangers += 1;
+                    }
+                    _ => {}
+                }
+            }
+        }
+        first_stranger.into_iter().for_each(|first| self.note_many(first, strangers));
+        Ok(())
+    }
+
+    /// Where to look for the rows of records that have none in the range: next to that, and then everywhere.
+    fn searches(&self) -> Vec<Vec<Option<Replay>>> {
+        let near = self
+            .verifier
+            .range()
+            .filter(|_| self.verifier.request.table.is_none())
+            .and_then(|range| {
+                let (from, to) = (range.from, range.to?);
+                let before = Replay {
+                    from: from.checked_sub(MARGIN).ok()?,
+                    to: Some(from),
+                    ..range.clone()
+                };
+                let after = Replay { from: to, to: Some(to.checked_add(MARGIN).ok()?), ..range };
+                Some(vec![Some(before), Some(after)])
+            });
+        near.into_iter().chain([vec![None]]).collect()
+    }
+
+    async fn explain_orphans(&mut self, ranges: &[Option<Replay>]) -> Result<(), Problem> {
+        let tables = self.tables;
+        for table in &tables.all {
+            for range in ranges {
+                self.each_row(table, range.as_ref(), |index, _, row| index.explain(row.digest.id))
+                    .await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn name_absent_rows(
+        &mut self,
+        topics: &[Topic],
+        known: (&Due, &Unsent),
+    ) -> Result<(), Problem> {
+        let mut blindness = BTreeMap::new();
+        for topic in topics {
+            blindness.insert(topic.name.as_str(), topic.blindness(&self.consumer).await?);
+        }
+        let (request, range, tables) = (&self.verifier.request, self.verifier.range(), self.tables);
+        let now = self.leader.clock.wall_time().as_millisecond();
+        for table in &tables.wanted {
+            let past = Past::new(self.milestones, table, &self.leader.pipeline.spec.record);
+            self.each_row(table, range.as_ref(), |index, notes, row| {
+                if !index.revisit_row(row.digest) {
+                    return;
+                }
+                let topic =
+                    row.topic.and_then(|topic| blindness.get(topic)).copied().unwrap_or_default();
+                let judgement = judge::absent(row, &past, known, &topic, now);
+                let may_repair = match judgement.0 {
+                    Kind::Missing => true,
+                    Kind::Withheld | Kind::Unknowable => request.id.is_some(),
+                    _ => false,
+                };
+                notes.add(Finding {
+                    outbox_table: Some(table.name.to_string()),
+                    topic: row.topic.map(String::from),
+                    repaired: (request.repair && may_repair).then_some(false),
+                    ..finding(judgement, row.id, row.digest.stored())
+                });
+            })
+            .await?;
+        }
+        Ok(())
+    }
+
+    async fn removals(&self) -> Result<Removals, Problem> {
+        let Leader { pipeline, store, progress, .. } = self.leader;
+        let (now, stored) = (database_time(self.leader).await?.as_millisecond(), progress.get());
+        let millis = |time: &str| time.parse().ok().map(Timestamp::as_millisecond);
+        let fork = store.read_state().await?.and_then(|state| state.fork);
+        let retention =
+            pipeline.spec.outbox.retention.map(|retention| retention.get().as_millis() as i64);
+        let is_mapping = |it: &&Milestone| matches!(it.cause, Cause::Mapping { .. });
+        Ok(Removals {
+            has_messages: pipeline.has_messages(),
+            expired_before: retention.map(|retention| now - retention + SKEW),
+            has_deletes: store
+                .has_deletes(&Vec::from_iter(stored.tables().iter().flat_map(TablePrint::family)))
+                .await?,
+            has_waiting_tables: !stored.waiting().is_empty(),
+            fork: fork.and_then(|fork| Some(millis(&fork.since?)?..=millis(&fork.time)? + SKEW)),
+            mapped_since: self.milestones.iter().rfind(is_mapping).map(|it| it.to),
+        })
+    }
+
+    async fn name_records(&mut self, topics: &[Topic]) -> Result<(), Problem> {
+        let (clock, removals) = (self.leader.clock, self.removals().await?);
+        for topic in topics {
+            let mut reading =
+                Reading::begin((&self.consumer, clock), &topic.name, topic.window()).await?;
+            while let Some(records) = reading.next((&self.consumer, clock)).await? {
+                for record in &records {
+                    let Some(id) =
+                        digest::id_of(record).map(digest::of_id).filter(|id| self.scope.has(*id))
+                    else {
+                        continue;
+                    };
+                    let digest = Digest::of_record(id, &topic.name, record);
+                    let judgement = match self
+                        .index
+                        .revisit_record(digest, self.scope.wants_row(record))
+                    {
+                        Some(Sighting::First) if self.scope.id.is_some() => (Kind::Matched, None),
+                        None | Some(Sighting::First) => continue,
+                        Some(Sighting::Repeat) => (Kind::Repeated, None),
+                        Some(Sighting::Altered) => (Kind::Altered, None),
+                        Some(Sighting::Doubtful) => (
+                            Kind::Unknowable,
+                            Some("it differs, and another mapping or producer may have made it"),
+                        ),
+                        Some(Sighting::NoRow) => {
+                            judge::orphan(record.unix_millis, topic.is_shared, &removals)
+                        }
+                    };
+                    self.notes.add(finding_at(judgement, &topic.name, record, digest.stored()));
+                }
+                self.store_findings().await?;
+            }
+        }
+        Ok(())
+    }
+}
