@@ -99,6 +99,13 @@ spec:
                     - null
                     nullable: true
                     type: string
+                  verifyEvery:
+                    description: |-
+                      Compares the new events with what Kafka holds this often, such as 1h, and sets the condition Verified.
+                      The relay then needs Read on its topics. Unset: only an OutboxTask does that.
+                    nullable: true
+                    pattern: ^[0-9]{1,6}[smhd]$
+                    type: string
                 type: object
               kafka:
                 description: The cluster that receives the events.
@@ -1368,6 +1375,10 @@ spec:
                   from:
                     description: The WAL position at which the database left it.
                     type: string
+                  since:
+                    description: The undone transactions committed after this time.
+                    nullable: true
+                    type: string
                   time:
                     description: When the relay noticed.
                     type: string
@@ -1377,6 +1388,10 @@ spec:
                     type: integer
                   to:
                     description: The WAL position up to which its events had been sent.
+                    type: string
+                  verify:
+                    description: The command that lists their events.
+                    nullable: true
                     type: string
                 required:
                 - from

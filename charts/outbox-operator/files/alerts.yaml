@@ -59,6 +59,35 @@ groups:
             Dead letters of {{ $labels.pipeline_namespace }}/{{ $labels.pipeline }}: {{ $value }}.
           runbook_url: docs/alerts.md#outboxdeadletters
 
+      - alert: OutboxEventsDiffer
+        expr: |-
+          max by (pipeline_namespace, pipeline, reason) (
+            outbox_pipeline_condition{type=~"Verified|TopicsIntact", status="False"}
+          )
+        for: 1m
+        keep_firing_for: 2m
+        labels: {severity: critical, namespace: "{{ $labels.pipeline_namespace }}"}
+        annotations:
+          summary: Kafka does not hold what the outbox table says was sent.
+          description: >-
+            {{ $labels.pipeline_namespace }}/{{ $labels.pipeline }} reports {{ $labels.reason }}.
+          runbook_url: docs/alerts.md#outboxeventsdiffer
+
+      - alert: OutboxNotVerified
+        expr: |-
+          max by (pipeline_namespace, pipeline) (
+            outbox_pipeline_condition{type="Verified", status="Unknown", reason!="EventsUnknowable"}
+          )
+          unless on (pipeline_namespace, pipeline) outbox_pipeline_suspended == 1
+        for: 1h
+        keep_firing_for: 2m
+        labels: {severity: warning, namespace: "{{ $labels.pipeline_namespace }}"}
+        annotations:
+          summary: The rounds of delivery.verifyEvery do not end.
+          description: >-
+            The events of {{ $labels.pipeline_namespace }}/{{ $labels.pipeline }} are not being compared with Kafka.
+          runbook_url: docs/alerts.md#outboxnotverified
+
       - alert: OutboxSlotInactive
         expr: |-
           max by (pipeline_namespace, pipeline) (

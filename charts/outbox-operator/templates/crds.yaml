@@ -105,6 +105,13 @@ spec:
                     - null
                     nullable: true
                     type: string
+                  verifyEvery:
+                    description: |-
+                      Compares the new events with what Kafka holds this often, such as 1h, and sets the condition Verified.
+                      The relay then needs Read on its topics. Unset: only an OutboxTask does that.
+                    nullable: true
+                    pattern: ^[0-9]{1,6}[smhd]$
+                    type: string
                 type: object
               kafka:
                 description: The cluster that receives the events.
@@ -1374,6 +1381,10 @@ spec:
                   from:
                     description: The WAL position at which the database left it.
                     type: string
+                  since:
+                    description: The undone transactions committed after this time.
+                    nullable: true
+                    type: string
                   time:
                     description: When the relay noticed.
                     type: string
@@ -1383,6 +1394,10 @@ spec:
                     type: integer
                   to:
                     description: The WAL position up to which its events had been sent.
+                    type: string
+                  verify:
+                    description: The command that lists their events.
+                    nullable: true
                     type: string
                 required:
                 - from
@@ -1659,11 +1674,11 @@ spec:
                 - gap
                 type: object
               cancel:
-                description: Stops a replay. Deleting its task does not.
+                description: Stops a replay or a verification. Deleting its task does not.
                 nullable: true
                 properties:
                   task:
-                    description: The name of the replay's task, which need not exist any more.
+                    description: The name of its task, which need not exist any more.
                     maxLength: 253
                     minLength: 1
                     type: string
@@ -1743,14 +1758,64 @@ spec:
                     maxItems: 1000
                     type: array
                 type: object
+              verify:
+                description: >-
+                  Compares the table's events of a time range with what Kafka holds. It fails if
+                  one is missing or altered.
+                nullable: true
+                properties:
+                  from:
+                    description: |-
+                      The earliest value of outbox.timeColumn to check, such as 2026-03-01T08:00:00Z. With id it may be
+                      unset, and then all rows are searched.
+                    format: date-time
+                    nullable: true
+                    type: string
+                  id:
+                    description: Only the event with this id. The result says where its record is.
+                    maxLength: 1024
+                    minLength: 1
+                    nullable: true
+                    type: string
+                  key:
+                    description: >-
+                      Only the events with this record key. With record.debezium, the text of the
+                      key's column.
+                    maxLength: 1024
+                    nullable: true
+                    type: string
+                  repair:
+                    description: |-
+                      Sends the missing events again, with the header outbox-resend: repair. An event that was withheld
+                      on purpose is sent only if id names it.
+                    type: boolean
+                  table:
+                    description: "Only the events of this table, written as in outbox.table. Unset: those of every streamed table."
+                    maxLength: 260
+                    minLength: 1
+                    nullable: true
+                    type: string
+                  to:
+                    description: "Only events from before this are checked. Unset: the time at which the task is recorded."
+                    format: date-time
+                    nullable: true
+                    type: string
+                type: object
+                x-kubernetes-validations:
+                - message: give from, id or both
+                  rule: has(self.from) || has(self.id)
+                - message: from must be before to
+                  rule: "!has(self.from) || !has(self.to) || self.from < self.to"
             required:
             - pipeline
             type: object
             x-kubernetes-validations:
             - message: a task's spec is immutable; create another task
               rule: self == oldSelf
-            - message: give exactly one of recover, acceptGap, retryDeadLetters, replay and cancel
-              rule: "[has(self.recover), has(self.acceptGap), has(self.retryDeadLetters), has(self.replay), has(self.cancel)].exists_one(given, given)"
+            - message: >-
+                give exactly one of recover, acceptGap, retryDeadLetters, replay, verify and
+                cancel
+              rule: "[has(self.recover), has(self.acceptGap), has(self.retryDeadLetters), has(self.replay), has(self.verify), has(self.cancel)].exists_one(given, given)"
           status:
             default:
               observedGeneration: -1

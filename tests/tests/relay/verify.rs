@@ -133,13 +133,21 @@ async fn an_intact_topic_has_nothing_unknowable_and_each_fault_is_named_where_it
         // One replay repeats an event, and the other is none of the pipeline's business.
         let elsewhere = unique("rebuilt");
         stage.kafka.create_topic(&elsewhere, 1, &[]).await?;
-        Relay::task(&stage.manifest, &["replay", EVER, "--key=c", &format!("--topic={elsewhere}")])
-            .await?;
-        Relay::task(&stage.manifest, &["replay", EVER, "--key=a"]).await?;
+        // An idle relay takes seconds to look for tasks.
+        let (writers, elsewhere) = (stage.load(), format!("--topic={elsewhere}"));
+        let replay = async |more: &[&str]| {
+            Relay::task(&stage.manifest, &[&["replay", EVER], more].concat()).await
+        };
+        let (to_its_topic, to_another) = (["--key=a"], ["--key=c", &elsewhere]);
+        tokio::try_join!(replay(&to_its_topic), replay(&to_another))?;
 
-        let writers = stage.load();
         // The recovered records lie in this range, and their rows before it.
-        stage.finds(&[&from, &to], 0, "matched 4, repeated 1").await?;
+        let (range, one) = ([from.as_str(), &to], ["--id", &changed]);
+        let (_, answer, _) = tokio::try_join!(
+            stage.finds(&range, 0, "matched 4, repeated 1"),
+            stage.finds(&one, 0, "matched 1, repeated 1"),
+            stage.finds(&["--id=unheard-of"], 1, ""),
+        )?;
         writers.stop().await?;
         let rows: i64 = stage.postgres.value("SELECT count(*) - 1 FROM outbox_events").await?;
         stage.finds(&[EVER], 0, &format!("matched {rows}, repeated 1, parked 1")).await?;
@@ -153,8 +161,7 @@ async fn an_intact_topic_has_nothing_unknowable_and_each_fault_is_named_where_it
             record.partition,
             record.offset
         );
-        assert_names(&stage.finds(&["--id", &changed], 0, "matched 1, repeated 1").await?, &place);
-        stage.finds(&["--id=unheard-of"], 1, "").await?;
+        assert_names(&answer, &place);
 
         client
             .execute(
@@ -287,7 +294,7 @@ async fn a_missing_acl_is_named_and_no_right_on_a_group_is_needed() -> Result<()
     );
     broker.allow(&[&user], "Read", &topic).await?;
     let verified = stage.verify(&[EVER]).await?;
-    assert!(verified.stdout.ends_with("Kafka has every event.\n"), "{verified:?}");
+    assert!(verified.stdout.contains("Kafka has every event"), "{verified:?}");
     Ok(())
 }
 

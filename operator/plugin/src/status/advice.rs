@@ -140,7 +140,7 @@ impl Advisor<'_> {
                 continue;
             };
             let (cause, command) =
-                condition.message.split_once(" To send ").unwrap_or((&condition.message, ""));
+                condition.message.rsplit_once(" To send ").unwrap_or((&condition.message, ""));
             let from = command.split(' ').find_map(|word| word.parse().ok()).unwrap_or_default();
             let step =
                 verify("To send the missing events again, and list the rest", from, &["--repair"]);

@@ -146,7 +146,7 @@ impl<E: Environment> Verifier<'_, '_, E> {
         if let Some(from) = from.filter(|_| is_whole && tally.lacking() == 0) {
             self.leader.store.forget_losses(from, to.min(began_at)).await?;
         }
-        self.leader.store.update_task(self.task, Phase::Running, Some(tally.repaired), "").await?;
+        self.say("Comparing the table with Kafka: 100% done.").await?;
         if tally.repaired > 0 {
             self.leader.tasks.verify.has_repaired.notify_one();
         }

@@ -84,10 +84,10 @@ struct Notes {
 }
 
 impl Notes {
-    /// A tenth of the room is saved for what stands.
+    /// Most of the room is saved for what stands.
     fn add(&mut self, finding: Finding) {
         self.tally.note(&finding);
-        let room = if finding.kind.stands() { self.room } else { self.room / 10 * 9 };
+        let room = if finding.kind.stands() { self.room } else { self.room / 4 };
         if self.tally.kept < room {
             self.tally.kept += 1;
             self.tally.to_repair += u64::from(finding.repaired.is_some());

@@ -18,7 +18,7 @@ pub(super) fn ending(
     request: &Verify,
     progress: &Verification,
 ) -> Ending {
-    let Verification { tally, left_out, .. } = progress;
+    let Verification { from, began_at, tally, left_out, .. } = progress;
     let mut lines = vec![format!("{}:", scope(request, progress))];
     let width =
         Kind::ALL.map(|kind| tally.count(kind).to_string().len()).into_iter().max().unwrap_or(1);
@@ -38,6 +38,10 @@ pub(super) fn ending(
     }
     let unsent = tally.to_repair.saturating_sub(tally.repaired);
     let is_unknown = request.id.is_some() && tally.is_empty();
+    let retention = pipeline.spec.outbox.retention;
+    let cutoff = retention.and_then(|retention| began_at.checked_sub(retention.get()).ok());
+    let cutoff =
+        cutoff.filter(|cutoff| Some(*cutoff) > *from && (request.id.is_none() || is_unknown));
     let advice = [
         (tally.repaired > 0).then(|| format!("Sent again: {}.", events(tally.repaired))),
         (unsent > 0).then(|| format!("Not sent, being bad events or gone: {unsent}.")),
@@ -52,6 +56,8 @@ pub(super) fn ending(
             .then(|| "To send more of them, run this again.".into()),
         (*left_out > 0)
             .then(|| format!("Tables left out, because they were not streamed: {left_out}.")),
+        cutoff
+            .map(|cutoff| format!("Retention may have removed the rows from before {cutoff:.0}.")),
         pipeline.has_messages().then(|| "Logical messages cannot be verified.".into()),
     ];
     lines.push(Vec::from_iter(advice.into_iter().flatten()).join(" "));
@@ -107,7 +113,7 @@ pub(super) fn verdict(Verification { tally, left_out, .. }: &Verification) -> St
         0 if unsent > 0 || *left_out > 0 => {
             "Nothing is missing that the pipeline should have sent.".into()
         }
-        0 => "Kafka has every event.".into(),
+        0 => "Kafka has every event that the table has.".into(),
         unjudged => format!("Nothing is known to be wrong, but {unjudged} could not be judged."),
     }
 }
