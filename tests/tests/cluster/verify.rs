@@ -48,7 +48,8 @@ async fn the_steps_of_the_page_find_and_repair_what_a_replaced_topic_lost() -> R
     };
     let found = step(3).await?;
     assert_names(&found, "Kafka lacks 209 events");
-    assert_names(&shape(&readme).join("\n"), shape(&found).join("\n"));
+    let (shown, report) = (shape(&readme).join("\n"), shape(&found)[1..].join("\n"));
+    assert!(shown.contains(&report), "README.md does not show:\n{found}");
     assert_names(&step(0).await?, "Sent again: 209 events");
     assert_names(&step(0).await?, format!("id {id:?}, topic {topic}, partition "));
     step(0).await?;

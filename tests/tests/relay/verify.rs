@@ -294,7 +294,7 @@ async fn a_missing_acl_is_named_and_no_right_on_a_group_is_needed() -> Result<()
     );
     broker.allow(&[&user], "Read", &topic).await?;
     let verified = stage.verify(&[EVER]).await?;
-    assert!(verified.stdout.contains("Kafka has every event"), "{verified:?}");
+    assert!(verified.stdout.contains("Kafka has all of these events"), "{verified:?}");
     Ok(())
 }
 

@@ -130,7 +130,7 @@ mod tests {
     fn an_id_is_widened_across_a_wraparound_and_a_future_tx_is_dropped() {
         let recent = Snapshot::before((1 << 32) + 5);
         let widen = |xmin, tx| RowStamp { xmin, tx, unix_millis: None }.widened(&recent);
-        assert_eq!(widen(u32::MAX.into(), None).xmin, u32::MAX.into());
+        assert_eq!(widen(u32::MAX.into(), None).xmin, u64::from(u32::MAX));
         assert_eq!(widen(9, None).xmin, (1 << 32) + 9);
         assert_eq!(widen(9, Some(1 << 40)).tx, None);
     }

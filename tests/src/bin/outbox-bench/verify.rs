@@ -46,7 +46,7 @@ pub async fn measure(bench: &Bench) -> Result<()> {
             let (time, message) =
                 (began.elapsed(), rig.postgres.value::<String>(&has("message")).await?);
             ensure!(
-                message.contains(&format!(" {count}\n")) && message.contains("has every event"),
+                message.contains(&format!(" {count}\n")) && message.contains("has all of these"),
                 "{message}"
             );
             bench.note("verify rate", subject, (f64::from(count) / time.as_secs_f64()).round());

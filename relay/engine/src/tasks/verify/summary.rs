@@ -113,7 +113,8 @@ pub(super) fn verdict(Verification { tally, left_out, .. }: &Verification) -> St
         0 if unsent > 0 || *left_out > 0 => {
             "Nothing is missing that the pipeline should have sent.".into()
         }
-        0 => "Kafka has every event that the table has.".into(),
+        0 if tally.count(Kind::Matched) + tally.repaired == 1 => "Kafka has this event.".into(),
+        0 => "Kafka has all of these events.".into(),
         unjudged => format!("Nothing is known to be wrong, but {unjudged} could not be judged."),
     }
 }
