@@ -196,7 +196,15 @@ async fn a_broker_that_ends_an_expired_session_is_not_blamed_for_the_outage() ->
     stage.write(10).await?;
     relay.stopped_by(Reason::TokenUnavailable).await?;
     scene.cloud.set_down(false).await?;
-    stage.flows(&relay).await?.at_least_once()
+    stage.flows(&relay).await?.at_least_once()?;
+
+    // The consumers log in with tokens too. The one that watches the topics has outlived its first.
+    let verified = stage.verify(&[crate::verify::EVER]).await?;
+    assert_names(&verified.stdout, "Kafka has all of these events");
+    stage.postgres.until("SELECT EXISTS (TABLE outbox_operator.topics)").await?;
+    scene.outlast_tokens().await?;
+    stage.kafka.delete_topic(&stage.outbox.topic()).await?;
+    relay.reports(ConditionType::TopicsIntact, Reason::TopicLost).await.map(drop)
 }
 
 #[tokio::test]

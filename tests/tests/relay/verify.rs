@@ -309,7 +309,10 @@ async fn many_events_take_several_passes_in_flat_memory_and_outlast_a_takeover()
     stage.replace_topic(3, &[]).await?;
     stage.write(EVENTS).await?;
     let until = async |query: &str| {
-        let holds = || async { Ok(ensure!(stage.postgres.value::<bool>(query).await?, "not yet")) };
+        let holds = || async {
+            ensure!(stage.postgres.value::<bool>(query).await?, "not yet");
+            Ok(())
+        };
         eventually(query, 20 * DEADLINE, holds).await
     };
     until(&row_has(&format!("delivered >= '{}'", stage.postgres.wal_position().await?))).await?;
