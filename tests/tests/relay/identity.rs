@@ -198,9 +198,13 @@ async fn a_broker_that_ends_an_expired_session_is_not_blamed_for_the_outage() ->
     scene.cloud.set_down(false).await?;
     stage.flows(&relay).await?.at_least_once()?;
 
-    // The consumers log in with tokens too. The one that watches the topics has outlived its first.
+    // The consumers log in with tokens too.
     let verified = stage.verify(&[crate::verify::EVER]).await?;
     assert_names(&verified.stdout, "Kafka has all of these events");
+    if scale(true, false) {
+        return Ok(());
+    }
+    // The one that watches the topics outlives its first.
     stage.postgres.until("SELECT EXISTS (TABLE outbox_operator.topics)").await?;
     scene.outlast_tokens().await?;
     stage.kafka.delete_topic(&stage.outbox.topic()).await?;
