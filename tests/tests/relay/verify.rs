@@ -170,8 +170,12 @@ async fn an_intact_topic_has_nothing_unknowable_and_each_fault_is_named_where_it
             )
             .await?;
         client.execute("DELETE FROM outbox_events WHERE id::text = $1", &[&deleted]).await?;
+        let discard = "WITH letter AS (DELETE FROM outbox_operator.dead_letters RETURNING slot, id)
+            INSERT INTO outbox_operator.discarded TABLE letter";
+        client.batch_execute(discard).await?;
         stage.forge(None, true)?;
-        let expected = format!("matched {}, altered 1, parked 1, no row 1, unknowable 1", rows - 2);
+        let expected =
+            format!("matched {}, altered 1, withheld 1, no row 1, unknowable 1", rows - 2);
         let output = stage.finds(&[EVER, "--repair"], 1, &expected).await?;
         assert_names(&output, &place);
         assert_eq!(stage.findings("no row").await?, [deleted]);
