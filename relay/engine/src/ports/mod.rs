@@ -8,6 +8,7 @@ mod reader;
 mod registry;
 mod replication;
 mod store;
+mod verify;
 
 use outbox_crds::{Problem, Secrets};
 pub use outbox_schemas::SchemaText;
@@ -19,6 +20,7 @@ pub use self::{
     registry::{RegisteredSchema, SchemaRegistry},
     replication::ReplicationConnection,
     store::{Catalog, DeadLetterStore, LeaseStore, Store, StoredDeadLetter, TaskStore},
+    verify::{Cleanup, ConsumedRecord, Consumer, Fetched, Seek, VerifyStore},
 };
 use crate::ScanSizes;
 

@@ -6,6 +6,7 @@ mod registry;
 mod replication;
 mod store;
 mod tasks;
+mod verify;
 
 use std::{rc::Rc, time::Instant};
 
