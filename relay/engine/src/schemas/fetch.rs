@@ -45,6 +45,15 @@ pub async fn version(
     Ok(Version { number: found.version, encoder: Encoder::new(schema, subject) })
 }
 
+/// `None` if the registry has no schema with this id that anything could be encoded with.
+pub async fn by_id(registry: &impl SchemaRegistry, id: u32) -> Result<Option<Rc<Schema>>, Problem> {
+    let Some(text) = registry.schema(id).await? else { return Ok(None) };
+    match compile(registry, id, text, &format!("the schema {id}")).await {
+        Err(problem) if problem.reason == Reason::SchemaUnusable => Ok(None),
+        compiled => compiled.map(Some),
+    }
+}
+
 /// `name` is what a message calls the schema.
 async fn compile(
     registry: &impl SchemaRegistry,

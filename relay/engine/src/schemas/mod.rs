@@ -15,6 +15,7 @@ mod watch;
 
 pub use self::trial::Trial;
 pub(crate) use self::{
+    fetch::by_id,
     subjects::Subjects,
     value_encoder::{Encoding, ValueEncoder},
     watch::watch,

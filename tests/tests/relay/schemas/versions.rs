@@ -6,8 +6,7 @@ use anyhow::ensure;
 use outbox_crds::{RESEND_HEADER, Reason};
 
 use super::*;
-
-const EVER: &str = "--from=1970-01-01T00:00:00Z";
+use crate::verify::{EVER, counts};
 
 #[tokio::test]
 async fn trouble_at_the_registry_waits_and_only_a_misfit_is_parked() -> Result<()> {
@@ -92,6 +91,34 @@ async fn a_recovery_and_a_replay_encode_with_the_version_in_force() -> Result<()
         Vec::from_iter(stage.kafka.read(&copy).await?.iter().map(schema_id)),
         [Some(second); 2]
     );
+    Ok(())
+}
+
+#[tokio::test]
+async fn verify_judges_each_record_by_the_schema_that_it_names() -> Result<()> {
+    let (stage, _) = Stage::encoding().await?;
+    stage.register(&[note()]).await?;
+    let _relay = stage.stream().await?;
+    let changed = stage.emit(json!({"n": 1})).await?;
+    stage.emit(json!({"n": 2, "note": "no later version has this"})).await?;
+    stage.emit(json!({"n": 3})).await?;
+    stage.nth_record(3).await?;
+    stage.register(&[json!({"name": "gift", "type": "boolean", "default": false})]).await?;
+    stage.emit(json!({"n": 4, "gift": true})).await?;
+    stage.nth_record(4).await?;
+    assert_eq!(counts(&stage.verify(&[EVER]).await?), "matched 4");
+
+    // Two events then have a record of each version.
+    Relay::task(&stage.manifest, &["replay", EVER]).await?;
+    stage.nth_record(7).await?;
+    stage
+        .migrate(&format!(
+            r#"UPDATE outbox_events SET payload = '{{"n": 9}}' WHERE id = '{changed}'"#
+        ))
+        .await?;
+    assert_names(&counts(&stage.verify(&[EVER]).await?), "matched 3");
+    assert_eq!(stage.findings("altered").await?, [changed]);
+    assert_eq!(stage.findings("repeated").await?.len(), 2);
     Ok(())
 }
 

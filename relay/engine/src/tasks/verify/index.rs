@@ -124,6 +124,10 @@ impl Index {
         is_known || namesakes < MAX_NAMESAKES
     }
 
+    pub fn has_row(&self, id: u64) -> bool {
+        self.namesakes(id).any(|(_, entry)| entry.has(ROW))
+    }
+
     /// The entry that a record is about. The error says whether any has its id, as one of a row for another topic.
     fn place(&self, record: Digest) -> Result<(usize, Entry), bool> {
         let mut found = Err(false);

@@ -227,6 +227,7 @@ mod tests {
             id: Some(b"a"),
             digest: digest::Digest::of_bad_row(Some(b"a"), b""),
             topic: Some("t"),
+            record: None,
             has_key: true,
             timestamp: None,
             stamp: RowStamp { xmin: 50, tx: Some(50), unix_millis: Some(NOW - HOUR) },

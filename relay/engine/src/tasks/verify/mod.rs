@@ -10,6 +10,7 @@
 //! Progress is stored after each pass, and after each page of a repair.
 
 mod digest;
+mod encodings;
 pub mod history;
 mod index;
 mod judge;

@@ -2,6 +2,7 @@
 //!
 //! Where all is well, it reads the rows once and the records once. Each further reading is for a doubt: the start of a
 //! topic for a row with no record, the rest of the table for a record with no row, and both again to name them.
+//! With `record.schema`, both are read once more before the records are compared.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -20,6 +21,7 @@ use outbox_records::name_event;
 use super::{
     SKEW, Tables, Verifier, database_time,
     digest::{self, Digest},
+    encodings::Encodings,
     history,
     index::{Index, MAX_NAMESAKES, Sighting},
     judge::{self, Due, Judgement, Past, Removals, Unsent},
@@ -33,6 +35,8 @@ use crate::{
 
 /// They take 23 MB.
 const EVENTS_IN_MEMORY: usize = 1_200_000;
+/// With `record.schema`, which takes memory for each record too.
+const ENCODED_EVENTS_IN_MEMORY: usize = 400_000;
 /// The table of findings takes no more of one task, or of one round.
 const MAX_FINDINGS: u64 = 1_000_000;
 const MAX_PERIODIC_FINDINGS: u64 = 100_000;
@@ -134,6 +138,7 @@ pub struct Pass<'p, 'a, E: Environment> {
     consumer: <E::Broker as Broker>::Consumer,
     scope: Scope,
     index: Index,
+    encodings: Encodings,
     notes: Notes,
 }
 
@@ -151,6 +156,11 @@ impl<E: Environment> Pass<'_, '_, E> {
         let times =
             progress.from.map_or(i64::MIN, Timestamp::as_millisecond)..progress.to.as_millisecond();
         let room = if *task == PERIODIC { MAX_PERIODIC_FINDINGS } else { MAX_FINDINGS };
+        let capacity = match (id, &leader.pipeline.spec.record.schema) {
+            (Some(_), _) => 2 * MAX_NAMESAKES,
+            (None, Some(_)) => ENCODED_EVENTS_IN_MEMORY,
+            (None, None) => EVENTS_IN_MEMORY,
+        };
         let pass = Pass {
             verifier,
             leader,
@@ -160,7 +170,8 @@ impl<E: Environment> Pass<'_, '_, E> {
             reader: store.reader().await?,
             consumer: relay.environment.broker(&session.secrets)?.consumer(),
             scope: Scope { shares, id, key: request.key.clone(), times },
-            index: Index::new(if id.is_some() { 2 * MAX_NAMESAKES } else { EVENTS_IN_MEMORY }),
+            index: Index::new(capacity),
+            encodings: Encodings::default(),
             notes: Notes { tally: progress.tally.clone(), unstored: Vec::new(), room },
         };
         pass.compare().await
@@ -175,10 +186,7 @@ impl<E: Environment> Pass<'_, '_, E> {
         let due = self.await_delivery().await?;
         let unsent = Unsent::new(self.leader.store.bad_events().await?);
         let mut topics = self.open_topics(names, earliest).await?;
-        for topic in &mut topics {
-            self.index_records(topic.window(), topic).await?;
-        }
-        if let Some(parts) = self.index.parts_needed() {
+        if let Some(parts) = self.index_topics(&mut topics, |topic| topic.window()).await? {
             return Ok(Outcome::TooLarge { parts });
         }
         let mut counts = self.index.counts();
@@ -186,10 +194,7 @@ impl<E: Environment> Pass<'_, '_, E> {
         if counts.absent + counts.different
             > unsent.ids().map(|id| self.index.absent_with(id)).sum()
         {
-            for topic in &mut topics {
-                self.index_records(topic.widen(), topic).await?;
-            }
-            if let Some(parts) = self.index.parts_needed() {
+            if let Some(parts) = self.index_topics(&mut topics, Topic::widen).await? {
                 return Ok(Outcome::TooLarge { parts });
             }
             counts = self.index.counts();
@@ -351,6 +356,61 @@ impl<E: Environment> Pass<'_, '_, E> {
         Ok(topics)
     }
 
+    /// Gives into how many parts the ids must be divided, if they do not fit.
+    async fn index_topics(
+        &mut self,
+        topics: &mut [Topic],
+        stretches: impl FnMut(&mut Topic) -> Stretches,
+    ) -> Result<Option<u32>, Problem> {
+        let stretches = Vec::from_iter(topics.iter_mut().map(stretches));
+        if self.leader.pipeline.spec.record.schema.is_some()
+            && !self.match_encodings(topics, &stretches).await?
+        {
+            return Ok(Some(2));
+        }
+        for (topic, stretches) in topics.iter_mut().zip(stretches) {
+            self.index_records(stretches, topic).await?;
+        }
+        Ok(self.index.parts_needed())
+    }
+
+    /// Encodes each row with the schemas that its records name. Gives false if those do not fit in memory.
+    async fn match_encodings(
+        &mut self,
+        topics: &[Topic],
+        stretches: &[Stretches],
+    ) -> Result<bool, Problem> {
+        let Leader { relay, session, clock, .. } = *self.leader;
+        let mut encodings = std::mem::take(&mut self.encodings);
+        for (topic, stretches) in topics.iter().zip(stretches) {
+            let mut reading =
+                Reading::begin((&self.consumer, clock), &topic.name, stretches.clone()).await?;
+            while let Some(records) = reading.next((&self.consumer, clock)).await? {
+                for record in &records {
+                    if let Some(id) = digest::id_of(record).map(digest::of_id)
+                        && let Some(schema) =
+                            record.value.as_deref().and_then(outbox_schemas::schema_id)
+                        && self.index.has_row(id)
+                        && !encodings.add_record(Digest::of_record(id, &topic.name, record), schema)
+                    {
+                        return Ok(false);
+                    }
+                }
+            }
+        }
+        if encodings.fetch_schemas(&relay.environment.registry(&session.secrets)?).await? {
+            let (range, tables) = (self.verifier.range(), self.tables);
+            for table in &tables.wanted {
+                self.each_row(table, range.as_ref(), |_, _, row| {
+                    row.record.iter().for_each(|record| encodings.add_row(row.digest, record));
+                })
+                .await?;
+            }
+        }
+        self.encodings = encodings;
+        Ok(true)
+    }
+
     async fn index_records(
         &mut self,
         stretches: Stretches,
@@ -364,7 +424,8 @@ impl<E: Environment> Pass<'_, '_, E> {
                 topic.count(record);
                 match digest::id_of(record).map(digest::of_id) {
                     Some(id) if self.scope.has(id) => {
-                        let digest = Digest::of_record(id, &topic.name, record);
+                        let digest =
+                            self.encodings.decoded(Digest::of_record(id, &topic.name, record));
                         self.index.add_record(
                             digest,
                             self.scope.wants_row(record),
@@ -488,7 +549,7 @@ impl<E: Environment> Pass<'_, '_, E> {
                     else {
                         continue;
                     };
-                    let digest = Digest::of_record(id, &topic.name, record);
+                    let digest = self.encodings.decoded(Digest::of_record(id, &topic.name, record));
                     let judgement = match self
                         .index
                         .revisit_record(digest, self.scope.wants_row(record))

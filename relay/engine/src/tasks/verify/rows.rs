@@ -5,7 +5,7 @@ use std::{collections::VecDeque, ops::Range, time::Duration};
 use jiff::Timestamp;
 use outbox_crds::{Problem, spec::RecordSpec, task::Replay};
 use outbox_model::{Row, Selection, Snapshot, StreamColumn, Stretch, Table, verify::RowStamp};
-use outbox_records::{Mapper, Origin};
+use outbox_records::{Mapper, Origin, Record};
 use outbox_wire::{
     Error, Frame,
     pgoutput::{self, Encoding},
@@ -23,6 +23,8 @@ pub struct RowEvent<'r> {
     pub digest: Digest,
     /// `None` if it is a bad event.
     pub topic: Option<&'r str>,
+    /// Its value is not yet encoded with a schema.
+    pub record: Option<&'r Record<'r>>,
     pub has_key: bool,
     /// That of its record, if a column gives it.
     pub timestamp: Option<i64>,
@@ -72,6 +74,7 @@ impl EventMapper {
                 id: Some(record.id),
                 digest: Digest::of_row(&record),
                 topic: Some(record.topic),
+                record: Some(&record),
                 has_key: record.key.is_some(),
                 timestamp: record.timestamp,
                 stamp,
@@ -79,7 +82,15 @@ impl EventMapper {
         }
         let id = self.mapper.id(row);
         let (id, digest) = (id.as_deref(), Digest::of_bad_row(id.as_deref(), frame.body()));
-        take(&RowEvent { id, digest, topic: None, has_key: false, timestamp: None, stamp })
+        take(&RowEvent {
+            id,
+            digest,
+            topic: None,
+            record: None,
+            has_key: false,
+            timestamp: None,
+            stamp,
+        })
     }
 }
 
