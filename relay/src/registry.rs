@@ -122,10 +122,9 @@ impl Registry {
             }
             Login::Token { client, headers, is_demanded } if is_demanded.get() => {
                 let token = client.token().await.map_err(|problem| {
-                    let reason = if problem.reason.stalls() {
-                        Reason::RegistryDenied
-                    } else {
-                        Reason::RegistryUnreachable
+                    let reason = match problem.reason {
+                        Reason::TokenUnavailable => Reason::RegistryUnreachable,
+                        _ => Reason::RegistryDenied,
                     };
                     self.problem(reason, format!("wants a token, and {}", problem.cause))
                         .with_remedy(problem.remedy())

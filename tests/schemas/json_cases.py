@@ -8,8 +8,10 @@ from random import Random
 from confluent_kafka.schema_registry import Schema, SchemaRegistryClient
 from confluent_kafka.schema_registry.json_schema import JSONDeserializer
 from confluent_kafka.serialization import SerializationError
+from readers import json_deserializer
 
-SCALARS = [None, True, 0, 3, -7, 2.5, 2**63 - 1, "", "a", "ab😀"]
+# The validator compares numbers as doubles, so none here is too large for one.
+SCALARS = [None, True, 0, 3, -7, 2.5, 2**40, "", "a", "ab😀"]
 
 
 def schema(rng: Random, depth: int) -> dict:
@@ -48,7 +50,7 @@ def agrees(read: JSONDeserializer, framed: bytes, ours: bytes | None) -> bool:
 
 
 def cases(rng: Random, count: int, registry: SchemaRegistryClient) -> Iterator[dict]:
-    read = JSONDeserializer(None, schema_registry_client=registry)
+    read = json_deserializer(registry)
     for _ in range(count):
         text = json.dumps({"$schema": "http://json-schema.org/draft-07/schema#"} | schema(rng, rng.randrange(3)))
         schema_id = registry.register_schema("json", Schema(text, "JSON"))

@@ -5,9 +5,8 @@ import sys
 
 from confluent_kafka.schema_registry import Schema, SchemaRegistryClient
 from confluent_kafka.schema_registry.avro import AvroDeserializer
-from confluent_kafka.schema_registry.json_schema import JSONDeserializer
 from google.protobuf import json_format
-from readers import compile_protos, read_protobuf
+from readers import compile_protos, json_deserializer, read_protobuf
 
 registry = SchemaRegistryClient({"url": sys.argv[1]})
 
@@ -27,7 +26,7 @@ def read(value: bytes) -> object:
         message = read_protobuf(pool.FindFileByName("main.proto"), value)
         return {message.DESCRIPTOR.full_name: json_format.MessageToDict(message, preserving_proto_field_name=True)}
     if schema.schema_type == "JSON":
-        return JSONDeserializer(None, schema_registry_client=registry)(value)
+        return json_deserializer(registry)(value)
     return AvroDeserializer(registry)(value)
 
 

@@ -1,10 +1,12 @@
-"""What the programs here share: protoc, and the frame of a value as Confluent's client reads it."""
+"""What the programs here share: protoc, and the deserializers that take some setting up."""
 
 import io
 import tempfile
 from pathlib import Path
 
 import grpc_tools
+from confluent_kafka.schema_registry import SchemaRegistryClient
+from confluent_kafka.schema_registry.json_schema import JSONDeserializer
 from confluent_kafka.schema_registry.protobuf import ProtobufDeserializer
 from confluent_kafka.schema_registry.serde import SchemaId
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
@@ -36,3 +38,8 @@ def read_protobuf(file: FileDescriptor, value: bytes) -> Message:
     for index in inner:
         descriptor = descriptor.nested_types[index]
     return ProtobufDeserializer(message_factory.GetMessageClass(descriptor))(value)
+
+
+def json_deserializer(registry: SchemaRegistryClient) -> JSONDeserializer:
+    """It validates a value against the schema that the frame names, whatever its subject."""
+    return JSONDeserializer(None, schema_registry_client=registry, conf={"subject.name.strategy": lambda *_: None})

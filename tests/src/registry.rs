@@ -4,9 +4,9 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::Command;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 use serde_json::{Value, json};
-use tokio::sync::OnceCell;
+use tokio::sync::{Mutex, OnceCell};
 
 use crate::process::run_with_input;
 use crate::{Port, Process, Record, Scratch, host, http, tools};
@@ -17,9 +17,11 @@ const APICURIO: (&str, &str) = ("apicurio-registry-app", "2.3.1.Final");
 /// It keeps its schemas in memory, asks for no login, and checks no compatibility.
 #[derive(Debug)]
 pub struct Registry {
-    _process: Process,
+    process: Process,
     port: Port,
     _scratch: Scratch,
+    /// Its database fails two registrations at once.
+    registering: Mutex<()>,
 }
 
 impl Registry {
@@ -42,12 +44,15 @@ impl Registry {
         command.arg(format!("-Dquarkus.http.port={}", port.address().port()));
         command.arg("-jar").arg(apicurio().await?);
         let process = Process::spawn("the registry", &mut command, &scratch.join("log"))?;
-        let is_ready = || async {
-            ensure!(http::get(port.address(), "/health/ready").await?.0 == 200, "it is not ready");
-            Ok(())
+        let registry = Self { process, port, _scratch: scratch, registering: Mutex::default() };
+        // The first use loads so many classes that a relay's request could time out.
+        let first_use = || async {
+            let id = registry.register("warm", ("AVRO", r#"{"type": "int"}"#), &[]).await?;
+            let path = format!("{}/subjects/warm/versions/latest", Self::PATH);
+            http::get(registry.address(), &path).await.map(|_| id)
         };
-        process.until("the registry answers", is_ready).await?;
-        Ok(Self { _process: process, port, _scratch: scratch })
+        registry.process.until("the registry takes a schema", first_use).await?;
+        Ok(registry)
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -69,6 +74,7 @@ impl Registry {
         let references = Vec::from_iter(references.iter().map(reference));
         let body = json!({"schemaType": kind, "schema": schema, "references": references});
         let path = format!("{}/subjects/{subject}/versions", Self::PATH);
+        let _turn = self.registering.lock().await;
         let (_, answer) = http::post(self.address(), &path, &body).await?;
         let id = serde_json::from_str::<Value>(&answer)?["id"].as_u64();
         Ok(id.with_context(|| format!("registering {subject}: {answer}"))?.try_into()?)

@@ -16,9 +16,10 @@ use crate::{
 /// What a relative `$ref` is resolved against, unless there is an `$id`. Nothing is fetched from it.
 const BASE: &str = "https://schema.invalid/the-schema";
 
-/// What the validator may take for each subschema that it enters, in a debug build.
-const STACK_PER_SUBSCHEMA: usize = 8 << 10;
-const MAX_STACK: usize = 512 << 20;
+/// The validator takes up to 15 KiB for each subschema that it enters, in a debug build.
+const STACK_PER_SUBSCHEMA: usize = 20 << 10;
+/// Of address space. Only what is used takes memory.
+const MAX_STACK: usize = 1 << 30;
 const COMPILER_STACK: usize = 32 << 20;
 
 /// The keywords that apply a subschema to the same value.

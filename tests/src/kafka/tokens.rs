@@ -84,11 +84,12 @@ impl Issuer {
         let mut stream = BufReader::new(self.tls.accept(stream)?);
         let lines = stream.by_ref().lines().map_while(Result::ok);
         let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
-        let header = |name| head.iter().find_map(|line| line.strip_prefix(name));
-        let mut form = vec![0; header("Content-Length: ").unwrap_or("0").parse()?];
+        let fields = || head.iter().filter_map(|line| line.split_once(": "));
+        let header = |name| fields().find(|it| it.0.eq_ignore_ascii_case(name)).map(|it| it.1);
+        let mut form = vec![0; header("Content-Length").unwrap_or("0").parse()?];
         stream.read_exact(&mut form)?;
 
-        let (status, body) = if header("Authorization: ") == Some(&self.authorization) {
+        let (status, body) = if header("Authorization") == Some(&self.authorization) {
             let mut granted = self.granted.lock().unwrap_or_else(PoisonError::into_inner);
             granted.push(String::from_utf8(form)?);
             ("200 OK", json!({"access_token": self.token(), "token_type": "Bearer"}))

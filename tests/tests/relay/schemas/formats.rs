@@ -85,7 +85,7 @@ async fn references_are_followed_in_each_type_also_for_logical_messages() -> Res
         (
             "JSON",
             "money.json",
-            r#"{"type": "object", "required": ["cents"]}"#,
+            r#"{"properties": {"cents": {"type": "integer"}}, "type": "object", "required": ["cents"]}"#,
             r#"{"type": "object", "properties": {"sum": {"$ref": "money.json"}}}"#,
         ),
     ] {
