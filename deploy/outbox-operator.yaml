@@ -520,6 +520,173 @@ spec:
                         OAUTHBEARER takes either oauth or identity, and any other mechanism takes
                         username and password
                       rule: "self.mechanism == 'OAUTHBEARER' ? has(self.oauth) != has(self.identity) && !has(self.username) && !has(self.password) : !has(self.oauth) && !has(self.identity) && has(self.username) && has(self.password)"
+                  schemaRegistry:
+                    description: The registry that has the schemas for record.schema. It is only read.
+                    nullable: true
+                    properties:
+                      password:
+                        description: The user's password, or the API key's secret.
+                        nullable: true
+                        properties:
+                          secretKeyRef:
+                            description: The key of a Secret that holds the value. A final newline is ignored.
+                            properties:
+                              key:
+                                description: A key of that Secret.
+                                maxLength: 253
+                                pattern: ^[-._a-zA-Z0-9]+$
+                                type: string
+                              name:
+                                description: A Secret in the pipeline's namespace.
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                                type: string
+                            required:
+                            - key
+                            - name
+                            type: object
+                        required:
+                        - secretKeyRef
+                        type: object
+                      tls:
+                        description: "How an https URL is verified. Unset: by the system's roots. Nothing is taken from kafka.tls."
+                        nullable: true
+                        properties:
+                          ca:
+                            description: "The authorities to trust, in PEM. Unset: the system's roots."
+                            items:
+                              properties:
+                                configMapName:
+                                  description: A ConfigMap in the pipeline's namespace.
+                                  maxLength: 253
+                                  nullable: true
+                                  pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                                  type: string
+                                key:
+                                  description: "The key that holds the certificates. Unset: every key named ca*.crt."
+                                  maxLength: 253
+                                  nullable: true
+                                  pattern: ^[-._a-zA-Z0-9]+$
+                                  type: string
+                                secretName:
+                                  description: A Secret in the pipeline's namespace.
+                                  maxLength: 253
+                                  nullable: true
+                                  pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                                  type: string
+                              type: object
+                              x-kubernetes-validations:
+                              - message: give either secretName or configMapName
+                                rule: has(self.secretName) != has(self.configMapName)
+                            maxItems: 16
+                            type: array
+                          clientCertificate:
+                            description: A certificate to present to the server.
+                            nullable: true
+                            properties:
+                              certKey:
+                                default: tls.crt
+                                description: The key that holds the certificate chain, in PEM.
+                                maxLength: 253
+                                pattern: ^[-._a-zA-Z0-9]+$
+                                type: string
+                              keyKey:
+                                default: tls.key
+                                description: The key that holds the private key, in PEM.
+                                maxLength: 253
+                                pattern: ^[-._a-zA-Z0-9]+$
+                                type: string
+                              secretName:
+                                description: A Secret in the pipeline's namespace.
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                                type: string
+                            required:
+                            - secretName
+                            type: object
+                          verify:
+                            default: Full
+                            description: >-
+                              Full checks the server's certificate and its host name. Ca checks only who
+                              signed it.
+                            enum:
+                            - Full
+                            - Ca
+                            type: string
+                        type: object
+                      url:
+                        description: |-
+                          The https or http URL of Confluent's API, with no user or password. For Apicurio it ends in
+                          /apis/ccompat/v7.
+                        properties:
+                          secretKeyRef:
+                            description: The key of a Secret that holds the value. A final newline is ignored.
+                            nullable: true
+                            properties:
+                              key:
+                                description: A key of that Secret.
+                                maxLength: 253
+                                pattern: ^[-._a-zA-Z0-9]+$
+                                type: string
+                              name:
+                                description: A Secret in the pipeline's namespace.
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                                type: string
+                            required:
+                            - key
+                            - name
+                            type: object
+                          value:
+                            description: The value itself.
+                            maxLength: 4096
+                            minLength: 1
+                            nullable: true
+                            type: string
+                        type: object
+                        x-kubernetes-validations:
+                        - message: give either value or secretKeyRef
+                          rule: has(self.value) != has(self.secretKeyRef)
+                      username:
+                        description: |-
+                          The user or API key, sent by HTTP Basic authentication, and only over verified TLS. Unset: a registry
+                          that asks for a login over verified TLS gets a token of sasl.oauth, if that is set.
+                        nullable: true
+                        properties:
+                          secretKeyRef:
+                            description: The key of a Secret that holds the value. A final newline is ignored.
+                            nullable: true
+                            properties:
+                              key:
+                                description: A key of that Secret.
+                                maxLength: 253
+                                pattern: ^[-._a-zA-Z0-9]+$
+                                type: string
+                              name:
+                                description: A Secret in the pipeline's namespace.
+                                maxLength: 253
+                                pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                                type: string
+                            required:
+                            - key
+                            - name
+                            type: object
+                          value:
+                            description: The value itself.
+                            maxLength: 4096
+                            minLength: 1
+                            nullable: true
+                            type: string
+                        type: object
+                        x-kubernetes-validations:
+                        - message: give either value or secretKeyRef
+                          rule: has(self.value) != has(self.secretKeyRef)
+                    required:
+                    - url
+                    type: object
+                    x-kubernetes-validations:
+                    - message: give both username and password, or neither
+                      rule: has(self.username) == has(self.password)
                   tls:
                     description: Requires TLS. With a clientCertificate, it is mutual TLS.
                     nullable: true
@@ -1137,6 +1304,25 @@ spec:
                     maxLength: 1024
                     nullable: true
                     type: string
+                  schema:
+                    description: |-
+                      Encodes the value, which must be JSON, with a schema of kafka.schemaRegistry: Avro, Protobuf or JSON
+                      Schema, in Confluent's framing. Unset: the value is sent as it is.
+                    nullable: true
+                    properties:
+                      subject:
+                        description: "The subject, as a template. Unset: the topic and -value."
+                        maxLength: 1024
+                        minLength: 1
+                        nullable: true
+                        type: string
+                      version:
+                        description: "The number of a version, or latest, which follows new versions within a minute. Unset: latest."
+                        minimum: 1.0
+                        nullable: true
+                        pattern: ^(latest|[1-9][0-9]*)$
+                        x-kubernetes-int-or-string: true
+                    type: object
                   timestampColumn:
                     description: |-
                       The column that is the record's timestamp: timestamptz, timestamp in UTC, or bigint milliseconds
@@ -1159,7 +1345,7 @@ spec:
                 type: object
                 x-kubernetes-validations:
                 - message: debezium takes the place of all other fields of record
-                  rule: "!has(self.debezium) || !(has(self.topic) || has(self.id) || has(self.key) || has(self.valueColumn) || has(self.headers) || has(self.headersColumn) || has(self.timestampColumn) || has(self.kafkaPartitionColumn) || has(self.format))"
+                  rule: "!has(self.debezium) || !(has(self.topic) || has(self.id) || has(self.key) || has(self.valueColumn) || has(self.headers) || has(self.headersColumn) || has(self.timestampColumn) || has(self.kafkaPartitionColumn) || has(self.format) || has(self.schema))"
               relay:
                 default:
                   replicas: 2
@@ -1542,6 +1728,25 @@ spec:
                     maxLength: 1024
                     nullable: true
                     type: string
+                  schema:
+                    description: |-
+                      Encodes the value, which must be JSON, with a schema of kafka.schemaRegistry: Avro, Protobuf or JSON
+                      Schema, in Confluent's framing. Unset: the value is sent as it is.
+                    nullable: true
+                    properties:
+                      subject:
+                        description: "The subject, as a template. Unset: the topic and -value."
+                        maxLength: 1024
+                        minLength: 1
+                        nullable: true
+                        type: string
+                      version:
+                        description: "The number of a version, or latest, which follows new versions within a minute. Unset: latest."
+                        minimum: 1.0
+                        nullable: true
+                        pattern: ^(latest|[1-9][0-9]*)$
+                        x-kubernetes-int-or-string: true
+                    type: object
                   timestampColumn:
                     description: |-
                       The column that is the record's timestamp: timestamptz, timestamp in UTC, or bigint milliseconds
@@ -1564,7 +1769,7 @@ spec:
                 type: object
                 x-kubernetes-validations:
                 - message: debezium takes the place of all other fields of record
-                  rule: "!has(self.debezium) || !(has(self.topic) || has(self.id) || has(self.key) || has(self.valueColumn) || has(self.headers) || has(self.headersColumn) || has(self.timestampColumn) || has(self.kafkaPartitionColumn) || has(self.format))"
+                  rule: "!has(self.debezium) || !(has(self.topic) || has(self.id) || has(self.key) || has(self.valueColumn) || has(self.headers) || has(self.headersColumn) || has(self.timestampColumn) || has(self.kafkaPartitionColumn) || has(self.format) || has(self.schema))"
               recoveryOrder:
                 description: >-
                   How rows are ordered when the table is read again, and whether that is sure to

@@ -25,7 +25,7 @@ spec:
         - podSelector:
             matchLabels: {cnpg.io/cluster: shop}
       ports: [{port: 5432}]
-    # Every broker, not only those of bootstrapServers.
+    # Every broker, not only those of bootstrapServers. Add the schema registry, if there is one.
     - to:
         - namespaceSelector:
             matchLabels: {kubernetes.io/metadata.name: kafka}

@@ -63,9 +63,9 @@ impl<'a> Json<'a> {
         Self { rest: text, room: MAX_DEPTH, is_at_start: false }
     }
 
-    /// Reads `text` as if it stood here.
+    /// Reads `text` as if it were a member of the object that has just ended.
     pub fn nested<'b>(&self, text: &'b str) -> Json<'b> {
-        Json { rest: text, room: self.room, is_at_start: false }
+        Json { rest: text, room: self.room.saturating_sub(1), is_at_start: false }
     }
 
     pub fn unread_bytes(&self) -> usize {
