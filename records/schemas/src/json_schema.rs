@@ -85,12 +85,10 @@ impl JsonSchema {
         // As in Confluent's registry.
         compiler.set_default_draft(Draft::V7);
         compiler.use_loader(Box::new(References(referenced)));
-        let root = stacker::maybe_grow(COMPILER_STACK, COMPILER_STACK, || {
-            let compiled = compiler
-                .add_resource(BASE, tree)
-                .and_then(|()| compiler.compile(BASE, &mut schemas));
-            compiled.map_err(|error| format!("{error:#}").replace('\n', " "))
-        })?;
+        let explain = |error| format!("{error:#}").replace('\n', " ");
+        compiler.add_resource(BASE, tree).map_err(explain)?;
+        let compile = || compiler.compile(BASE, &mut schemas).map_err(explain);
+        let root = stacker::maybe_grow(COMPILER_STACK, COMPILER_STACK, compile)?;
         Ok(Self { schemas, root, properties, in_place })
     }
 
