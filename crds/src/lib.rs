@@ -29,7 +29,7 @@ pub mod yaml;
 pub use duration::Duration;
 pub use names::{Identifier, SlotName, TableName};
 pub use patterns::{Pattern, TablePattern};
-pub use pipeline::{MAX_TABLES, Owner, Pipeline};
+pub use pipeline::{MAX_TABLES, Owner, Past, Pipeline};
 pub use problem::Problem;
 pub use reason::Reason;
 pub use record::{ID_HEADER, RESEND_HEADER, valid_topic};

@@ -28,17 +28,29 @@ impl fmt::Display for Owner {
     }
 }
 
+/// What is known of a pipeline from outside its database. It counts only where that has no row for it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Past {
+    #[default]
+    Unknown,
+    /// The row has vanished, and a restore may be about to bring it back.
+    HadState,
+    /// It begins anew, and may have sent rows of its tables before.
+    StartsOver,
+}
+
 #[derive(Clone, Debug)]
 pub struct Pipeline {
     pub owner: Owner,
     pub slot: SlotName,
     pub publication: Identifier,
     pub state_schema: Identifier,
-    /// `outbox.table`, which stands for one table for good. Another under that name is a gap.
+    /// `outbox.table`, which stands for one table whatever that is called. Another table is a gap.
     pub table: Option<TableName>,
     /// `outbox.table` or `outbox.tables`. Empty where the events are logical messages alone.
     pub tables: Vec<TablePattern>,
     pub spec: PipelineSpec,
+    pub past: Past,
 }
 
 impl Pipeline {
@@ -80,6 +92,7 @@ impl Pipeline {
             tables,
             owner,
             spec: spec.clone(),
+            past: Past::Unknown,
         })
     }
 
@@ -177,6 +190,7 @@ impl Pipeline {
             table: Some(name.clone()),
             tables: vec![name.into()],
             spec,
+            past: self.past,
         }
     }
 

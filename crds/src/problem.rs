@@ -14,11 +14,14 @@ pub struct Problem {
     /// Takes the place of the reason's general remedy.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     remedy: Option<String>,
+    /// What a task calls the bad event that the pipeline halts at, if that can be parked.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub event: Option<String>,
 }
 
 impl Problem {
     pub fn new(reason: Reason, cause: impl Into<String>) -> Self {
-        Self { reason, cause: cause.into(), remedy: None }
+        Self { reason, cause: cause.into(), remedy: None, event: None }
     }
 
     /// A field of the spec that cannot be used as written.
@@ -29,6 +32,10 @@ impl Problem {
     pub fn no_table_matches() -> Self {
         Self::new(Reason::TableMissing, "no table matches outbox.tables")
             .with_remedy("Create one, or correct the list. Case matters.")
+    }
+
+    pub fn detached() -> Self {
+        Self::new(Reason::Detached, "the pipeline has no slot, and leaves the database alone")
     }
 
     pub fn tokens_fresh() -> Self {

@@ -104,7 +104,7 @@ reasons! {
     PrivilegeMissing: Stalls, "The role may not do something that the pipeline needs.",
         "Grant the role what the message names.";
     ReplicationDenied: Stalls, "The role can log in but may not replicate.",
-        "Run ALTER ROLE ... REPLICATION (GRANT rds_replication on RDS). On Neon, use a role that was made in the console.";
+        "Give the role REPLICATION with the SQL in the message. On Neon, use a role that was made in the console.";
     ServerLimitReached: Waits, "PostgreSQL has no connection, WAL sender or slot to spare.",
         "Free one, or raise the setting that the message names.";
     SynchronousStandby: Stalls, "The relay would count as a synchronous standby, so commits would wait for Kafka.",
@@ -116,7 +116,7 @@ reasons! {
     TableMissing: Waits, "The outbox table does not exist.",
         "Run the migration that makes it, or set outbox.create: true.";
     TableMoved: Stalls, "The outbox table was renamed, or moved to another schema.",
-        "Move it back with the SQL in the message, or create a table that takes its place.";
+        "Set outbox.table to its new name, move it back with the SQL in the message, or create a table that takes its place.";
     ColumnMissing: Waits, "The pipeline names a column that the table lacks.",
         "Add the column, or correct the field.";
     ColumnUnsupported: Stalls, "The pipeline names a column of a type that the field cannot use.",
@@ -149,6 +149,10 @@ reasons! {
         "Let that transaction commit, or end it.";
     StateTooNew: Stalls, "A newer version of outbox-operator wrote the pipeline row.",
         "Run that version or a later one.";
+    StateVanished: Stalls, "The database no longer has the pipeline's row, so nothing is made in it.",
+        "Restore the database with its postgres.stateSchema, or start over with the command in the message.";
+    RestoreRunning: Waits, "A restore from a dump seems to be running, so nothing is made in the database.",
+        "Let it finish, or end the session that the message names.";
 
     KafkaUnreachable: Waits, "Kafka does not answer, or does not acknowledge records.",
         "Check the brokers, kafka.bootstrapServers and the network policy. Events wait in PostgreSQL.";
@@ -168,9 +172,9 @@ reasons! {
     BadEvent: Stalls, "An event cannot become a Kafka record, or Kafka refuses it for good.",
         "Change spec.record or the topic's limits so that it can be sent, or set delivery.onBadEvent: DeadLetter. The relay tries again by itself.";
     DeadLettered: Waits, "A bad event was parked in the table dead_letters, and delivery goes on.",
-        "Mend the cause, then run kubectl outbox retry, or a retryDeadLetters task.";
+        "Mend the cause or the row and run kubectl outbox retry, or give it up with kubectl outbox discard.";
     DeadLettersFull: Stalls, "The pipeline has 10,000 dead letters or 1 GiB of them, and parks no more.",
-        "Mend the cause and retry them, or delete them from the table dead_letters. The relay tries again by itself.";
+        "Mend the cause and retry them, or discard them. The relay tries again by itself.";
     TransactionFailed: Waits, "A Kafka transaction could not be begun or committed.",
         "The relay starts again from the last one that was. If this persists, see that no other relay has the same transactional id.";
     CatchingUp: Waits, "The relay is connected, and PostgreSQL is reading through WAL that has held no event so far.",
@@ -186,6 +190,10 @@ reasons! {
         "Streaming follows when that is done.";
     GapHalted: Stalls, "Events may be missing from the slot, and reading the table again cannot be trusted to find them.",
         "Run a recover task to send what the table holds too, or an acceptGap task to go on with only what the slot holds.";
+    GapRecovered: Waits, "A gap has closed, and the events that the slot may have lacked were sent.",
+        "Nothing more is needed. Consumers may have seen repeats, with the same id.";
+    GapAccepted: Waits, "A gap was accepted, so Kafka may lack events for good.",
+        "To send those that the table still holds, run a replay task.";
     TimelineForked: Waits, "After a failover or restore, Kafka holds events that the database no longer has.",
         "Reconcile consumers with the table, and see the condition FailoverSafe for how to prevent it.";
     RelayUnavailable: Waits, "No relay holds the pipeline.", "See the relay's Pods and their Events.";
@@ -195,12 +203,17 @@ reasons! {
         "It hands over once the new Pods are ready.";
     Suspended: Waits, "The relay is stopped by spec.suspend, and WAL is piling up.",
         "Set suspend: false, as kubectl outbox resume does, before the disk fills or PostgreSQL invalidates the slot.";
+    Detaching: Waits, "The relay delivers the last events and stores the proof of them, before it gives up the slot.",
+        "Leave the database as it is until the reason is Detached.";
+    Detached: Waits, "spec.detached is set. The pipeline has no slot, and leaves the database alone.",
+        "When the database is ready, set detached: false, as kubectl outbox attach does.";
+    Attached: Good, "A pipeline that was detached has a slot again, and has checked its proof.", "";
     Provisioned: Good, "The operator made or mended something in the database.", "";
 
     Deleting: Waits, "The pipeline is being deleted, and its relay is draining or stopping.",
         "It should finish within seconds.";
     UndeliveredEvents: Stalls, "Kafka may lack events of a pipeline that is being deleted.",
-        "Get the relay streaming, or set the annotation outbox-operator.io/force-delete=true to give them up.";
+        "Mend what keeps the relay from streaming, or set the annotation outbox-operator.io/force-delete=true to give them up.";
     Deleted: Good, "The pipeline is deleted, and left no slot.", "";
     SlotRetained: Waits, "A deleted pipeline left its slot, as deletionPolicy: Retain asks. It keeps WAL.",
         "Apply the pipeline again, or drop the slot with pg_drop_replication_slot.";

@@ -10,6 +10,9 @@ pub const MANAGED: &str = "app.kubernetes.io/managed-by=outbox-operator";
 
 pub const PIPELINE_LABEL: &str = "outbox-operator.io/pipeline";
 
+/// The annotation that has a pipeline begin anew without the row whose id it gives.
+pub const START_OVER: &str = "outbox-operator.io/start-over";
+
 /// Below the relay's `--secrets-dir`, the token for `serviceAccountToken`. No Secret can have this name.
 pub const TOKEN_FILE: &str = "_serviceaccount/token";
 

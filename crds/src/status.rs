@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Problem, Reason,
+    Past, Problem, Reason,
     spec::{OnGap, RecordSpec},
 };
 
@@ -28,6 +28,9 @@ pub struct PipelineStatus {
     /// The database that it led to before. If that still exists, the slot was left there.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub former_database: Option<DatabaseStatus>,
+    /// Where the pipeline's row was last seen. If it vanishes from there, nothing is made in that database.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub state: Option<StateStatus>,
     /// The replication slot.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub slot: Option<String>,
@@ -59,6 +62,12 @@ pub struct PipelineStatus {
     /// Present while the slot may have missed events, be it of one table alone.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub gap: Option<GapStatus>,
+    /// The last gap that has closed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_gap: Option<GapStatus>,
+    /// The bad event that the pipeline halts at, as the task parkEvent takes it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bad_event: Option<String>,
     /// How many bad events are parked, counted up to 10,000.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub dead_letters: Option<i64>,
@@ -76,6 +85,12 @@ pub struct PipelineStatus {
 impl PipelineStatus {
     /// A relay that streams has no `undelivered_since` until it is this far behind.
     pub const NOTABLE_LAG: SignedDuration = SignedDuration::from_secs(30);
+
+    /// Whether the pipeline was seen to have let go of its database.
+    pub fn is_detached(&self) -> bool {
+        let detached = Reason::Detached.to_string();
+        self.conditions.iter().any(|it| it.type_ == "Ready" && it.reason == detached)
+    }
 
     pub fn undelivered_since(&self) -> Option<Timestamp> {
         self.undelivered_since.as_ref()?.parse().ok()
@@ -97,6 +112,31 @@ pub struct DatabaseStatus {
     /// What a primary and its standbys share. Absent if the role may not call pg_control_system().
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub system_identifier: Option<String>,
+}
+
+#[derive(JsonSchema, Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StateStatus {
+    /// The row's id, which the annotation outbox-operator.io/start-over takes.
+    pub id: String,
+    /// The URI's hosts and ports at that time.
+    pub servers: String,
+    /// The name of the database.
+    pub database: String,
+    /// The pipeline has been detached since, so the row is expected wherever the URI leads.
+    #[serde(default)]
+    pub detached: bool,
+}
+
+impl StateStatus {
+    pub fn new(id: &str, DatabaseStatus { servers, name, .. }: &DatabaseStatus) -> Self {
+        Self { id: id.into(), servers: servers.clone(), database: name.clone(), detached: false }
+    }
+
+    /// What it means if the database that the URI leads to `now` lacks the row.
+    pub fn past(&self, now: &DatabaseStatus) -> Past {
+        let is_same = (&self.servers, &self.database) == (&now.servers, &now.name);
+        if is_same || self.detached { Past::HadState } else { Past::StartsOver }
+    }
 }
 
 /// Bounds, so that status does not change with every write. Each is a power of two from 16 MiB up,
@@ -160,11 +200,15 @@ pub struct TableProblem {
 }
 
 #[derive(JsonSchema, Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct GapStatus {
     /// What an OutboxTask names to close this gap.
     pub id: String,
     /// What happened.
     pub cause: String,
+    /// True if an attached pipeline waits only for your word that no logical message was emitted meanwhile.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub awaits_confirmation: Option<bool>,
 }
 
 #[derive(JsonSchema, Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -8,8 +8,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Problem, Reason, TableName};
 
-const ONE_ACTION: &str =
-    "give exactly one of recover, acceptGap, retryDeadLetters, replay and cancel";
+const ONE_ACTION: &str = "give exactly one of recover, acceptGap, retryDeadLetters, discardDeadLetters, parkEvent, replay and cancel";
+/// In the remedy for a bad event, these words are followed by the command that parks it, and by nothing else.
+pub const PARK_ONE: &str = "To park only this one, run:";
+const NO_IDS: &str = "ids must name at least one dead letter";
 const BACKWARDS: &str = "from must be before to";
 
 /// The pipeline, and one thing to do to it. Immutable.
@@ -29,7 +31,7 @@ const BACKWARDS: &str = "from must be before to";
 )]
 #[x_kube(
     validation = Rule::new("self == oldSelf").message("a task's spec is immutable; create another task"),
-    validation = Rule::new("[has(self.recover), has(self.acceptGap), has(self.retryDeadLetters), has(self.replay), has(self.cancel)].exists_one(given, given)").message(ONE_ACTION)
+    validation = Rule::new("[has(self.recover), has(self.acceptGap), has(self.retryDeadLetters), has(self.discardDeadLetters), has(self.parkEvent), has(self.replay), has(self.cancel)].exists_one(given, given)").message(ONE_ACTION)
 )]
 #[serde(rename_all = "camelCase")]
 pub struct TaskSpec {
@@ -42,9 +44,16 @@ pub struct TaskSpec {
     /// Goes on without the events that the slot no longer holds.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub accept_gap: Option<GapRef>,
-    /// Sends dead letters again, under the present spec.record. One that Kafka takes is removed.
+    /// Sends dead letters again, from their rows as those are now and under the present spec.record. One that Kafka
+    /// takes is removed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub retry_dead_letters: Option<LetterRefs>,
+    /// Removes dead letters for good, and notes their ids in the table discarded.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub discard_dead_letters: Option<NamedLetters>,
+    /// Parks the one bad event that the pipeline halts at, as delivery.onBadEvent: DeadLetter would.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub park_event: Option<EventRef>,
     /// Sends the table's events of a time range again, with their ids, beside the live ones.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub replay: Option<Replay>,
@@ -116,6 +125,27 @@ pub struct LetterRefs {
 }
 
 #[derive(JsonSchema, Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NamedLetters {
+    /// The ids of the events. An empty one stands for the events that have none.
+    #[schemars(length(min = 1, max = 1000), inner(length(max = 1024)))]
+    pub ids: Vec<String>,
+}
+
+#[derive(JsonSchema, Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct EventRef {
+    /// What the pipeline shows in status.badEvent: the event's id, unless it has none or an odd one.
+    #[schemars(length(min = 1, max = 128))]
+    pub id: String,
+}
+
+/// Whether an id from a database can stand in a command as it is.
+pub fn is_plain_word(id: &str) -> bool {
+    id.len() <= 128
+        && id.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._:-".contains(&byte))
+}
+
+#[derive(JsonSchema, Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct GapRef {
     /// The id that the pipeline shows in status.gap.id, or for one table in status.tables.problems.
     #[schemars(length(min = 1, max = 63))]
@@ -129,6 +159,8 @@ pub enum Action {
     Recover(GapRef),
     AcceptGap(GapRef),
     RetryDeadLetters(LetterRefs),
+    DiscardDeadLetters(NamedLetters),
+    ParkEvent(EventRef),
     Replay(Replay),
     Cancel(TaskRef),
 }
@@ -138,6 +170,7 @@ impl Action {
     pub fn gap(&self) -> Option<&str> {
         match self {
             Self::Recover(named) | Self::AcceptGap(named) => Some(&named.gap),
+            Self::DiscardDeadLetters(_) | Self::ParkEvent(_) => None,
             Self::RetryDeadLetters(_) | Self::Replay(_) | Self::Cancel(_) => None,
         }
     }
@@ -149,10 +182,15 @@ impl TaskSpec {
             self.recover.clone().map(Action::Recover),
             self.accept_gap.clone().map(Action::AcceptGap),
             self.retry_dead_letters.clone().map(Action::RetryDeadLetters),
+            self.discard_dead_letters.clone().map(Action::DiscardDeadLetters),
+            self.park_event.clone().map(Action::ParkEvent),
             self.replay.clone().map(Action::Replay),
             self.cancel.clone().map(Action::Cancel),
         ];
         self.replay.as_ref().map_or(Ok(()), Replay::check)?;
+        if self.discard_dead_letters.as_ref().is_some_and(|letters| letters.ids.is_empty()) {
+            return Err(Problem::invalid("discardDeadLetters", NO_IDS));
+        }
         match <[Action; 1]>::try_from(Vec::from_iter(given.into_iter().flatten())) {
             Ok([action]) => Ok(action),
             Err(_) => Err(Problem::new(Reason::InvalidSpec, ONE_ACTION)),

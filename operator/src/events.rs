@@ -22,8 +22,11 @@ pub struct Notice {
 
 impl Notice {
     fn is_warning(&self) -> bool {
-        use Reason::{Deleting, RollingOut, Starting, TaskPending, TaskRunning};
-        let routine = [Starting, RollingOut, Deleting, TaskPending, TaskRunning];
+        use Reason::{
+            Deleting, Detached, Detaching, RollingOut, Starting, TaskPending, TaskRunning,
+        };
+        let routine =
+            [Starting, RollingOut, Deleting, Detaching, Detached, TaskPending, TaskRunning];
         !self.reason.is_good() && !routine.contains(&self.reason)
     }
 }
@@ -60,12 +63,31 @@ impl Events {
             tracing::info!(%kind, name, %reason, "{}", notice.message);
             "Normal"
         };
+        if let Err(error) = self.create(about, &notice, severity, false).await {
+            tracing::warn!(%kind, name, %error, "could not record an Event");
+        }
+    }
+
+    /// Whether the namespace of `about` is being deleted. The operator may not read namespaces, so it tries a write.
+    pub async fn is_namespace_ending<K: Resource<DynamicType = ()>>(&self, about: &K) -> bool {
+        let notice = Problem::new(Reason::Deleting, Reason::Deleting.meaning()).into();
+        let answer = self.create(about, &notice, "Normal", true).await;
+        matches!(answer, Err(kube::Error::Api(status)) if status.code == 403 && status.message.contains("being terminated"))
+    }
+
+    async fn create<K: Resource<DynamicType = ()>>(
+        &self,
+        about: &K,
+        notice: &Notice,
+        severity: &str,
+        dry_run: bool,
+    ) -> kube::Result<Event> {
         let prefix = format!("{}-", cut(&about.name_any(), 40).trim_end_matches('.'));
         let event = Event {
             metadata: ObjectMeta { generate_name: Some(prefix), ..ObjectMeta::default() },
             regarding: Some(about.object_ref(&())),
             type_: Some(severity.into()),
-            reason: Some(reason.to_string()),
+            reason: Some(notice.reason.to_string()),
             note: Some(cut(&notice.message, MAX_NOTE_BYTES).into()),
             action: Some("Reconcile".into()),
             event_time: Some(MicroTime(Timestamp::now())),
@@ -74,8 +96,6 @@ impl Events {
             ..Event::default()
         };
         let api = Api::namespaced(self.client.clone(), &about.namespace().unwrap_or_default());
-        if let Err(error) = api.create(&PostParams::default(), &event).await {
-            tracing::warn!(%kind, name, %error, "could not record an Event");
-        }
+        api.create(&PostParams { dry_run, ..PostParams::default() }, &event).await
     }
 }

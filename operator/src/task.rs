@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use kube::{Api, ResourceExt, core::DeserializeGuard, runtime::controller::Action};
 use outbox_crds::{
     OutboxTask, Pipeline, Problem, Reason,
-    status::ConditionType,
+    status::{ConditionType, PipelineStatus},
     task::{Phase, TaskStatus},
 };
 use outbox_model::Task;
@@ -70,6 +70,11 @@ async fn find_pipeline(
     let name = &resource.spec.pipeline;
     let api = Api::<Guarded>::namespaced(operator.client.clone(), namespace);
     Ok(match if is_object_name(name) { api.get_opt(name).await? } else { None } {
+        Some(DeserializeGuard(Ok(found)))
+            if found.status.as_ref().is_some_and(PipelineStatus::is_detached) =>
+        {
+            Err(Problem::detached())
+        }
         Some(DeserializeGuard(Ok(found))) => Pipeline::locate(&found),
         Some(_) => Err(Problem::new(Reason::InvalidSpec, format!("{name:?} cannot be read"))),
         None => {

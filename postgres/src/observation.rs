@@ -28,6 +28,8 @@ pub struct Observation {
     pub done: Vec<String>,
     /// The pipeline's row, if it has claimed it.
     pub row: Option<PipelineState>,
+    /// `spec.detached` is set, and nothing is left to deliver or give up.
+    pub has_let_go: bool,
     /// Its newest dead letters.
     pub letters: Vec<DeadLetter>,
     /// `spec.record` with the defaults in force on the table.
@@ -78,6 +80,7 @@ async fn conclude(
     list: Option<TableList>,
 ) -> Result<Observation> {
     let Pass { mut seen, mut findings } = pass;
+    let has_let_go = seen.has_let_go(pipeline);
     seen.row.take_if(|row| !row.belongs_to(&pipeline.owner));
     let mut conditions = Vec::new();
     if seen.row.is_some() {
@@ -105,6 +108,7 @@ async fn conclude(
         done: findings.done,
         on_gap: pipeline.on_gap(seen.has_journal(pipeline)),
         row: seen.row,
+        has_let_go,
         letters,
         record: findings.record,
         recovery_order: findings.recovery_order,

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     maintenance,
     provision::{self, Inventory, Plan},
+    state::dead_letters,
     stats::PartitionStats,
 };
 
@@ -51,6 +52,12 @@ impl Pass {
         let applied = provision::apply(session, pipeline, steps.len()).await;
         if !steps.is_empty() {
             seen = Inventory::read(session, pipeline).await?;
+        }
+        if let Some(table) = seen.table.as_ref().filter(|_| !pipeline.is_for_table())
+            && seen.is_claimed(pipeline)
+            && seen.row.as_ref().is_some_and(|row| row.dead_letters > 0)
+        {
+            dead_letters::follow_rename(session, pipeline, &table.name).await?;
         }
         let mut maintenance = maintenance::maintain(session, pipeline, &seen).await;
         match installed {

@@ -2,9 +2,9 @@
 
 use outbox_crds::{Pipeline, Problem, Reason, spec::RecordSpec};
 use outbox_debezium::{ColumnType, Mapping};
-use outbox_model::Table;
+use outbox_model::{Column, StreamColumn, Table};
 
-use crate::{Layout, Part, screen::refuse_large_object};
+use crate::{Layout, Mapper, Part, screen::refuse_large_object};
 
 /// Checks all of the spec that needs no database.
 pub fn check(pipeline: &Pipeline) -> Result<(), Problem> {
@@ -54,6 +54,12 @@ pub fn key_parts(spec: &RecordSpec, table: &Table) -> Result<Option<Vec<Part>>, 
             Layout::resolve(spec, |_| false)?.bound_to(table).key.map(|key| key.parts().to_vec())
         }
     })
+}
+
+/// The columns of `table` that an event's id is made of.
+pub fn id_columns<'t>(spec: &RecordSpec, table: &'t Table) -> Result<Vec<&'t Column>, Problem> {
+    let places = Mapper::new(spec, &StreamColumn::all(table), Some(table))?.id_columns();
+    Ok(places.into_iter().filter_map(|place| table.streamed().nth(place)).collect())
 }
 
 /// Where the default id of `table` is a number: what counts it up. Tables with different counters can repeat an id.

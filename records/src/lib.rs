@@ -12,7 +12,7 @@ mod screen;
 mod template;
 mod time;
 
-pub use check::{check, id_counter, key_parts, resolve, resolve_for_messages};
+pub use check::{check, id_columns, id_counter, key_parts, resolve, resolve_for_messages};
 use layout::Layout;
 pub use mapper::{Mapper, Origin};
 pub use message::MessageMapper;

@@ -2,16 +2,23 @@
 
 use std::{
     collections::BTreeSet,
+    env,
     fs::{self, File},
     io::{self, Read},
     path::{Path, PathBuf},
+    process,
 };
 
-use outbox_crds::{Pipeline, Problem, Reason, Reference, Secrets, manifest, relay::TOKEN_FILE};
+use outbox_crds::{
+    Owner, Pipeline, Problem, Reason, Reference, Secrets, manifest, relay::TOKEN_FILE,
+};
 use outbox_identity::{Account, Hosts, Origin};
 use outbox_wire::{Access, ConnectOptions};
 
 pub const PROGRAM: &str = "outbox-relay";
+
+/// PostgreSQL cuts a longer `application_name`.
+const MAX_NAME_BYTES: usize = 63;
 
 pub struct Config {
     pub pipeline: Pipeline,
@@ -91,6 +98,37 @@ impl Config {
 
     pub fn connect_options(&self, secrets: &Secrets) -> Result<ConnectOptions, Problem> {
         let spec = &self.pipeline.spec.postgres;
-        ConnectOptions::new(spec, secrets, self.access, PROGRAM)?.with_account(spec, &self.account)
+        let name = application_name(&self.pipeline.owner, env::var("POD_NAME").ok());
+        ConnectOptions::new(spec, secrets, self.access, &name)?.with_account(spec, &self.account)
+    }
+}
+
+/// Tells this process from every other relay. A Pod's name begins with its pipeline's, and its end is its own.
+fn application_name(Owner { namespace, name, .. }: &Owner, pod: Option<String>) -> String {
+    let whole = format!(
+        "{PROGRAM} {namespace}/{}",
+        pod.unwrap_or_else(|| format!("{name} {}", process::id()))
+    );
+    if whole.len() <= MAX_NAME_BYTES {
+        return whole;
+    }
+    let end = &whole[whole.ceil_char_boundary(whole.len() - 16)..];
+    format!("{}~{end}", &whole[..whole.floor_char_boundary(MAX_NAME_BYTES - 1 - end.len())])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_relay_has_an_application_name_of_its_own_however_long_its_pipelines() {
+        let name = |namespace: &str, pod: &str| {
+            let owner =
+                Owner { namespace: namespace.into(), name: "orders".into(), uid: String::new() };
+            application_name(&owner, Some(format!("orders-relay-5d9c7b6f48-{pod}")))
+        };
+        assert_eq!(name("shop", "x2x7k"), "outbox-relay shop/orders-relay-5d9c7b6f48-x2x7k");
+        let [one, other] = ["x2x7k", "q8w4z"].map(|pod| name(&"n".repeat(63), pod));
+        assert!(one != other && one.len() == MAX_NAME_BYTES && one.starts_with(PROGRAM));
     }
 }

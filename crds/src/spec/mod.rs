@@ -69,6 +69,10 @@ pub struct PipelineSpec {
     /// suspend only briefly. The table is still maintained.
     #[serde(default)]
     pub suspend: bool,
+    /// For a major upgrade, a restore or a move. The relay delivers what there is, stores a proof of that and drops
+    /// the slot. Then nothing connects to the database. Back at false, the table is compared with the proof.
+    #[serde(default)]
+    pub detached: bool,
     /// What happens to the slot and the publication when the pipeline is deleted. Delete drops the slot,
     /// and the publication if the pipeline made it. Retain leaves both, and the slot goes on keeping WAL.
     /// The table is never dropped.

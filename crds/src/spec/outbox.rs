@@ -14,7 +14,7 @@ pub(crate) const PREFIX_OR_PREFIXES: &str = "give messagePrefix or messagePrefix
 // The rule for the table sits here, because one on the field is bypassed by unsetting it.
 #[derive(KubeSchema, Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[x_kube(
-    validation = Rule::new("(has(self.table) || has(self.tables)) == (has(oldSelf.table) || has(oldSelf.tables)) && (!has(self.table) || (has(oldSelf.table) && self.table == oldSelf.table))").message("table is immutable, and only tables may take its place"),
+    validation = Rule::new("(has(self.table) || has(self.tables)) == (has(oldSelf.table) || has(oldSelf.tables)) && (!has(self.table) || has(oldSelf.table))").message("table may be changed, or give way to tables, and is neither added nor removed"),
     validation = Rule::new("has(self.table) || has(self.tables) || has(self.messagePrefix) || has(self.messagePrefixes)").message(NO_SOURCE),
     validation = Rule::new("has(self.table) || has(self.tables) || !(self.create || has(self.timeColumn) || has(self.orderColumn) || has(self.retention) || has(self.partitions))").message(NEEDS_TABLE),
     validation = Rule::new("!(has(self.table) && has(self.tables))").message(TABLE_OR_TABLES),
@@ -22,8 +22,8 @@ pub(crate) const PREFIX_OR_PREFIXES: &str = "give messagePrefix or messagePrefix
 )]
 #[serde(rename_all = "camelCase")]
 pub struct OutboxSpec {
-    /// The table, in public unless written as schema.table. Case matters. Immutable, but tables may take its place.
-    /// With neither, the events are logical messages alone.
+    /// The table, in public unless written as schema.table. Case matters. Change it to follow a table that was
+    /// renamed or moved: any other table is a gap. tables may take its place. With neither, the events are logical messages alone.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1, max = 260))]
     pub table: Option<String>,

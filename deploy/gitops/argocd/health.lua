@@ -30,7 +30,7 @@ end
 local health = "Progressing"
 if stalled ~= nil and stalled.status == "True" then
   health = "Degraded"
-elseif ready.reason == "Suspended" then
+elseif ready.reason == "Suspended" or ready.reason == "Detached" then
   health = "Suspended"
 elseif ready.status == "True" then
   health = "Healthy"

@@ -5,9 +5,11 @@
 
 mod cluster;
 mod dead_letters;
+mod detach;
 mod operator;
 mod output;
 mod pipeline;
+mod runbook;
 mod shell;
 mod status;
 mod suspend;
@@ -49,6 +51,21 @@ enum Command {
     Suspend(suspend::Options),
     /// Starts the relay of a suspended pipeline.
     Resume(suspend::Options),
+    /// Has a pipeline deliver what there is and give up its slot, for a major upgrade, a restore or a move.
+    Detach(detach::Options),
+    /// Has a detached pipeline make its slot, check what was delivered, and stream again.
+    Attach {
+        #[command(flatten)]
+        options: detach::Options,
+        /// Confirms without asking that no logical message was emitted while it was detached.
+        #[arg(long)]
+        yes: bool,
+    },
+    /// Prints what the runbook says of a reason. It contacts no server.
+    Runbook {
+        /// Such as GapHalted. Default: the whole runbook.
+        reason: Option<String>,
+    },
     #[command(flatten)]
     Task(Request),
     /// Turns a Debezium connector's configuration into a pipeline that takes over its slot.
@@ -86,6 +103,9 @@ async fn run(cli: Cli) -> Result<Outcome> {
         Command::DeadLetters(options) => dead_letters::run(&cluster.await?, &options).await,
         Command::Suspend(options) => suspend::run(&cluster.await?, &options, true).await,
         Command::Resume(options) => suspend::run(&cluster.await?, &options, false).await,
+        Command::Detach(options) => detach::detach(&cluster.await?, &options).await,
+        Command::Attach { options, yes } => detach::attach(&cluster.await?, &options, yes).await,
+        Command::Runbook { reason } => runbook::run(reason.as_deref()),
         Command::Task(request) => task::run(&cluster.await?, &request).await,
         Command::Import(options) => {
             let (report, manifests) = import::run(&options)?;
@@ -121,7 +141,13 @@ mod tests {
 
     #[test]
     fn the_commands_in_the_docs_are_ones_that_it_takes() {
-        for page in ["README.md", "docs/kubectl.md", "docs/runbook.md"] {
+        for page in [
+            "README.md",
+            "docs/kubectl.md",
+            "docs/runbook.md",
+            "docs/detaching.md",
+            "docs/bad-events.md",
+        ] {
             let text =
                 std::fs::read_to_string(format!("{}/../../{page}", env!("CARGO_MANIFEST_DIR")));
             let text = text.unwrap().replace("NAME", "orders");

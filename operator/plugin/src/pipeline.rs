@@ -4,7 +4,7 @@ use anyhow::{Result, anyhow};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition as KubeCondition;
 use kube::{
     ResourceExt,
-    api::{DynamicObject, ListParams},
+    api::{DynamicObject, ListParams, Patch, PatchParams},
 };
 use outbox_crds::{
     OutboxPipeline, Reason,
@@ -12,8 +12,9 @@ use outbox_crds::{
     status::{ConditionType, PipelineStatus},
 };
 use serde::Deserialize;
+use serde_json::{Value, json};
 
-use crate::cluster::{Cluster, Failure};
+use crate::cluster::{self, Cluster, Failure};
 
 #[derive(Clone, Debug)]
 pub struct Pipeline {
@@ -72,12 +73,22 @@ impl Pipeline {
     }
 }
 
+/// Merges `spec` into that of the pipeline `name`.
+pub async fn patch(cluster: &Cluster, name: &str, spec: Value) -> Result<DynamicObject> {
+    let api = cluster.api::<OutboxPipeline>(Some(&cluster.namespace));
+    let parameters =
+        PatchParams { field_manager: Some(cluster::NAME.into()), ..Default::default() };
+    let patched =
+        cluster.ask(api.patch(name, &parameters, &Patch::Merge(json!({"spec": spec})))).await;
+    patched.map_err(|failure| explain(failure, cluster, name))
+}
+
 pub fn reason(condition: &KubeCondition) -> Reason {
     serde_json::from_value(condition.reason.as_str().into()).unwrap_or(Reason::Unrecognized)
 }
 
 /// The error of a request for the pipeline `name`.
-pub fn explain(failure: Failure, cluster: &Cluster, name: &str) -> anyhow::Error {
+fn explain(failure: Failure, cluster: &Cluster, name: &str) -> anyhow::Error {
     if !failure.is_absent {
         return failure.into();
     }

@@ -2,16 +2,9 @@
 
 use anyhow::Result;
 use clap::Args;
-use kube::api::{Patch, PatchParams};
-use outbox_crds::OutboxPipeline;
 use serde_json::json;
 
-use crate::{
-    Outcome,
-    cluster::{self, Cluster},
-    output::Format,
-    pipeline, terminal,
-};
+use crate::{Outcome, cluster::Cluster, output::Format, pipeline, terminal};
 
 #[derive(Args)]
 pub struct Options {
@@ -24,12 +17,8 @@ pub struct Options {
 }
 
 pub async fn run(cluster: &Cluster, options: &Options, suspend: bool) -> Result<Outcome> {
-    let (name, api) = (&options.name, cluster.api::<OutboxPipeline>(Some(&cluster.namespace)));
-    let patch = Patch::Merge(json!({"spec": {"suspend": suspend}}));
-    let parameters =
-        PatchParams { field_manager: Some(cluster::NAME.into()), ..Default::default() };
-    let patched = cluster.ask(api.patch(name, &parameters, &patch)).await;
-    let mut patched = patched.map_err(|failure| pipeline::explain(failure, cluster, name))?;
+    let name = &options.name;
+    let mut patched = pipeline::patch(cluster, name, json!({"suspend": suspend})).await?;
     patched.metadata.managed_fields = None;
     let (resource, done) =
         (pipeline::resource_name(name), if suspend { "suspended" } else { "resumed" });

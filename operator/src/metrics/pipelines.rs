@@ -8,8 +8,9 @@ use std::{
     time::{Duration, Instant},
 };
 
+use jiff::Timestamp;
 use kube::{Resource, ResourceExt, runtime::reflector::Store};
-use outbox_crds::{Problem, Reason};
+use outbox_crds::{Problem, Reason, status::PipelineStatus};
 use outbox_postgres::stats::Stats;
 use prometheus_client::{collector::Collector, encoding::DescriptorEncoder, metrics::MetricType};
 
@@ -89,6 +90,8 @@ impl Pipelines {
 struct Scraped {
     labels: [(&'static str, String); 2],
     suspended: bool,
+    /// In Unix seconds.
+    forked_at: Option<i64>,
     /// The type, status and reason of each.
     conditions: Vec<[String; 3]>,
     stats: Stats,
@@ -107,10 +110,14 @@ impl Scraped {
                 })
                 .collect(),
         };
+        let status = pipeline.0.as_ref().ok().and_then(|resource| resource.status.as_ref());
+        let fork = status.and_then(|status| status.last_fork.as_ref());
         let namespace = pipeline.meta().namespace.clone().unwrap_or_default();
         Self {
             labels: [("pipeline_namespace", namespace), ("pipeline", pipeline.name_any())],
-            suspended: pipeline.0.as_ref().is_ok_and(|resource| resource.spec.suspend),
+            suspended: pipeline.0.as_ref().is_ok_and(|resource| resource.spec.suspend)
+                || status.is_some_and(PipelineStatus::is_detached),
+            forked_at: fork.and_then(|fork| fork.time.parse().ok()).map(Timestamp::as_second),
             conditions,
             stats,
         }
@@ -137,7 +144,12 @@ impl Collector for Pipelines {
             present
                 .try_for_each(|(labels, value)| family.encode_family(labels)?.encode_gauge(&value))
         };
-        gauge("pipeline_suspended", "1 if spec.suspend is set.", &|it| Some(it.suspended.into()))?;
+        gauge("pipeline_suspended", "1 if spec.suspend is set, or it is detached.", &|it| {
+            Some(it.suspended.into())
+        })?;
+        gauge("pipeline_last_fork_timestamp_seconds", "The time in status.lastFork.", &|it| {
+            it.forked_at
+        })?;
         FIGURES.iter().try_for_each(|(name, help, read)| gauge(name, help, &|it| read(&it.stats)))
     }
 }

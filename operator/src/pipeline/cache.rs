@@ -7,7 +7,10 @@ use std::{
 };
 
 use kube::api::ObjectMeta;
-use outbox_crds::{Pipeline, Reason, status::DatabaseStatus};
+use outbox_crds::{
+    Pipeline, Reason,
+    status::{DatabaseStatus, StateStatus},
+};
 use outbox_model::Lsn;
 
 use super::apply::Applied;
@@ -29,9 +32,12 @@ pub struct ReconcileCache {
     /// The last that sufficed to connect. A Secret is often deleted along with its pipeline.
     pub last_complete: Arc<Sources>,
     pub applied: Applied,
-    /// These two are ahead of status until that is written.
+    /// These three are ahead of status until that is written.
     pub database: Option<DatabaseStatus>,
     pub former_database: Option<DatabaseStatus>,
+    pub state: Option<StateStatus>,
+    /// `spec.detached` was unset since the pipeline was last found detached, whatever status says.
+    pub may_have_attached: bool,
     /// In a deletion: the position up to which the relay is to deliver.
     pub drain_to: Option<Lsn>,
     /// In a deletion: when the relay was told to stop.

@@ -28,6 +28,7 @@ pub fn manifest(pipeline: &Pipeline) -> String {
     let mut spec = json!(pipeline.spec);
     if let Some(fields) = spec.as_object_mut() {
         fields.retain(|field, _| !["suspend", "deletionPolicy", "relay"].contains(&field.as_str()));
+        fields.retain(|field, value| field != "detached" || *value == true);
     }
     if let Some(fields) = spec["postgres"].as_object_mut() {
         fields.remove("owner");
@@ -101,6 +102,11 @@ impl Children {
                 data.insert(bundle_key(&reference), sources.certificates(&reference));
             }
         }
+        // The relays that work stay until others have reached the database. But one that stayed would attach again.
+        let rollout = match spec.detached {
+            true => json!({"maxSurge": 0, "maxUnavailable": "100%"}),
+            false => json!({"maxSurge": 1, "maxUnavailable": 0}),
+        };
         Self {
             config_map: json!({
                 "apiVersion": "v1",
@@ -116,10 +122,9 @@ impl Children {
                     "replicas": if are_stopped(pipeline, sources) { 0 } else { spec.relay.replicas },
                     "paused": false,
                     "revisionHistoryLimit": 1,
-                    // The relays that work stay until others have reached the database.
                     "strategy": {
                         "type": "RollingUpdate",
-                        "rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0},
+                        "rollingUpdate": rollout,
                     },
                     "selector": selector(owner),
                     "template": pod(pipeline, sources.permitted(), image),

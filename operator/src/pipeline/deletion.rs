@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use kube::{Resource, ResourceExt};
-use outbox_crds::{Pipeline, Problem, Reason, spec::DeletionPolicy};
+use outbox_crds::{Owner, Pipeline, Problem, Reason, spec::DeletionPolicy};
 use outbox_model::PipelineState;
 use outbox_postgres::{
     catalog, state,
@@ -43,6 +43,14 @@ impl Reconcile<'_> {
                 Err(problem) => return self.blocked(Some(pipeline), problem).await,
                 Ok(Drain::Wait(mut problem)) => {
                     self.keep_relay(pipeline).await?;
+                    if problem.reason == Reason::UndeliveredEvents
+                        && self.operator.events.is_namespace_ending(&self.resource).await
+                    {
+                        problem = problem.with_remedy(remedy_without_relay(
+                            &pipeline.owner,
+                            &self.force_command(),
+                        ));
+                    }
                     if let Some(refusal) = self.cache.sources.refusal() {
                         problem.cause +=
                             &format!(". The relay cannot log in: {}", refusal.message());
@@ -81,7 +89,10 @@ impl Reconcile<'_> {
         problem: Problem,
     ) -> kube::Result<Option<Observed>> {
         let known = self.resource.0.as_ref().ok().and_then(|r| r.status.as_ref()?.slot.as_ref());
-        let slot = match pipeline.map(|pipeline| pipeline.slot.as_str()).or(known.map(|s| &**s)) {
+        let name = pipeline.map(|pipeline| pipeline.slot.as_str()).or(known.map(|s| &**s));
+        let drop =
+            name.map(|name| format!("If the database still exists, run: {}", drop_slot(name)));
+        let slot = match name {
             Some(name) => format!("the slot {name}"),
             None => "the pipeline's slot".into(),
         };
@@ -97,7 +108,10 @@ impl Reconcile<'_> {
         }
         if self.is_forced() {
             let cause = format!("{slot} was not dropped, and may keep WAL: {}", problem.cause);
-            return self.finish(Problem::new(Reason::SlotAbandoned, cause)).await;
+            let remedy = drop.unwrap_or(Reason::SlotAbandoned.remedy().into());
+            return self
+                .finish(Problem::new(Reason::SlotAbandoned, cause).with_remedy(remedy))
+                .await;
         }
         let remedy = format!(
             "{} Deletion waits for this. To delete anyway and abandon {slot}, run: {}",
@@ -137,7 +151,7 @@ impl Reconcile<'_> {
         Ok(())
     }
 
-    async fn finish(&mut self, final_event: Problem) -> kube::Result<Option<Observed>> {
+    pub(super) async fn finish(&mut self, final_event: Problem) -> kube::Result<Option<Observed>> {
         self.tell(final_event).await;
         self.set_finalizer(false).await?;
         self.cache.finished = true;
@@ -153,6 +167,15 @@ impl Reconcile<'_> {
         let namespace = namespace.unwrap_or_default();
         format!("kubectl annotate --namespace {namespace} outboxpipeline/{name} {FORCE}=true")
     }
+}
+
+/// For a namespace that is being deleted.
+fn remedy_without_relay(Owner { namespace, name, .. }: &Owner, force: &str) -> String {
+    format!(
+        "The namespace is being deleted, so no relay can run in it. To keep the slot until the pipeline is applied again, run: \
+         kubectl patch --namespace {namespace} outboxpipeline/{name} --type=merge -p '{{\"spec\":{{\"deletionPolicy\":\"Retain\"}}}}' \
+         and make the namespace anew. To give the events up, run: {force}"
+    )
 }
 
 fn judge(
@@ -199,7 +222,7 @@ fn judge(
             let way = if pipeline.spec.suspend {
                 "Set suspend: false"
             } else {
-                "Get the relay streaming"
+                "Mend what the condition Streaming names"
             };
             Drain::Wait(problem(
                 format!(
@@ -211,7 +234,11 @@ fn judge(
     }
 }
 
-fn final_event(pipeline: &Pipeline, outcome: Outcome) -> Problem {
+pub(super) fn drop_slot(name: &str) -> String {
+    format!("SELECT pg_drop_replication_slot('{name}');")
+}
+
+pub(super) fn final_event(pipeline: &Pipeline, outcome: Outcome) -> Problem {
     let slot = pipeline.slot.as_str();
     let (reason, cause) = match outcome {
         Outcome::NotOurs => (Reason::Deleted, "the pipeline held nothing in the database".into()),
@@ -225,15 +252,16 @@ fn final_event(pipeline: &Pipeline, outcome: Outcome) -> Problem {
         }
         Outcome::Retained { slot_left: false } => (Reason::Deleted, "there was no slot".into()),
         Outcome::Retained { slot_left: true } => {
-            (Reason::SlotRetained, format!("the slot {slot} is left behind, and keeps WAL"))
+            let cause = format!("the slot {slot} is left behind, and keeps WAL");
+            let remedy = format!("Apply the pipeline again, or run: {}", drop_slot(slot));
+            return Problem::new(Reason::SlotRetained, cause).with_remedy(remedy);
         }
         Outcome::SlotUnowned => {
             let cause = format!(
                 "the slot {slot} stays and keeps WAL, since nothing shows it to be this pipeline's"
             );
-            return Problem::new(Reason::SlotAbandoned, cause).with_remedy(
-                "Unless something else reads it, drop it with pg_drop_replication_slot.",
-            );
+            return Problem::new(Reason::SlotAbandoned, cause)
+                .with_remedy(format!("Unless something else reads it, run: {}", drop_slot(slot)));
         }
     };
     Problem::new(reason, cause)

@@ -7,6 +7,7 @@ mod apply;
 mod cache;
 pub mod children;
 mod deletion;
+mod detachment;
 #[cfg(test)]
 mod fixtures;
 mod moves;
@@ -82,9 +83,11 @@ impl Reconcile<'_> {
         let observed = match pipeline {
             Ok(pipeline) => {
                 self.cache.refresh(self.operator, &pipeline).await?;
-                match deleting {
-                    true => self.delete(&pipeline).await?,
-                    false => Some(self.maintain(&pipeline).await?),
+                match (deleting, self.is_detached(&pipeline)) {
+                    (true, true) => self.delete_detached(&pipeline).await?,
+                    (true, false) => self.delete(&pipeline).await?,
+                    (false, true) => Some(self.keep_detached(&pipeline).await?),
+                    (false, false) => Some(self.maintain(&pipeline).await?),
                 }
             }
             Err(problem) if deleting => self.blocked(None, problem).await?,
@@ -105,7 +108,18 @@ impl Reconcile<'_> {
     }
 
     async fn maintain(&mut self, pipeline: &Pipeline) -> kube::Result<Observed> {
+        self.cache.may_have_attached = true;
+        let had_relays = pipeline.spec.detached && self.has_relays(pipeline).await?;
         let observation = self.observation(pipeline).await?;
+        if observation.as_ref().is_ok_and(|observation| observation.has_let_go) {
+            let detached = self.keep_detached(pipeline).await?;
+            let stopping = Problem::new(Reason::Detaching, "the relay is stopping");
+            return Ok(if had_relays {
+                Observed::from_error(Some(pipeline), stopping)
+            } else {
+                detached
+            });
+        }
         self.stats = observation.as_ref().map(|observation| observation.stats).unwrap_or_default();
         for done in observation.iter().flat_map(|observation| &observation.done) {
             self.tell(Problem::new(Reason::Provisioned, format!("Done: {done}"))).await;
@@ -168,6 +182,7 @@ impl Reconcile<'_> {
             Err(problem) => return Ok(Err(problem)),
         };
         let (session, target) = (&database.session, &database.target);
+        let pipeline = &self.with_past(pipeline);
         if !self.has_finalizer() {
             match observation::inspect(session, target, pipeline, Duration::ZERO).await {
                 Ok(seen) if seen.row.is_some() || !seen.pending.is_empty() => {
@@ -176,7 +191,9 @@ impl Reconcile<'_> {
                 unsettled => return Ok(unsettled.map_err(Problem::from)),
             }
         }
-        Ok(observation::maintain(session, target, pipeline).await.map_err(Problem::from))
+        let mut observation = observation::maintain(session, target, pipeline).await;
+        observation.iter_mut().for_each(|observation| self.follow_state(pipeline, observation));
+        Ok(observation.map_err(Problem::from))
     }
 
     async fn deploy(
@@ -202,6 +219,7 @@ impl Reconcile<'_> {
         status.operator_lease = self.operator.settings.lease();
         if self.has_finalizer() {
             status.database = self.cache.database.clone().or(status.database);
+            status.state = self.cache.state.clone().or(status.state);
             status.former_database = self.cache.former_database.clone().or(status.former_database);
         }
         if resource.status.as_ref() != Some(&status) {
@@ -211,7 +229,8 @@ impl Reconcile<'_> {
                 self.operator.events.publish(resource, notice).await;
             }
         }
-        let expectant = !status::is_ready(&status) && self.cache.changed_lately();
+        let expectant =
+            !status::is_ready(&status) && !status.is_detached() && self.cache.changed_lately();
         Ok(Action::requeue(if expectant { reconcile::SOON } else { reconcile::PERIOD }))
     }
 

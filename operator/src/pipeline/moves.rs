@@ -16,10 +16,11 @@ impl Reconcile<'_> {
     ) -> Result<Database, Problem> {
         let database = self.operator.databases.connect(pipeline, sources).await?;
         let now = catalog::identify(&database.session, database.target.servers()).await?;
-        let stored =
-            self.resource.0.as_ref().ok().and_then(|r| r.status.as_ref()?.database.clone());
+        let stored = self.stored_status().and_then(|status| status.database.clone());
         let before = self.cache.database.clone().or(stored);
-        if let Some(before) = before.filter(|before| *before != now && self.has_finalizer()) {
+        // A detached pipeline has left no slot anywhere.
+        let had_slot = self.has_finalizer() && self.state().is_none_or(|state| !state.detached);
+        if let Some(before) = before.filter(|before| *before != now && had_slot) {
             let has_row =
                 state::read(&database.session, pipeline).await.is_ok_and(|row| row.is_some());
             if has_moved(&before, &now, has_row) {
@@ -49,9 +50,10 @@ fn abandoned(
          its slot {} keeps WAL and any events that were not delivered",
         pipeline.slot.as_str()
     );
-    Problem::new(Reason::SlotAbandoned, cause).with_remedy(
-        "Drop that slot with pg_drop_replication_slot, or lead the URI back first to deliver its events.",
-    )
+    Problem::new(Reason::SlotAbandoned, cause).with_remedy(format!(
+        "Lead the URI back to deliver its events. To drop it, run there: {}",
+        super::deletion::drop_slot(pipeline.slot.as_str())
+    ))
 }
 
 #[cfg(test)]

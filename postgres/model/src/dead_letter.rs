@@ -2,7 +2,7 @@
 
 use std::{borrow::Cow, collections::BTreeMap};
 
-use outbox_crds::TableName;
+use outbox_crds::{TableName, manifest::revision, task::is_plain_word};
 use serde::{Deserialize, Serialize};
 
 /// By column.
@@ -58,6 +58,16 @@ pub struct DeadLetter {
     pub body: DeadLetterBody,
     /// That of a row, if it is known.
     pub table: Option<TableName>,
+}
+
+impl DeadLetter {
+    /// What a task calls it: its id, unless it has none that could stand in a command as it is.
+    pub fn name(&self) -> String {
+        match self.id.as_deref() {
+            Some(id) if is_plain_word(id) => id.into(),
+            id => format!("event-{}", revision(id.unwrap_or(&self.reason))),
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

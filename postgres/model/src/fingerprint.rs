@@ -5,7 +5,7 @@ use std::sync::Arc;
 use outbox_crds::Pattern;
 use serde::{Deserialize, Serialize};
 
-use crate::{GapCause, Lsn, Snapshot, TablePrint, WaitingTable};
+use crate::{ClosedGap, Closing, Gap, GapCause, Lsn, Snapshot, TablePrint, WaitingTable};
 
 /// Changes whenever rows could have stayed out of the stream, even if the change is undone at once.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -33,6 +33,15 @@ pub struct Fingerprint {
     /// PostgreSQL 14 decides once for each connection whether a table is published, and overlooks a later `ATTACH`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reconnect_at: Option<Lsn>,
+    /// The pipeline was detached, and is not wholly attached again. It is kept here since a dump voids the positions.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub detached: bool,
+    /// Until the first slot is ready: the existing rows may have been sent before the pipeline had this row.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub may_repeat: bool,
+    /// Oldest first, and only in the pipeline's row.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub closed_gaps: Vec<ClosedGap>,
 }
 
 impl Fingerprint {
@@ -119,8 +128,37 @@ impl Fingerprint {
 
     /// This, as the successor of the one in the pipeline's row.
     pub fn succeeding(self, stored: Option<&Self>) -> Self {
-        let Some(Self { table_list, waiting, .. }) = stored else { return self };
-        Self { table_list: table_list.clone(), waiting: waiting.clone(), ..self }
+        let Some(Self { table_list, waiting, closed_gaps, .. }) = stored.cloned() else {
+            return self;
+        };
+        Self { table_list, waiting, closed_gaps, ..self }
+    }
+
+    /// What a detached pipeline keeps of it. The OIDs only tell the tables apart, until they are found by name.
+    pub fn detached(self) -> Self {
+        let named = |table: &TablePrint| TablePrint::named(table.id(), table.name.clone());
+        let waiting = |table: &WaitingTable| WaitingTable {
+            print: named(&table.print),
+            owed: table.owed.on_another_server(),
+            ..table.clone()
+        };
+        Self {
+            publication: None,
+            tables: Arc::new(self.tables.iter().map(named).collect()),
+            waiting: Arc::new(self.waiting.iter().map(waiting).collect()),
+            reconnect_at: None,
+            detached: true,
+            ..self
+        }
+    }
+
+    /// Tables that got a gap together share its id, and it is noted once.
+    pub fn note_closed(&mut self, gap: Gap, closing: Closing) {
+        if self.closed_gaps.iter().all(|closed| closed.gap.id != gap.id) {
+            self.closed_gaps
+                .drain(..self.closed_gaps.len().saturating_sub(ClosedGap::MAX_KEPT - 1));
+            self.closed_gaps.push(ClosedGap { gap: Gap { finding: None, ..gap }, closing });
+        }
     }
 
     /// Adds or replaces a streamed table.

@@ -2,7 +2,7 @@
 
 use crate::{Lease, Progress, Report, Rows};
 use jiff::{SignedDuration, Timestamp};
-use outbox_crds::{Owner, Pipeline, Problem, status::Fork};
+use outbox_crds::{Owner, Pipeline, Problem, Reason, status::Fork};
 use serde::Deserialize;
 use std::time::Duration;
 
@@ -31,6 +31,9 @@ pub struct PipelineState {
     pub fork: Option<Fork>,
     /// Counted up to 10,000.
     pub dead_letters: i64,
+    /// [`Progress::was_detached`], also where the fingerprint was not read.
+    #[serde(default)]
+    pub was_detached: bool,
     #[serde(flatten)]
     pub progress: Progress,
 }
@@ -74,6 +77,16 @@ impl PipelineState {
         self.progress.started || self.progress.recovery.is_some()
     }
 
+    /// Whether it has been detached, and no relay has begun to attach it.
+    pub fn is_detached(&self) -> bool {
+        self.was_detached && self.progress.recovery.is_none()
+    }
+
+    /// Whether a pipeline with this `row`, or with none, has nothing left in the database to deliver or give up.
+    pub fn has_let_go(row: Option<&Self>, has_slot: bool) -> bool {
+        row.is_none_or(|row| !row.owns_slot() || ((row.is_detached() || row.released) && !has_slot))
+    }
+
     /// Which rows precede the first slot.
     pub fn existing_rows(&self, pipeline: &Pipeline) -> Result<Rows, Problem> {
         use outbox_crds::spec::ExistingRows::{Publish, Skip};
@@ -82,6 +95,12 @@ impl PipelineState {
         match pipeline.spec.outbox.existing_rows {
             Some(Skip) => Ok(Rows::None),
             Some(Publish) => Ok(Rows::All),
+            None if self.found_empty && first.is_some_and(|first| first != table) => {
+                let cause = format!(
+                    "outbox.table became {table} before the pipeline had a slot, and that may hold rows"
+                );
+                Err(Problem::new(Reason::ExistingRows, cause))
+            }
             None if self.found_empty => Ok(Rows::All),
             None => Err(crate::waiting::existing_rows_problem(table)),
         }

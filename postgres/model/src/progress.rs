@@ -7,8 +7,8 @@ use outbox_crds::{
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Fingerprint, Gap, HaltCause, Lsn, NewSlot, PipelineState, Proof, Recovery, RecoveryScan, Rows,
-    Snapshot, TableCheckpoint, TablePrint, WaitingTable,
+    ClosedGap, Fingerprint, Gap, HaltCause, Lsn, NewSlot, PipelineState, Proof, Recovery,
+    RecoveryScan, Rows, Snapshot, TableCheckpoint, TablePrint, WaitingTable,
 };
 
 /// How far delivery has come. Only the holder of the lease changes it.
@@ -34,6 +34,34 @@ impl Progress {
     /// Whether delivery has begun, and no gap or recovery is open.
     pub fn is_whole(&self) -> bool {
         self.delivered.is_some() && self.gap.is_none() && self.recovery.is_none()
+    }
+
+    /// Whether the pipeline is detached, or is being attached.
+    pub fn was_detached(&self) -> bool {
+        self.fingerprint.as_ref().is_some_and(|stored| stored.detached)
+    }
+
+    /// Whether its positions mean nothing on this server: it comes from a dump, or was detached.
+    pub fn is_void(&self) -> bool {
+        self.started && self.delivered.is_none()
+    }
+
+    /// What keeps an attaching pipeline, which has its slot and has counted its rows, from going on without a task.
+    pub fn doubt_on_attaching(&self) -> Option<HaltCause> {
+        let is_due = self.was_detached() && self.scan().is_some() && self.task().is_none();
+        self.gap.as_ref()?.finding.filter(|_| is_due)
+    }
+
+    /// Whether Kafka may have rows that a scan of the table `oid` sends.
+    pub fn may_repeat(&self, oid: u32) -> bool {
+        match self.waiting_table(oid) {
+            Some(table) => table.may_repeat || table.checkpoint().is_some(),
+            None => self.started || self.fingerprint.as_ref().is_some_and(|it| it.may_repeat),
+        }
+    }
+
+    pub fn closed_gaps(&self) -> &[ClosedGap] {
+        self.fingerprint.as_ref().map_or(&[], |stored| &stored.closed_gaps)
     }
 
     /// Whether the scan in hand is for waiting tables, and the slot is whole.
@@ -86,8 +114,8 @@ impl Progress {
     /// The gap of the slot, or else that of the first table with one.
     pub fn first_gap(&self) -> Option<GapStatus> {
         let of_table = |table: &WaitingTable| {
-            let GapStatus { id, cause } = table.gap.as_ref()?.status();
-            Some(GapStatus { id, cause: format!("{}: {cause}", table.print.name) })
+            let status = table.gap.as_ref()?.status();
+            Some(GapStatus { cause: format!("{}: {}", table.print.name, status.cause), ..status })
         };
         self.gap.as_ref().map(Gap::status).or_else(|| self.waiting().iter().find_map(of_table))
     }
@@ -113,7 +141,10 @@ impl Progress {
     ) -> Result<Vec<(u32, HaltCause)>, HaltCause> {
         let finding = self.gap.as_ref().and_then(|gap| gap.finding);
         let had_journal = self.tables().iter().any(TablePrint::has_journal);
-        if pipeline.has_messages() {
+        if self.was_detached() {
+            // The stored proofs have the last word.
+            return Ok(Vec::new());
+        } else if pipeline.has_messages() {
             return Err(HaltCause::Messages);
         } else if let Some(finding) = finding.filter(|it| it.halts(pipeline, had_journal)) {
             return Err(finding);
@@ -223,6 +254,9 @@ pub struct Report {
     /// Why it could not renew a token at the last try.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub token_failure: Option<Problem>,
+    /// How far detaching has come, or what holds it up.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub detaching: Option<Problem>,
 }
 
 /// Whether `standbys.wait: Auto` holds events for an asynchronous standby. The next holder of the lease goes

@@ -2,7 +2,7 @@
 
 use outbox_crds::{Pipeline, spec::OnGap};
 
-use crate::{HaltCause, Snapshot, TablePrint};
+use crate::{HaltCause, MarkRanges, Snapshot, TablePrint};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Proof {
@@ -10,6 +10,8 @@ pub enum Proof {
     SinceCheckpoint(Snapshot),
     /// That a table which was empty at this snapshot has lost no row while it was not streamed yet.
     BeforeFirstSlot(Snapshot),
+    /// That every row which the journal has after this `position` is unchanged, and among `rows`.
+    SinceDetaching { position: i64, rows: MarkRanges },
 }
 
 /// One table at a checkpoint.

@@ -4,7 +4,10 @@ use jiff::Timestamp;
 use outbox_crds::{Pipeline, Problem, Reason, task::Replay};
 use serde::{Deserialize, Serialize};
 
-use crate::{CheckpointCandidate, Column, HaltCause, Progress, Rows, Snapshot, Table, TablePrint};
+use crate::{
+    CheckpointCandidate, Column, HaltCause, MarkColumns, MarkRanges, Progress, Rows, Snapshot,
+    Table, TablePrint,
+};
 
 /// The built-in types that `ORDER BY` refuses.
 const UNORDERED: [&str; 12] = [
@@ -54,6 +57,8 @@ pub enum Selection<'a> {
     Recovery(&'a RecoveryScope, &'a TablePrint),
     /// With the end of its range: the request's, or else the time at which that was recorded.
     Replay(&'a Replay, Timestamp),
+    /// All rows, only to be listed. The value of each one's rank is its mark, as text.
+    Marks(&'a MarkColumns),
 }
 
 /// Which rows a recovery reads, and what it may rely on.
@@ -70,6 +75,9 @@ pub struct RecoveryScope {
     pub is_journaled: bool,
     /// The journal has proved that `tx` finds each row that the checkpoint does not cover.
     pub is_proven: bool,
+    /// On attaching: no other rows are read, since the stored proof shows them to be delivered.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub only: Option<MarkRanges>,
 }
 
 impl RecoveryScope {
@@ -89,6 +97,6 @@ impl RecoveryScope {
         let is_journaled =
             now.has_journal() && !was_interrupted && proof != Some(Some(HaltCause::RowsUnrecorded));
         let joined = candidate.joined_with_rows(now);
-        Self { since, until, joined, is_journaled, is_proven: proof == Some(None) }
+        Self { since, until, joined, is_journaled, is_proven: proof == Some(None), only: None }
     }
 }

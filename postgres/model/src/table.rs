@@ -25,6 +25,9 @@ pub struct Table {
 #[derive(Clone, Debug, Default, Deserialize)]
 pub struct Column {
     pub name: String,
+    /// Its `attnum`, which no other column of the table ever had.
+    #[serde(default)]
+    pub number: i16,
     /// The name of its type, or of the type beneath a domain.
     pub base_type: String,
     /// The same as the catalog spells it, beneath any number of domains: `int4`, `_text`.
@@ -36,6 +39,16 @@ pub struct Column {
     /// Its default rises with each insert: a sequence, or `clock_timestamp()`.
     pub rising: bool,
     pub declared: Declared,
+}
+
+impl Column {
+    pub fn is_integer(&self) -> bool {
+        matches!(&*self.type_name, "int2" | "int4" | "int8")
+    }
+
+    pub fn is_time(&self) -> bool {
+        matches!(&*self.type_name, "timestamptz" | "timestamp" | "date")
+    }
 }
 
 /// What a column is declared with beyond its type.
@@ -102,7 +115,8 @@ impl Table {
             format!("the table {name} has become {moved_to}, where its events wait"),
         )
         .with_remedy(format!(
-            "If a new table is to take its place, create that. To move it back, run: {sql}"
+            "To follow it, set outbox.table to {moved_to}. If a new table is to take its place, create that. \
+             To move it back, run: {sql}"
         ))
     }
 
@@ -121,8 +135,8 @@ impl Table {
             let cause =
                 format!("the role {role} may not read every row of {name}, as a recovery must");
             return Err(Problem::new(Reason::PrivilegeMissing, cause).with_remedy(format!(
-                "Run GRANT USAGE ON SCHEMA {} TO {role}; GRANT SELECT ON {name} TO {role}. \
-                 Under row-level security it also needs BYPASSRLS.",
+                "Under row-level security it also needs BYPASSRLS. \
+                 Run GRANT USAGE ON SCHEMA {} TO {role}; GRANT SELECT ON {name} TO {role};",
                 name.schema
             )));
         }

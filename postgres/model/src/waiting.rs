@@ -29,6 +29,9 @@ pub struct WaitingTable {
     pub task: Option<(i64, Rows)>,
     /// The stream has passed over at least this many of its events.
     pub passed: u64,
+    /// Its rows may have been sent before the pipeline had its present row.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub may_repeat: bool,
 }
 
 /// Which rows of a waiting table Kafka may lack.
@@ -48,11 +51,20 @@ impl Owed {
     pub fn everything() -> Self {
         Self::All(Snapshot::before(1))
     }
+
+    /// The same where transaction ids mean something else.
+    pub fn on_another_server(&self) -> Self {
+        match self {
+            Self::All(_) => Self::everything(),
+            Self::Existing => Self::Existing,
+            Self::Since(_) => Self::Since(None),
+        }
+    }
 }
 
 impl WaitingTable {
     pub fn new(print: TablePrint, owed: Owed) -> Self {
-        Self { print, owed, gap: None, task: None, passed: 0 }
+        Self { print, owed, gap: None, task: None, passed: 0, may_repeat: false }
     }
 
     pub fn oid(&self) -> u32 {

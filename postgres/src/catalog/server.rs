@@ -14,6 +14,8 @@ pub struct Server {
     pub(crate) role: String,
     pub(crate) database: String,
     pub(crate) may_create: bool,
+    /// The relay's role, quoted, if it is known to lack `REPLICATION`.
+    pub(crate) denied_replication: Option<String>,
     /// Whether the role may create in the state schema; `None` if there is no such schema.
     pub(crate) state_schema: Option<bool>,
     /// The same for the schema of the outbox table.
@@ -38,6 +40,8 @@ impl Server {
         let statement = format!(
             "SELECT now(), quote_ident(current_user) AS role, quote_ident(current_database()) AS database,
                 has_database_privilege(current_database(), 'CREATE') AS may_create,
+                (SELECT quote_ident(rolname) FROM pg_roles WHERE rolname = coalesce($3::text, current_user)
+                    AND NOT (rolreplication OR rolsuper) AND ({PLATFORM}) IS NULL) AS denied_replication,
                 ({may_create_in} = $1) AS state_schema, ({may_create_in} = $2) AS table_schema,
                 {PLATFORM} AS platform, current_setting('wal_level') AS wal_level,
                 current_setting('max_replication_slots')::int - (SELECT count(*) FROM pg_replication_slots) AS free_slots,
@@ -51,7 +55,9 @@ impl Server {
                 current_setting('synchronous_standby_names') AS synchronous_standby_names"
         );
         let table_schema = pipeline.table.as_ref().map(|table| table.schema.as_str());
-        session.row(&statement, &[&pipeline.state_schema.as_str(), &table_schema]).await
+        session
+            .row(&statement, &[&pipeline.state_schema.as_str(), &table_schema, &session.acts_for()])
+            .await
     }
 
     pub(crate) fn require_logical(&self) -> std::result::Result<(), Problem> {

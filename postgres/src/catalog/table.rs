@@ -83,7 +83,7 @@ fn statement(condition: &str) -> String {
             has_table_privilege(c.oid, 'SELECT') AND has_schema_privilege(relnamespace, 'USAGE')
                 AND NOT row_security_active(c.oid) AS readable,
             (SELECT coalesce(json_agg(columns), '[]') FROM (
-                SELECT attname AS name, format_type(coalesce(nullif(typbasetype, 0), atttypid), NULL) AS base_type,
+                SELECT attname AS name, attnum AS number, format_type(coalesce(nullif(typbasetype, 0), atttypid), NULL) AS base_type,
                     (WITH RECURSIVE types AS (SELECT t.typname, t.typbasetype UNION ALL
                         SELECT base.typname, base.typbasetype FROM pg_type base, types WHERE base.oid = types.typbasetype)
                      SELECT typname FROM types WHERE typbasetype = 0) AS type_name, atttypmod AS modifier,

@@ -4,7 +4,7 @@ use outbox_crds::{Problem, Reason, TableName};
 use outbox_wire::Session;
 use postgres_protocol::escape::escape_literal;
 
-use super::Journal;
+use super::{FormerJournal, Journal};
 use crate::{
     catalog::OID,
     privileges::{self, Kept},
@@ -99,21 +99,23 @@ pub(crate) struct Installation {
     pub found: Journal,
     /// The outbox's owner, quoted, unless that is this role.
     pub other_owner: Option<String>,
+    pub former: Option<FormerJournal>,
 }
 
 impl Installation {
     /// The transaction, less its `BEGIN`.
     pub fn sql(&self) -> String {
-        let Self { outbox, found, other_owner } = self;
+        let Self { outbox, found, other_owner, former } = self;
         let journal = super::name(outbox);
         let hand_over = other_owner.as_ref().map(|owner| {
             format!("\nALTER TABLE {journal} OWNER TO {owner};\nALTER FUNCTION {journal}() OWNER TO {owner};")
         });
         // The lock waits for every open writer, so no transaction is recorded in part.
         let locked = format!(
-            "LOCK TABLE {outbox} IN SHARE ROW EXCLUSIVE MODE;\n{}{}",
+            "LOCK TABLE {outbox} IN SHARE ROW EXCLUSIVE MODE;\n{}{}{}",
             triggers(outbox),
-            hand_over.unwrap_or_default()
+            hand_over.unwrap_or_default(),
+            former.as_ref().map(FormerJournal::removal).unwrap_or_default()
         );
         format!(
             "SET LOCAL lock_timeout = '60ms';\n{}{}\n{}",

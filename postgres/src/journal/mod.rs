@@ -11,6 +11,7 @@
 //! So a recovery can count whether every undelivered row is still there, whichever way one might have gone. The
 //! journal fails over with the rows. It needs nothing in the state schema, and the application needs no grant on it.
 
+mod former;
 mod install;
 mod proof;
 mod trim;
@@ -21,8 +22,9 @@ use serde::Deserialize;
 
 use crate::catalog::{OID, partitions};
 
-pub use self::proof::{first_finding, prove};
+pub use self::proof::{first_finding, last_position, prove};
 pub(crate) use self::{
+    former::FormerJournal,
     install::{Installation, close, ddl, grant_to_owner},
     proof::{has_insert, has_insert_since, unlogged_since},
     trim::trim,

@@ -3,12 +3,12 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use outbox_crds::{Pipeline, TableName};
-use outbox_model::{Fingerprint, HaltCause, Progress, Proof, Snapshot};
-use outbox_wire::{Result, Session};
+use outbox_model::{Fingerprint, HaltCause, Progress, Proof, Snapshot, Table};
+use outbox_wire::{Charset, Result, Session};
 use serde::Deserialize;
 
 use crate::{
-    scan::{self, Ask, Leaf, NO_TEMPORARY_FILES, Statements},
+    scan::{self, Ask, Leaf, Marks, NO_TEMPORARY_FILES, Statements},
     xid::{NEXT_XID, hides},
 };
 
@@ -51,26 +51,41 @@ struct Recorded {
 /// Compares the journal with the table, one leaf at a time, in the snapshot of the transaction that is open.
 async fn compare(
     connection: &mut impl Ask,
-    outbox: &TableName,
+    (outbox, charset): (&Table, &Charset),
     proof: &Proof,
 ) -> Result<Option<HaltCause>> {
-    let (Proof::SinceCheckpoint(since) | Proof::BeforeFirstSlot(since)) = proof;
-    let (table, journal) = (outbox.to_string(), super::name(outbox).to_string());
+    let (table, journal) = (outbox.name.to_string(), super::name(&outbox.name).to_string());
+    // Which entries count, whether none of those was trimmed, and which rows they are to be found among.
+    let (recent, is_complete, (tx, wanted)) = match proof {
+        Proof::SinceCheckpoint(since) => (
+            uncovered(since),
+            reaches_back(&journal, since),
+            ("outbox.tx", scan::uncovered_by_tx(since)),
+        ),
+        Proof::BeforeFirstSlot(since) => (uncovered(since), "true".into(), ("0", "true".into())),
+        Proof::SinceDetaching { position, rows } => (
+            format!("kind = 'update' OR (kind = 'commit' AND position > {position})"),
+            "true".into(),
+            ("outbox.tx", Marks::new(outbox, &rows.columns, charset)?.within(rows)),
+        ),
+    };
+    let is_since_detaching = matches!(proof, Proof::SinceDetaching { .. });
     let settings =
         format!("{NO_TEMPORARY_FILES} SET LOCAL enable_sort = off; SET LOCAL enable_hashagg = on;");
     let entries = count(
-        &format!("SELECT tx, rows, kind FROM {journal} WHERE {}", uncovered(since)),
-        ", bool_or(kind = 'update') AS updated,
-         count(*) FILTER (WHERE kind IN ('insert', 'unlogged')) > count(*) FILTER (WHERE kind = 'commit') AS uncounted",
+        &format!("SELECT tx, rows, kind FROM {journal} WHERE {recent}"),
+        // An update has no position, so after a detach it counts only beside a commit that does.
+        &format!(
+            ", bool_or(kind = 'update') AND (NOT {is_since_detaching} OR bool_or(kind = 'commit')) AS updated,
+             count(*) FILTER (WHERE kind IN ('insert', 'unlogged')) > count(*) FILTER (WHERE kind = 'commit') AS uncounted"
+        ),
     );
     let summary = format!(
-        "SELECT json_build_object('reaches_back', {}, 'has_updates', bool_or(updated) IS TRUE,
-            'has_uncounted', bool_or(uncounted) IS TRUE, 'counts', {AS_COUNTS}) FROM ({entries}) buckets",
-        reaches_back(&journal, since)
+        "SELECT json_build_object('reaches_back', {is_complete}, 'has_updates', bool_or(updated) IS TRUE,
+            'has_uncounted', bool_or(uncounted) IS TRUE, 'counts', {AS_COUNTS}) FROM ({entries}) buckets"
     );
     let recorded: Recorded = connection.ask(&settings, &summary).await?;
-    let is_since_checkpoint = matches!(proof, Proof::SinceCheckpoint(_));
-    if is_since_checkpoint && !recorded.reaches_back {
+    if !recorded.reaches_back {
         return Ok(Some(HaltCause::JournalTrimmed));
     } else if recorded.has_updates {
         return Ok(Some(HaltCause::RowsChanged));
@@ -79,10 +94,9 @@ async fn compare(
     let mut missing = BTreeMap::from_iter(
         recorded.counts.into_iter().map(|(bucket, rows, digest)| (bucket, (rows, digest))),
     );
-    let (tx, wanted) = match is_since_checkpoint {
-        true => ("outbox.tx", scan::uncovered_by_tx(since)),
-        false => ("0", "true".into()),
-    };
+    if is_since_detaching && missing.values().all(|(rows, _)| *rows == 0) {
+        return Ok(None);
+    }
     for mut leaf in
         Leaf::all(connection, &table, "", None).await?.into_iter().filter(|leaf| leaf.blocks > 0)
     {
@@ -97,7 +111,7 @@ async fn compare(
                 (missing_rows.wrapping_sub(rows), missing_digest.wrapping_sub(digest));
         }
     }
-    if !is_since_checkpoint {
+    if let Proof::BeforeFirstSlot(_) = proof {
         let rows = missing.values().fold(0, |sum: i64, (rows, _)| sum.wrapping_add(*rows));
         return Ok((rows > 0).then_some(HaltCause::RowsRemoved));
     }
@@ -105,21 +119,24 @@ async fn compare(
         Some(HaltCause::RowsRemoved)
     } else {
         let has_more = missing.values().any(|(rows, _)| *rows < 0);
-        (recorded.has_uncounted || has_more).then_some(HaltCause::RowsUnrecorded)
+        // On attaching, the stored proof has found those rows too.
+        (!is_since_detaching && (recorded.has_uncounted || has_more))
+            .then_some(HaltCause::RowsUnrecorded)
     })
 }
 
 /// Gives why the proof fails, if it does. It may take any time, and sees the snapshot that is held, if one is.
 pub async fn prove(
     Statements { connection, holds_snapshot, .. }: Statements<'_>,
-    outbox: &TableName,
+    outbox: &Table,
     proof: &Proof,
 ) -> Result<Option<HaltCause>> {
+    let charset = connection.charset().await?;
     if !holds_snapshot {
         connection.run("BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ").await?;
     }
     let mut statements = Statements { connection, holds_snapshot: true, silence: Duration::MAX };
-    let finding = compare(&mut statements, outbox, proof).await;
+    let finding = compare(&mut statements, (outbox, &charset), proof).await;
     let finding = finding.map_err(|error| error.during("reading the journal"))?;
     if !holds_snapshot {
         connection.run("COMMIT").await?;
@@ -136,7 +153,9 @@ pub async fn first_finding(
 ) -> Result<Option<HaltCause>> {
     for table in now.tables.iter() {
         if let Some(proof) = progress.checkpoint_of(table).and_then(|it| it.proof(table))
-            && let Some(finding) = prove_briefly(session, &table.name, &proof).await?
+            && let Some(finding) =
+                prove_briefly(session, &Table::named(table.id(), table.name.clone()), &proof)
+                    .await?
             && progress.halts_for(pipeline, table, finding)
         {
             return Ok(Some(finding));
@@ -145,17 +164,24 @@ pub async fn first_finding(
     Ok(None)
 }
 
-/// Like [`prove`], with each statement within the usual time.
+/// Like [`prove`], with each statement within the usual time. A proof since a checkpoint needs only the name of `outbox`.
 async fn prove_briefly(
     mut session: &Session,
-    outbox: &TableName,
+    outbox: &Table,
     proof: &Proof,
 ) -> Result<Option<HaltCause>> {
     session
         .transaction(async move {
             session.batch("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ").await?;
-            compare(&mut session, outbox, proof).await
+            compare(&mut session, (outbox, &Charset::default()), proof).await
         })
+        .await
+}
+
+/// The place in commit order of the last commit that the journal has, or 0.
+pub async fn last_position(session: &Session, outbox: &TableName) -> Result<i64> {
+    session
+        .value(&format!("SELECT coalesce(max(position), 0) FROM {}", super::name(outbox)), &[])
         .await
 }
 

@@ -57,7 +57,7 @@ impl Maintenance<'_> {
                         format!("a dead letter refers to a row of {name}"),
                     )
                     .with_remedy(
-                        "Shrink the row and retry the dead letter, or delete the dead letter.",
+                        "Shrink the row and retry the dead letter, or discard the dead letter.",
                     ),
                 ),
                 Ok((Finding::TooLarge, _)) => {

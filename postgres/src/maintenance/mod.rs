@@ -144,6 +144,10 @@ pub(crate) async fn inspect(session: &Session, pipeline: &Pipeline, seen: &Inven
 
 pub(crate) async fn maintain(session: &Session, pipeline: &Pipeline, seen: &Inventory) -> Outcome {
     let Some(table) = &seen.table else { return Outcome::default() };
+    // No row may go while those that were delivered are counted.
+    if pipeline.spec.detached {
+        return inspect(session, pipeline, seen).await;
+    }
     let mut done = Vec::new();
     let observed = async {
         let observed = Observed::read(session, pipeline, seen).await?;

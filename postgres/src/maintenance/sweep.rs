@@ -39,7 +39,7 @@ impl Maintenance<'_> {
                 return trouble;
             }
             trouble.with_remedy(format!(
-                "Have the publication publish only inserts, or run ALTER TABLE {name} REPLICA IDENTITY FULL."
+                "Have the publication publish only inserts, or run ALTER TABLE {name} REPLICA IDENTITY FULL;"
             ))
         });
     }

@@ -39,6 +39,8 @@ impl MissingGrant {
             ["State", state, "pipelines", "SELECT, UPDATE"],
             ["State", state, "tasks", "SELECT, INSERT, UPDATE"],
             ["State", state, "dead_letters", "SELECT, INSERT, UPDATE, DELETE"],
+            ["State", state, "discarded", "SELECT, INSERT"],
+            ["State", state, "proofs", "SELECT, INSERT, UPDATE, DELETE"],
             ["State", state, "removals", "SELECT"],
         ]);
         if let Some((needs, outbox)) = needs.as_array_mut().zip(pipeline.table.as_ref()) {
@@ -76,16 +78,15 @@ pub(super) fn sql(
     creating: bool,
 ) -> std::result::Result<String, Problem> {
     let due = |lack: &&MissingGrant| lack.scope == scope && (creating || lack.grantable.is_some());
-    let statement = |lack: &MissingGrant| {
-        let MissingGrant { role, privileges, object, .. } = lack;
-        if lack.grantable == Some(false) {
-            let cause = format!(
-                "the role {role} lacks {privileges} on {object}, and postgres.owner may not grant it"
-            );
-            let remedy = format!("Have its owner run {}", lack.grant());
-            return Err(Problem::new(Reason::PrivilegeMissing, cause).with_remedy(remedy));
-        }
-        Ok(format!("\n{}", lack.grant()))
+    let due = missing_grants.iter().filter(due);
+    let refused = Vec::from_iter(due.clone().filter(|lack| lack.grantable == Some(false)));
+    let Some(MissingGrant { role, .. }) = refused.first() else {
+        return Ok(due.map(|lack| format!("\n{}", lack.grant())).collect());
     };
-    missing_grants.iter().filter(due).map(statement).collect()
+    let lacks = refused.iter().map(|lack| format!("{} on {}", lack.privileges, lack.object));
+    let lacks = Vec::from_iter(lacks).join(" and ");
+    let cause = format!("the role {role} lacks {lacks}, and postgres.owner may not grant it");
+    let grants = Vec::from_iter(refused.iter().map(|lack| lack.grant())).join(" ");
+    Err(Problem::new(Reason::PrivilegeMissing, cause)
+        .with_remedy(format!("Have its owner run {grants}")))
 }

@@ -5,6 +5,7 @@ mod first_sight;
 mod grants;
 mod ownership;
 mod plan;
+mod restore;
 mod step;
 mod table;
 #[cfg(test)]
@@ -16,7 +17,7 @@ use outbox_wire::{Result, Session};
 
 use crate::{
     catalog::{self, Server},
-    journal::Journal,
+    journal::{FormerJournal, Journal},
     slot,
     state::{self, Presence},
 };
@@ -30,7 +31,10 @@ pub(crate) const LOCK: &str = "1869968482, 1870160641";
 pub(crate) struct Inventory {
     pub server: Server,
     pub state: Presence,
+    /// The state tables that an earlier version did not make.
+    pub absent_state_tables: Vec<String>,
     pub row: Option<PipelineState>,
+    pub restorer: Option<restore::Restorer>,
     pub table: Option<Table>,
     /// The tables that match `outbox.tables`, unless this is for one of them.
     pub listed: Vec<ListedTable>,
@@ -39,6 +43,7 @@ pub(crate) struct Inventory {
     /// With no table of the pipeline's name: what the one that it was streaming is called now.
     pub moved_to: Option<String>,
     pub journal: Journal,
+    pub former_journal: Option<FormerJournal>,
     /// With no journal: a publication through which others would get a new one.
     pub journal_published_by: Option<String>,
     pub publication: Option<Publication>,
@@ -59,6 +64,12 @@ impl Inventory {
             Presence::Usable => state::read(session, pipeline).await?,
             _ => None,
         };
+        let (mut absent_state_tables, mut restorer) = (Vec::new(), None);
+        if !pipeline.is_for_table() {
+            absent_state_tables = state::absent_tables(session, pipeline).await?;
+            restorer =
+                restore::Restorer::find(session, row.as_ref(), publication.is_some()).await?;
+        }
         let (table, journal, listed) = match &pipeline.table {
             Some(name) => (
                 catalog::read_table(session, name).await?,
@@ -82,8 +93,14 @@ impl Inventory {
             }
             _ => None,
         };
+        let former_journal = match table.as_ref().filter(|_| journal != Journal::Recording) {
+            Some(table) => FormerJournal::find(session, &table.name).await?,
+            None => None,
+        };
         let journal_published_by = match (journal, &pipeline.table) {
-            (Journal::Absent, Some(name)) if pipeline.spec.outbox.create => {
+            (Journal::Absent, Some(name))
+                if pipeline.spec.outbox.create || former_journal.is_some() =>
+            {
                 Journal::would_be_published_by(session, pipeline, name).await?
             }
             _ => None,
@@ -95,12 +112,15 @@ impl Inventory {
         Ok(Self {
             server,
             state,
+            absent_state_tables,
             row,
+            restorer,
             table,
             listed,
             table_has_rows,
             moved_to,
             journal,
+            former_journal,
             journal_published_by,
             publication,
             slot,
@@ -108,8 +128,18 @@ impl Inventory {
         })
     }
 
+    /// Whether the pipeline has its row, and may change the database.
     pub fn is_claimed(&self, pipeline: &Pipeline) -> bool {
         self.row.as_ref().is_some_and(|row| row.belongs_to(&pipeline.owner))
+            && self.restorer.is_none()
+            && !self.has_let_go(pipeline)
+    }
+
+    /// Whether `spec.detached` is set, and nothing is left to deliver or give up.
+    pub fn has_let_go(&self, pipeline: &Pipeline) -> bool {
+        pipeline.spec.detached
+            && self.state != Presence::Forbidden
+            && PipelineState::has_let_go(self.row.as_ref(), self.slot.is_some())
     }
 
     /// Whether the table has a journal that records. Of a list, whether all that are streamed have.

@@ -6,7 +6,7 @@ use outbox_model::{Child, PipelineState, Publication, ScanColumns, Table};
 use super::{
     Inventory,
     grants::{self, Scope},
-    ownership,
+    ownership, restore,
     step::Step,
     table,
 };
@@ -39,6 +39,9 @@ type Planned<T = ()> = Result<T, Problem>;
 
 impl Plan {
     pub fn new(pipeline: &Pipeline, seen: &Inventory) -> Self {
+        if seen.has_let_go(pipeline) {
+            return Self::default();
+        }
         let mut planner =
             Planner { pipeline, seen, plan: Self::default(), is_born_published: false };
         let claimed = if pipeline.is_for_table() {
@@ -68,6 +71,7 @@ impl Plan {
             planner.plan.steps.clear();
             planner.plan.journal = None;
         }
+        planner.join_missing_privileges();
         planner.plan
     }
 }
@@ -82,6 +86,39 @@ impl Planner<'_> {
                 }
             })
             .ok()
+    }
+
+    /// Status shows one problem, and nobody should have to grant and wait again and again.
+    fn join_missing_privileges(&mut self) {
+        let problems = &mut self.plan.problems;
+        let is_privilege = |problem: &Problem| problem.reason == Reason::PrivilegeMissing;
+        let Some(first) = problems.iter().position(is_privilege) else { return };
+        let (mut causes, mut remedies) = (Vec::new(), Vec::new());
+        for problem in problems.extract_if(.., |problem| is_privilege(problem)) {
+            let remedy = problem.remedy().to_owned();
+            remedies.extend((!remedies.contains(&remedy)).then_some(remedy));
+            causes.push(problem.cause);
+        }
+        if let Some(role) = &self.seen.server.denied_replication {
+            causes.push(format!("the role {role} may not replicate"));
+            remedies.push(format!("Run ALTER ROLE {role} REPLICATION;"));
+        }
+        // Each is some words, and then SQL. All the SQL goes last, to be pasted at once.
+        let (mut words, mut statements) = (String::new(), Vec::new());
+        for remedy in &remedies {
+            match remedy.split_once("Run ") {
+                Some((before, sql)) => {
+                    words += before;
+                    statements.push(sql);
+                }
+                None => words += &format!("{remedy} "),
+            }
+        }
+        if !statements.is_empty() {
+            words += &format!("Run {}", statements.join(" "));
+        }
+        let all = Problem::new(Reason::PrivilegeMissing, causes.join("; "));
+        problems.insert(first, all.with_remedy(words.trim_end()));
     }
 
     fn server(&self) -> Planned {
@@ -101,19 +138,25 @@ impl Planner<'_> {
             return Err(self.denied(
                 format!("use the state tables in {schema}"),
                 format!(
-                    "Choose another postgres.stateSchema, or run GRANT USAGE ON SCHEMA {schema} TO {role}; \
-                     GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA {schema} TO {role}."
+                    "Another postgres.stateSchema would do too. Run GRANT USAGE ON SCHEMA {schema} TO {role}; \
+                     GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA {schema} TO {role};"
                 ),
             ));
         }
+        restore::require_none(self.pipeline, self.seen)?;
         let unclaimed = ownership::settle(self.pipeline, self.seen)?;
         match &self.seen.row {
             Some(row) => row.progress.require_kind_of(self.pipeline)?,
             None if self.seen.listed.len() > MAX_TABLES => return Err(too_many_tables()),
             None => {}
         }
+        let absent = &self.seen.absent_state_tables;
         if self.seen.state == Presence::Missing {
             let sql = self.schema(schema, self.seen.server.state_schema)? + &state::ddl(schema);
+            let grants = grants::sql(&self.seen.missing_grants, Scope::State, true)?;
+            self.plan.steps.push(Step::CreateState(sql + &grants));
+        } else if !absent.is_empty() && self.seen.server.state_schema == Some(true) {
+            let sql = state::later_ddl(schema, |name| absent.iter().any(|it| it == name));
             let grants = grants::sql(&self.seen.missing_grants, Scope::State, true)?;
             self.plan.steps.push(Step::CreateState(sql + &grants));
         } else {
@@ -130,9 +173,17 @@ impl Planner<'_> {
 
     fn table(&mut self, name: &TableName) -> Planned<Table> {
         if let Some(table) = &self.seen.table {
-            table.require_usable()?;
+            if let Err(problem) = table.require_usable() {
+                if problem.reason == Reason::PrivilegeMissing {
+                    self.note_what_publishing_lacks(name, table);
+                }
+                return Err(problem);
+            }
             self.plan.journal = self.journal(name, table);
-            return self.grant(Scope::Outbox).map(|()| table.clone());
+            let granted = self.grant(Scope::Outbox);
+            return granted
+                .inspect_err(|_| self.note_what_publishing_lacks(name, table))
+                .map(|()| table.clone());
         }
         // An empty table under the old name would leave the inserts into this one unsent.
         if let Some(moved_to) = &self.seen.moved_to {
@@ -141,7 +192,9 @@ impl Planner<'_> {
         if !self.pipeline.spec.outbox.create {
             return Err(Table::missing(name));
         }
-        let schema = self.schema(&name.schema, self.seen.server.table_schema)?;
+        let schema = self.schema(&name.schema, self.seen.server.table_schema);
+        let schema = schema
+            .inspect_err(|_| self.note_what_publishing_lacks(name, &table::foreseen(name)))?;
         let mut ddl = table::ddl(self.pipeline, name, self.seen.server.now);
         if self.seen.journal != Journal::NameTaken {
             ddl = format!("{ddl}\n{}", journal::ddl(name, self.seen.journal));
@@ -162,10 +215,21 @@ impl Planner<'_> {
         Ok(table::foreseen(name))
     }
 
-    /// Only a table that we made, or might have, gets a trigger unasked.
+    /// For a table that cannot be published yet in any case.
+    fn note_what_publishing_lacks(&mut self, name: &TableName, table: &Table) {
+        let planned = self.plan.steps.len();
+        let outcome = self.publication(name, table);
+        self.plan.steps.truncate(planned);
+        if outcome.as_ref().is_err_and(|problem| problem.reason == Reason::PrivilegeMissing) {
+            self.note(outcome);
+        }
+    }
+
+    /// Only a table that we made, or might have, gets a trigger unasked. One that was renamed keeps having one.
     fn journal(&self, name: &TableName, table: &Table) -> Option<Planned<Installation>> {
         let found = self.seen.journal;
-        if !self.pipeline.spec.outbox.create || !table::has_our_shape(table) {
+        let former = self.seen.former_journal.clone().filter(|_| table.tx().is_some());
+        if former.is_none() && !(self.pipeline.spec.outbox.create && table::has_our_shape(table)) {
             return None;
         }
         let missing = |why: String, remedy: &str| {
@@ -193,7 +257,7 @@ impl Planner<'_> {
             ),
             _ => {
                 let other_owner = table.other_owner.clone();
-                Some(Ok(Installation { outbox: name.clone(), found, other_owner }))
+                Some(Ok(Installation { outbox: name.clone(), found, other_owner, former }))
             }
         }
     }
@@ -340,7 +404,7 @@ impl Planner<'_> {
             Some(true) => Ok(String::new()),
             Some(false) => Err(self.denied(
                 format!("create tables in the schema {schema}"),
-                format!("Run GRANT USAGE, CREATE ON SCHEMA {schema} TO {}.", self.seen.server.role),
+                format!("Run GRANT USAGE, CREATE ON SCHEMA {schema} TO {};", self.seen.server.role),
             )),
             None => {
                 self.may_create(&format!("the schema {schema}"))?;
@@ -351,7 +415,7 @@ impl Planner<'_> {
 
     fn may_create(&self, what: &str) -> Planned {
         let server = &self.seen.server;
-        let grant = format!("Run GRANT CREATE ON DATABASE {} TO {}.", server.database, server.role);
+        let grant = format!("Run GRANT CREATE ON DATABASE {} TO {};", server.database, server.role);
         if server.may_create { Ok(()) } else { Err(self.denied(format!("create {what}"), grant)) }
     }
 

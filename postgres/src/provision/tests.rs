@@ -1,4 +1,4 @@
-use outbox_crds::{Pipeline, Reason};
+use outbox_crds::{Past, Pipeline, Reason};
 use outbox_model::Progress;
 use serde_json::{Value, json};
 
@@ -141,5 +141,37 @@ fn a_missing_privilege_comes_with_its_grant() {
     seen.server.may_create = false;
     let plan = Plan::new(&pipeline(json!({})), &seen);
     assert_eq!(plan.steps, []);
-    assert_eq!(plan.problems[0].remedy(), "Run GRANT CREATE ON DATABASE shop TO app.");
+    assert_eq!(plan.problems[0].remedy(), "Run GRANT CREATE ON DATABASE shop TO app;");
+
+    (seen.server.table_schema, seen.server.denied_replication) = (Some(false), Some("app".into()));
+    let problems = Plan::new(&pipeline(json!({})), &seen).problems;
+    assert_eq!(
+        Vec::from_iter(problems.iter().map(|problem| problem.remedy())),
+        [
+            r#"Run GRANT CREATE ON DATABASE shop TO app; GRANT USAGE, CREATE ON SCHEMA "public" TO app; ALTER ROLE app REPLICATION;"#
+        ]
+    );
+}
+
+#[test]
+fn nothing_is_made_where_the_row_has_vanished_or_the_pipeline_is_detached() {
+    let with_past = |past| Pipeline { past, ..pipeline(json!({})) };
+    assert_eq!(
+        outcome(&with_past(Past::HadState), &fresh()),
+        (vec![], vec![Reason::StateVanished])
+    );
+    assert_eq!(outcome(&with_past(Past::HadState), &provisioned()), (vec![], vec![]));
+    assert_eq!(outcome(&with_past(Past::StartsOver), &fresh()).0.len(), 4);
+    assert_eq!(outcome(&pipeline(json!({"detached": true})), &fresh()), (vec![], vec![]));
+}
+
+#[test]
+fn the_state_tables_of_a_later_version_are_added_where_the_role_may() {
+    let mut seen = Inventory { absent_state_tables: vec!["proofs".into()], ..provisioned() };
+    assert_eq!(outcome(&pipeline(json!({})), &seen), (vec![], vec![]));
+    seen.server.state_schema = Some(true);
+    let (steps, _) = outcome(&pipeline(json!({})), &seen);
+    assert!(
+        matches!(&steps[..], [Step::CreateState(sql)] if sql.contains("proofs") && !sql.contains("discarded"))
+    );
 }

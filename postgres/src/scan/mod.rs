@@ -5,6 +5,7 @@
 
 mod commit_order;
 mod leaves;
+mod marks;
 mod places;
 mod query;
 mod reader;
@@ -13,7 +14,7 @@ mod statements;
 use outbox_model::{Column, Snapshot, TablePrint};
 use outbox_wire::{RawConnection, Result};
 
-pub(crate) use self::{leaves::Leaf, statements::Ask};
+pub(crate) use self::{leaves::Leaf, marks::Marks, statements::Ask};
 pub use self::{leaves::has_rows, query::ScanQuery, reader::Reader, statements::Statements};
 use crate::xid::{hides, widened};
 

@@ -8,7 +8,7 @@ use outbox_model::{Column, RecoveryScope, ScanColumns, Selection, Table, TablePr
 use outbox_records::Part;
 use outbox_wire::Charset;
 
-use super::{array, uncovered_by_tx, uncovered_by_xmin};
+use super::{Marks, array, uncovered_by_tx, uncovered_by_xmin};
 use crate::{journal, xid::hides};
 
 /// The year 1, before which PostgreSQL would need another notation.
@@ -29,6 +29,8 @@ pub struct ScanQuery {
     /// Only of a replay.
     pub(super) time: Option<String>,
     pub(super) recovery: Option<RecoveryScope>,
+    /// Takes the place of the order column.
+    mark: Option<String>,
 }
 
 /// How an index, where a leaf has it, finds the blocks with rows to read.
@@ -60,9 +62,20 @@ impl ScanQuery {
             order,
             time: None,
             recovery: None,
+            mark: None,
         };
         match selection {
-            Selection::Recovery(scope, catalog) => Ok(all_rows.for_recovery(table, scope, catalog)),
+            Selection::Recovery(scope, catalog) => {
+                let mut query = all_rows.for_recovery(table, scope, catalog);
+                if let Some(only) = &scope.only {
+                    query.condition = Marks::new(table, &only.columns, charset)?.within(only);
+                }
+                Ok(query)
+            }
+            Selection::Marks(columns) => {
+                let mark = Some(Marks::new(table, columns, charset)?.value());
+                Ok(Self { order: None, mark, ..all_rows })
+            }
             Selection::Replay(request, to) => {
                 all_rows.for_replay(pipeline, table, time, (request, to), charset)
             }
@@ -148,12 +161,14 @@ impl ScanQuery {
     }
 
     pub(super) fn has_integer_order(&self) -> bool {
-        self.order.as_ref().is_some_and(|it| matches!(&*it.type_name, "int2" | "int4" | "int8"))
+        self.order.as_ref().is_some_and(Column::is_integer)
     }
 
     /// An integer, or a text whose bytes are in the order of the values.
     pub(super) fn order_value(&self) -> Result<String, Problem> {
-        let Some(Column { name, type_name, .. }) = &self.order else { return Ok("NULL".into()) };
+        let Some(Column { name, type_name, .. }) = &self.order else {
+            return Ok(self.mark.clone().unwrap_or("NULL".into()));
+        };
         let value = column(name)?;
         // The sum is positive, and always has as many digits before the point.
         let digits = |number: String| format!("left(({number} + 2e40)::text, {ORDER_CHARACTERS})");
@@ -168,7 +183,7 @@ impl ScanQuery {
     }
 }
 
-fn column(name: &str) -> Result<String, Problem> {
+pub(super) fn column(name: &str) -> Result<String, Problem> {
     let quoted =
         Identifier::new(name).map_err(|why| Problem::new(Reason::ColumnUnsupported, why))?;
     Ok(format!("outbox.{quoted}"))

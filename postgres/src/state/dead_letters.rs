@@ -9,9 +9,14 @@ use postgres_protocol::escape::escape_literal;
 use serde::Deserialize;
 use tokio_postgres::types::Json;
 
-use super::text::{start_of, storable};
+use super::{
+    mended_row,
+    schema::explain_absence,
+    text::{start_of, storable},
+};
 use crate::catalog::OID;
 
+const GONE: &str = "its row is no longer in the table";
 const STORED_BYTES: &str = "coalesce(pg_column_size(columns), pg_column_size(message), 0)";
 
 /// Values that tell one row of the outbox from all others.
@@ -30,7 +35,7 @@ impl RowKey {
     }
 
     /// By the primary key or else the id, if that finds exactly one row.
-    async fn find(
+    pub(super) async fn find(
         session: &Session,
         table: &TableName,
         values: &Values,
@@ -48,6 +53,9 @@ impl RowKey {
             let Some(key) = columns.iter().map(pair).collect::<Option<_>>().map(Self) else {
                 continue;
             };
+            if key.0.is_empty() {
+                continue;
+            }
             let count = format!("SELECT count(*) FROM {table} outbox WHERE {}", key.condition());
             let count = session.value::<u64>(&count, &[]).await;
             if count.map_err(|error| {
@@ -66,6 +74,8 @@ impl RowKey {
 pub struct DeadLetterRow {
     pub seq: i64,
     columns: Option<Values>,
+    /// `columns` is not what was parked.
+    is_edited: bool,
     /// In hexadecimal.
     message: Option<String>,
     reference: Option<RowKey>,
@@ -82,9 +92,13 @@ impl DeadLetterRow {
     ) -> Result<Option<Self>> {
         let statement = format!(
             "SELECT seq, columns, encode(message, 'hex') AS message, reference,
+                digest NOT IN (SELECT sha256(convert_to(columns::text, 'UTF8')
+                        || convert_to(CASE WHEN id IS NULL THEN reason ELSE '' END || scope, 'UTF8'))
+                    FROM unnest(ARRAY['', format('\"%s\".\"%s\"', replace(table_schema, '\"', '\"\"'), replace(table_name, '\"', '\"\"'))]) scope)
+                    IS NOT FALSE AS is_edited,
                 CASE WHEN table_name IS NOT NULL THEN json_build_object('schema', table_schema, 'name', table_name) END AS table
              FROM {0}.dead_letters
-             WHERE slot = $1 AND seq > $2 AND (id = ANY ($3) OR cardinality($3) = 0)
+             WHERE slot = $1 AND seq > $2 AND (coalesce(id, '') = ANY ($3) OR cardinality($3) = 0)
                 AND parked_at <= (SELECT created_at FROM {0}.tasks WHERE id = $4)
              ORDER BY seq LIMIT 1",
             pipeline.state_schema
@@ -92,23 +106,40 @@ impl DeadLetterRow {
         session.optional(&statement, &[&pipeline.slot.as_str(), &seq, &ids, &task]).await
     }
 
-    /// The event, from the outbox if it was parked by reference, or else why it cannot be had.
+    /// The event, or else why it cannot be had. Its row counts before the parked copy, unless someone has edited that.
     pub async fn open(
         self,
         session: &Session,
+        pipeline: &Pipeline,
         outbox: Option<&Table>,
     ) -> Result<std::result::Result<DeadLetterBody, String>> {
-        const GONE: &str = "its row is no longer in the table";
-        let (key, table) = match (self.columns, self.message, self.reference.zip(outbox)) {
-            (Some(values), ..) => return Ok(Ok(DeadLetterBody::Row(values))),
-            (_, Some(digits), _) => {
-                return Ok(hex::decode(digits)
-                    .map(DeadLetterBody::Message)
-                    .map_err(|why| why.to_string()));
+        Ok(match (self.columns, self.message, self.reference.zip(outbox)) {
+            (Some(copy), ..) => {
+                let mut row = None;
+                if let Some(table) = outbox.filter(|_| !self.is_edited)
+                    && let Some(key) = mended_row::find(session, pipeline, table, &copy).await?
+                {
+                    row = key.read(session, table).await?.ok();
+                    row.take_if(|row| mended_row::was_cleared(pipeline, table, &copy, row));
+                }
+                Ok(DeadLetterBody::Row(row.unwrap_or(copy)))
             }
-            (.., Some(found)) => found,
-            _ => return Ok(Err(GONE.into())),
-        };
+            (_, Some(digits), _) => {
+                hex::decode(digits).map(DeadLetterBody::Message).map_err(|why| why.to_string())
+            }
+            (.., Some((key, table))) => key.read(session, table).await?.map(DeadLetterBody::Row),
+            _ => Err(GONE.into()),
+        })
+    }
+}
+
+impl RowKey {
+    /// The row's values, or else why they cannot be had.
+    async fn read(
+        &self,
+        session: &Session,
+        table: &Table,
+    ) -> Result<std::result::Result<Values, String>> {
         // Unlike a cast, format gives the text that the stream does.
         let text = |name: Identifier| {
             format!("CASE WHEN num_nulls(outbox.{name}) = 0 THEN format('%s', outbox.{name}) END")
@@ -145,12 +176,10 @@ impl DeadLetterRow {
             Frame::MAX_BYTES,
             texts.join(", "),
             table.name,
-            key.condition()
+            self.condition()
         );
         Ok(match session.optional(&statement, &[&names]).await? {
-            Some(Found { values: Some(values) }) => {
-                Ok(DeadLetterBody::Row(values.into_iter().map(value).collect()))
-            }
+            Some(Found { values: Some(values) }) => Ok(values.into_iter().map(value).collect()),
             Some(_) => Err(format!("its row is still larger than {} MiB", Frame::MAX_BYTES >> 20)),
             None => Err(GONE.into()),
         })
@@ -243,7 +272,7 @@ pub async fn unknown(
     ids: &[String],
 ) -> Result<Option<String>> {
     let expression = format!(
-        "SELECT unnest($2::text[]) EXCEPT SELECT id FROM {}.dead_letters WHERE slot = $1 LIMIT 1",
+        "SELECT unnest($2::text[]) EXCEPT SELECT coalesce(id, '') FROM {}.dead_letters WHERE slot = $1 LIMIT 1",
         pipeline.state_schema
     );
     session.value(&expression, &[&pipeline.slot.as_str(), &ids]).await
@@ -259,8 +288,43 @@ pub async fn sent(session: &Session, pipeline: &Pipeline, seq: i64, task: i64) -
     session.execute(&statement, &[&seq, &task]).await.map(drop)
 }
 
+/// Removes the letters with one of `ids` that are older than the task, and notes that they are withheld on purpose.
+pub async fn discard(
+    session: &Session,
+    pipeline: &Pipeline,
+    task: i64,
+    ids: &[String],
+) -> Result<()> {
+    let statement = format!(
+        "WITH removed AS (DELETE FROM {0}.dead_letters WHERE slot = $1 AND coalesce(id, '') = ANY ($2)
+            AND parked_at <= (SELECT created_at FROM {0}.tasks WHERE id = $3) RETURNING id)
+         INSERT INTO {0}.discarded (slot, event_id, discarded_at) SELECT $1, id, now() FROM removed",
+        pipeline.state_schema
+    );
+    let discarded = session.execute(&statement, &[&pipeline.slot.as_str(), &ids, &task]).await;
+    discarded.map(drop).map_err(|error| explain_absence(error, pipeline))
+}
+
+/// Retention knows by its table's name which row a letter refers to.
+pub(crate) async fn follow_rename(
+    session: &Session,
+    pipeline: &Pipeline,
+    table: &TableName,
+) -> Result<()> {
+    let statement = format!(
+        "UPDATE {}.dead_letters SET table_schema = $2, table_name = $3
+         WHERE slot = $1 AND reference IS NOT NULL AND (table_schema, table_name) <> ($2, $3)",
+        pipeline.state_schema
+    );
+    let [schema, name] = table.parts();
+    session.execute(&statement, &[&pipeline.slot.as_str(), &schema, &name]).await.map(drop)
+}
+
 pub async fn refused(session: &Session, pipeline: &Pipeline, seq: i64, why: &str) -> Result<()> {
-    let statement =
-        format!("UPDATE {}.dead_letters SET reason = $2 WHERE seq = $1", pipeline.state_schema);
+    // The reason of a letter with no id gives its place in the stream, and is a part of its digest.
+    let statement = format!(
+        "UPDATE {}.dead_letters SET reason = $2 WHERE seq = $1 AND id IS NOT NULL",
+        pipeline.state_schema
+    );
     session.execute(&statement, &[&seq, &storable(session, why).await?]).await.map(drop)
 }

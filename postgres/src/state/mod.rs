@@ -5,8 +5,10 @@
 
 pub mod dead_letters;
 pub mod lease;
+mod mended_row;
 mod notes;
 mod pipelines;
+pub mod proofs;
 mod schema;
 pub mod tasks;
 mod text;
@@ -15,4 +17,4 @@ pub(crate) use dead_letters::RowKey;
 pub(crate) use notes::{Notes, SweepCursor, Trimming};
 pub(crate) use pipelines::{STORED_TABLES, claim, note_publication, release};
 pub use pipelines::{read, read_summary, record_fork};
-pub(crate) use schema::{FORMAT_VERSION, Presence, ddl};
+pub(crate) use schema::{FORMAT_VERSION, Presence, absent_tables, ddl, later_ddl};

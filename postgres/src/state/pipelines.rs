@@ -124,7 +124,9 @@ async fn read_columns(
             || jsonb_build_object('held', EXISTS ({holders}),
                 'dead_letters', (SELECT count(*) FROM (SELECT FROM {schema}.dead_letters WHERE slot = $1 LIMIT 10000) few),
                 'silent_seconds', extract(epoch FROM clock_timestamp() - heartbeat_at))
-         FROM (SELECT {columns}, xmin AS row_xmin FROM {schema}.pipelines WHERE slot = $1) p",
+         FROM (SELECT {columns}, xmin AS row_xmin,
+                CASE WHEN delivered IS NULL THEN fingerprint ? 'detached' END IS TRUE AS was_detached
+            FROM {schema}.pipelines WHERE slot = $1) p",
         holders = lease::holders(pipeline),
         schema = pipeline.state_schema,
     );

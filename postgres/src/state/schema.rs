@@ -1,12 +1,18 @@
 //! The state tables. A later version must open these as they are, or migrate them.
 
 use outbox_crds::{Identifier, Pipeline, TableName};
-use outbox_wire::{Result, Session};
+use outbox_wire::{Error, Result, Session, SqlState};
 use serde::Deserialize;
 
 use crate::privileges::{self, Kept};
 
 pub(crate) const FORMAT_VERSION: i32 = 2;
+
+/// The tables that format 1 lacks, with their columns. Provisioning adds them where it may, and delivery needs none.
+const LATER_TABLES: &[(&str, &str)] = &[
+    ("discarded", "slot text, event_id text, discarded_at timestamptz"),
+    ("proofs", "slot text, outbox text, proof jsonb NOT NULL, PRIMARY KEY (slot, outbox)"),
+];
 
 /// Brings the pipeline's row to the present format. No relay of an earlier version can lead after that, so only
 /// the holder of the lease at `epoch` may, once the last holder's connections have ended.
@@ -37,6 +43,7 @@ pub(crate) fn ddl(schema: &Identifier) -> String {
     let tables =
         Vec::from_iter(names.iter().flat_map(|name| TableName::new(schema.as_str(), name)));
     let close = privileges::close_tables(&tables, Kept::Nothing);
+    let later = later_ddl(schema, |_| true);
     format!(
         "CREATE TABLE {schema}.pipelines (
     slot text PRIMARY KEY,
@@ -101,8 +108,37 @@ CREATE TABLE {schema}.upkeep (
     slot text PRIMARY KEY,
     notes jsonb NOT NULL
 );
-{close}"
+{close}
+{later}"
     )
+}
+
+/// The statements for those of [`LATER_TABLES`] that are `wanted`.
+pub(crate) fn later_ddl(schema: &Identifier, wanted: impl Fn(&str) -> bool) -> String {
+    let later = LATER_TABLES.iter().filter(|(name, _)| wanted(name));
+    let tables = later.clone().flat_map(|(name, _)| TableName::new(schema.as_str(), name));
+    let create =
+        later.map(|(name, columns)| format!("CREATE TABLE {schema}.{name} ({columns});\n"));
+    String::from_iter(create) + &privileges::close_tables(&Vec::from_iter(tables), Kept::Nothing)
+}
+
+/// Those of [`LATER_TABLES`] that the state schema lacks.
+pub(crate) async fn absent_tables(session: &Session, pipeline: &Pipeline) -> Result<Vec<String>> {
+    let absent = "ARRAY(SELECT unnest($2::text[]) EXCEPT SELECT relname::text
+        FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace WHERE nspname = $1 AND relname = ANY ($2::text[]::name[]))";
+    let names = Vec::from_iter(LATER_TABLES.iter().map(|(name, _)| *name));
+    session.value(absent, &[&pipeline.state_schema.as_str(), &names]).await
+}
+
+/// Gives the `error` of a statement on one of [`LATER_TABLES`] its remedy, if that table is not there.
+pub(super) fn explain_absence(mut error: Error, pipeline: &Pipeline) -> Error {
+    if error.is(SqlState::UNDEFINED_TABLE) {
+        error.problem = error.problem.with_remedy(format!(
+            "The table is made within seconds, if the role that provisions has CREATE on the schema {}.",
+            pipeline.state_schema
+        ));
+    }
+    error
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]

@@ -87,6 +87,19 @@ pub async fn open(session: &Session, pipeline: &Pipeline) -> Result<Vec<Task>> {
     Ok(rows.into_iter().flat_map(serde_json::from_value).collect())
 }
 
+/// A task that asks for the event called `name` to be parked. It counts after its end too, since the event can come again.
+pub async fn asking_to_park(
+    session: &Session,
+    pipeline: &Pipeline,
+    name: &str,
+) -> Result<Option<i64>> {
+    let newest = format!(
+        "SELECT max(id) FROM {}.tasks WHERE slot = $1 AND action #>> '{{parkEvent,id}}' = $2 AND phase <> 'Failed'",
+        pipeline.state_schema
+    );
+    session.value(&newest, &[&pipeline.slot.as_str(), &name]).await
+}
+
 /// Does nothing to a task that has ended. With no `events`, the count stays as it is.
 pub async fn update(
     session: &Session,

@@ -10,7 +10,7 @@ use outbox_model::{Lease, PipelineState};
 
 use crate::{
     Relay,
-    ports::{Clock, Environment, LeaseStore, ReplicationConnection, Store},
+    ports::{Catalog, Clock, Environment, LeaseStore, ReplicationConnection, Store},
     stats::Backlog,
 };
 
@@ -20,6 +20,13 @@ pub async fn await_lease<E: Environment>(
     relay: &Relay<E>,
     store: &E::Store,
 ) -> Result<(Lease, PipelineState), Problem> {
+    if relay.pipeline.spec.detached {
+        // Whoever drops the slot has written the row before.
+        let has_slot = store.read_slot().await?.is_some();
+        if PipelineState::has_let_go(store.read_state().await?.as_ref(), has_slot) {
+            return Err(Problem::detached());
+        }
+    }
     let state = await_provisioning(relay, store).await?;
     check_for_fork(relay, store, &state).await?;
     let clock = relay.clock();
@@ -84,7 +91,7 @@ async fn check_for_fork<E: Environment>(
 ) -> Result<(), Problem> {
     relay.status.set_fork(state.fork.as_ref());
     // Positions from another cluster, whose dump this is, cannot be compared.
-    if state.progress.started && state.progress.delivered.is_none() {
+    if state.progress.is_void() {
         relay.sent_lsn.set(None);
     }
     let Some(sent) = relay.sent_lsn.get() else { return Ok(()) };

@@ -86,6 +86,7 @@ impl<E: Environment> Relay<E> {
             let started = clock.now();
             let outcome = self.serve().await;
             self.stats.lock().backlog.interrupt();
+            self.status.set_detaching(None);
             let problem = match outcome {
                 Err(problem) => problem,
                 Ok(()) if self.stop.is_cancelled() => return,
@@ -98,7 +99,13 @@ impl<E: Environment> Relay<E> {
             let urgent = matches!(problem.reason, Reason::DatabaseUnreachable | Reason::NoPrimary);
             let longest = Duration::from_millis(if urgent { 500 } else { 2000 });
             self.status.set_role(Role::Starting);
+            let is_detached = problem.reason == Reason::Detached;
             self.status.set_activity(Activity::stopped(problem));
+            if is_detached {
+                // That ends the connections of maintenance too. Only another spec attaches.
+                self.environment.request_maintenance();
+                return self.stop.cancelled().await;
+            }
             if self.stop.run_until_cancelled(backoff.wait(clock, longest)).await.is_none() {
                 return;
             }

@@ -15,6 +15,8 @@ struct Inner {
     status: RelayStatus,
     /// What keeps the pipeline from being provisioned.
     blocker: Option<Problem>,
+    /// How far the leader has come with `spec.detached`.
+    detaching: Option<Problem>,
     health: Vec<Condition>,
     /// How the renewal of tokens goes, if the pipeline has an identity.
     identity: Option<Problem>,
@@ -37,6 +39,7 @@ impl SharedStatus {
         Self(Arc::new(Mutex::new(Inner {
             status,
             blocker: None,
+            detaching: None,
             health: Vec::new(),
             identity: None,
             logged: None,
@@ -45,7 +48,7 @@ impl SharedStatus {
 
     pub fn get(&self) -> RelayStatus {
         let inner = self.lock();
-        let mut conditions = inner.status.activity.conditions(inner.blocker.as_ref());
+        let mut conditions = inner.status.activity.conditions(inner.blocker());
         conditions.extend(inner.health.iter().cloned());
         conditions.extend(
             inner.identity.iter().map(|it| Condition::of(ConditionType::IdentityReady, it)),
@@ -99,6 +102,19 @@ impl SharedStatus {
         inner.log();
     }
 
+    pub(crate) fn set_detaching(&self, how_far: Option<Problem>) {
+        let mut inner = self.lock();
+        let is_news = how_far.is_some();
+        inner.detaching = how_far;
+        if is_news {
+            inner.log();
+        }
+    }
+
+    pub(crate) fn detaching(&self) -> Option<Problem> {
+        self.lock().detaching.clone()
+    }
+
     pub fn set_identity(&self, finding: Problem) {
         let earlier = self.lock().identity.replace(finding.clone());
         if !finding.reason.is_good() && earlier.as_ref() != Some(&finding) {
@@ -138,8 +154,13 @@ impl SharedStatus {
 }
 
 impl Inner {
+    /// What stops the events also holds up detaching, and says more.
+    fn blocker(&self) -> Option<&Problem> {
+        self.blocker.as_ref().or(self.detaching.as_ref().filter(|_| self.status.activity.flowing))
+    }
+
     fn log(&mut self) {
-        let news = self.blocker.as_ref().unwrap_or(&self.status.activity.detail);
+        let news = self.blocker().unwrap_or(&self.status.activity.detail);
         if self.logged.as_ref() == Some(news) {
             return;
         }
@@ -148,6 +169,8 @@ impl Inner {
             | Reason::Starting
             | Reason::NotProvisioned
             | Reason::CatchingUp
+            | Reason::Detaching
+            | Reason::Detached
             | Reason::Recovering) => {
                 tracing::info!(%reason, "{}", news.message());
             }

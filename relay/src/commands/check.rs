@@ -61,8 +61,19 @@ impl Checklist {
     ) -> Result<(), Problem> {
         let (pipeline, target) = (&config.pipeline, config.connect_options(secrets)?);
         let session = target.connect().await?;
-        let Observation { problems, pending, row, recovery_order, conditions, tables, .. } =
-            observation::inspect(&session, &target, pipeline, Duration::MAX).await?;
+        let Observation {
+            problems,
+            pending,
+            row,
+            recovery_order,
+            conditions,
+            tables,
+            has_let_go,
+            ..
+        } = observation::inspect(&session, &target, pipeline, Duration::MAX).await?;
+        if has_let_go {
+            return Err(Problem::detached());
+        }
         (self.problems, self.sql) = (problems, pending);
         self.tables(tables, &conditions);
         self.notes.extend(recovery_order.map(|order| format!("Order of a recovery: {order}")));
@@ -150,6 +161,13 @@ impl Checklist {
             }
             (Ok(NextAction::Halt(why)), Some(gap)) => {
                 Err(next_action::halted(pipeline, &gap, why, task_command))
+            }
+            _ if row.was_detached => {
+                self.notes.push(
+                    "The pipeline was detached, so its rows would be compared with their proof."
+                        .into(),
+                );
+                Ok(())
             }
             (_, gap) => {
                 self.notes.extend(

@@ -12,7 +12,7 @@ use std::{
 };
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use outbox_crds::Problem;
+use outbox_crds::{Past, Problem};
 use outbox_identity::Hosts;
 use tracing_subscriber::{EnvFilter, filter::filter_fn, prelude::*};
 
@@ -51,6 +51,9 @@ enum Command {
         /// With --no-provision, the only hosts that may be sent an identity's token, separated by commas.
         #[arg(long, value_name = "HOSTS", requires = "no_provision")]
         identity_hosts: Option<Hosts>,
+        /// For a pipeline whose row has vanished for good: the existing rows that it sends are marked as possible repeats.
+        #[arg(long, conflicts_with = "no_provision")]
+        start_over: bool,
     },
     /// Lists each problem with its remedy, and the SQL that run would execute. Changes nothing.
     /// Exits with 1 if run could not stream.
@@ -125,14 +128,13 @@ fn execute(command: Command) -> anyhow::Result<ExitCode> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(async {
         match command {
-            Command::Run { manifest, listen, no_provision, identity_hosts } => {
-                run::run(
-                    manifest.load(no_provision.then(|| identity_hosts.unwrap_or_default()))?,
-                    manifest.task_command(),
-                    listen,
-                    !no_provision,
-                )
-                .await
+            Command::Run { manifest, listen, no_provision, identity_hosts, start_over } => {
+                let mut config =
+                    manifest.load(no_provision.then(|| identity_hosts.unwrap_or_default()))?;
+                if start_over {
+                    config.pipeline.past = Past::StartsOver;
+                }
+                run::run(config, manifest.task_command(), listen, !no_provision).await
             }
             Command::Check { manifest } => {
                 check::run(manifest.load(None), &manifest.task_command()).await

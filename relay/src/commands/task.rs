@@ -12,7 +12,7 @@ use clap::{Args, Subcommand};
 use jiff::Timestamp;
 use outbox_crds::{
     Pipeline, Reason, manifest,
-    task::{Action, GapRef, LetterRefs, Phase, Replay, TaskRef},
+    task::{Action, EventRef, GapRef, LetterRefs, NamedLetters, Phase, Replay, TaskRef},
 };
 use outbox_engine::events;
 use outbox_postgres::state::{self, tasks};
@@ -29,11 +29,23 @@ pub enum Request {
     Recover(Gap),
     /// Goes on without the events that the slot no longer holds.
     AcceptGap(Gap),
-    /// Sends dead letters again. One that Kafka takes is removed.
+    /// Sends dead letters again, from their rows as those are now. One that Kafka takes is removed.
     RetryDeadLetters {
         /// The id of an event; may be repeated. With none, every dead letter is sent.
         #[arg(long = "id", value_name = "ID")]
         ids: Vec<String>,
+    },
+    /// Removes dead letters for good.
+    DiscardDeadLetters {
+        /// The id of an event; may be repeated. An empty one stands for the events that have none.
+        #[arg(long = "id", value_name = "ID", required = true)]
+        ids: Vec<String>,
+    },
+    /// Parks the one bad event that the pipeline halts at.
+    ParkEvent {
+        /// What the halted relay calls the event.
+        #[arg(long)]
+        id: String,
     },
     /// Sends the table's events of a time range again, with their ids, beside the live ones.
     Replay {
@@ -77,6 +89,8 @@ pub async fn run(
         Request::Recover(Gap { gap }) => Action::Recover(GapRef { gap }),
         Request::AcceptGap(Gap { gap }) => Action::AcceptGap(GapRef { gap }),
         Request::RetryDeadLetters { ids } => Action::RetryDeadLetters(LetterRefs { ids }),
+        Request::DiscardDeadLetters { ids } => Action::DiscardDeadLetters(NamedLetters { ids }),
+        Request::ParkEvent { id } => Action::ParkEvent(EventRef { id }),
         Request::Replay { from, to, key, topic, table } => {
             let replay = Replay { from, to, key, topic, table };
             replay.check()?;
@@ -150,7 +164,12 @@ async fn follow(
         }
         let news = match (task.phase, row.fresh_report()) {
             (Phase::Failed, _) => bail!("the task failed. {}", task.message),
-            (Phase::Succeeded, _) if matches!(action, Action::Cancel(_)) => {
+            (Phase::Succeeded, _)
+                if matches!(
+                    action,
+                    Action::Cancel(_) | Action::DiscardDeadLetters(_) | Action::ParkEvent(_)
+                ) =>
+            {
                 say(format_args!("{}", task.message));
                 return Ok(());
             }
@@ -190,6 +209,9 @@ fn default_name(action: &Action) -> String {
         Action::Recover(_) | Action::AcceptGap(_) => PROGRAM.into(),
         Action::Replay(replay) => {
             format!("replay-{}", manifest::revision(&serde_json::json!(replay).to_string()))
+        }
+        Action::DiscardDeadLetters(_) | Action::ParkEvent(_) => {
+            format!("{PROGRAM}-{}", Timestamp::now())
         }
         Action::RetryDeadLetters(_) | Action::Cancel(_) => {
             format!("{PROGRAM}-{}", Timestamp::now())

@@ -2,9 +2,9 @@
 
 use std::{rc::Rc, time::Duration};
 
-use outbox_crds::{Pipeline, SlotName, TableName};
+use outbox_crds::{Pipeline, SlotName};
 use outbox_engine::ports::ReplicationConnection;
-use outbox_model::{HaltCause, History, Lsn, Proof, Snapshot, TablePrint};
+use outbox_model::{HaltCause, History, Lsn, Proof, Snapshot, Table, TablePrint};
 use outbox_postgres::{
     journal,
     scan::{self, Reader, Statements},
@@ -75,7 +75,7 @@ impl ReplicationConnection for Connection {
         }
     }
 
-    async fn prove(&mut self, table: &TableName, proof: &Proof) -> Result<Option<HaltCause>> {
+    async fn prove(&mut self, table: &Table, proof: &Proof) -> Result<Option<HaltCause>> {
         journal::prove(Statements::new(&mut self.raw, self.holds_snapshot), table, proof).await
     }
 

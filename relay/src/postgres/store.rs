@@ -8,21 +8,22 @@ use outbox_crds::{
     task::{Phase, Replay},
 };
 use outbox_engine::ports::{
-    Catalog, DeadLetterStore, LeaseStore, Store, StoredDeadLetter, TaskStore,
+    Catalog, DeadLetterStore, LeaseStore, ProofStore, Store, StoredDeadLetter, TaskStore,
 };
 use outbox_model::{
-    CheckpointCandidate, DeadLetter, DeadLetterUsage, Fingerprint, Kinship, Lease, ListedTable,
-    Lsn, OpenWriters, Parking, PipelineState, Progress, ReplayProgress, Replication, Report,
-    Selection, Slot, Table, Task, WalSender, Writer,
+    CheckpointCandidate, DeadLetter, DeadLetterUsage, DeliveredRows, Fingerprint, Kinship, Lease,
+    ListedTable, Lsn, OpenWriters, Parking, PipelineState, Progress, ReplayProgress, Replication,
+    Report, Selection, Slot, Table, Task, WalSender, Writer,
 };
 use outbox_postgres::{
     catalog::{self, ReplicationReader, Server},
+    journal,
     scan::{self, ScanQuery},
     slot,
     state::{
         self,
         dead_letters::{self, DeadLetterRow},
-        lease, tasks,
+        lease, proofs, tasks,
     },
 };
 use outbox_wire::{Charset, ConnectOptions, Error, Result, Session};
@@ -245,7 +246,7 @@ impl DeadLetterStore for Primary {
             Some(name) => catalog::read_table(&self.session, name).await?,
             None => None,
         };
-        let body = row.open(&self.session, found.as_ref()).await?;
+        let body = row.open(&self.session, &self.pipeline, found.as_ref()).await?;
         Ok(Some(StoredDeadLetter {
             seq,
             body,
@@ -259,5 +260,35 @@ impl DeadLetterStore for Primary {
 
     async fn dead_letter_refused(&self, seq: i64, why: &str) -> Result<()> {
         dead_letters::refused(&self.session, &self.pipeline, seq, why).await
+    }
+
+    async fn discard_dead_letters(&self, task: i64, ids: &[String]) -> Result<()> {
+        dead_letters::discard(&self.session, &self.pipeline, task, ids).await
+    }
+
+    async fn task_to_park(&self, name: &str) -> Result<Option<i64>> {
+        tasks::asking_to_park(&self.session, &self.pipeline, name).await
+    }
+}
+
+impl ProofStore for Primary {
+    async fn journal_position(&self, table: &TableName) -> Result<i64> {
+        journal::last_position(&self.session, table).await
+    }
+
+    async fn store_proof(&self, table: &TableName, proof: &DeliveredRows) -> Result<()> {
+        proofs::store(&self.session, &self.pipeline, table, proof).await
+    }
+
+    async fn read_proof(&self, table: &TableName) -> Result<Option<DeliveredRows>> {
+        proofs::read(&self.session, &self.pipeline, table).await
+    }
+
+    async fn remove_proofs(&self) -> Result<()> {
+        proofs::remove(&self.session, &self.pipeline).await
+    }
+
+    async fn forget_positions(&self) -> Result<()> {
+        proofs::forget_positions(&self.session, &self.pipeline).await
     }
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::{Postgres, data};
+use super::{Postgres, connect, data};
 use crate::Scratch;
 use crate::process::run;
 
@@ -48,11 +48,24 @@ impl Postgres {
         let rules = fs::read(self.data().join("pg_hba.conf"))?;
         self.write_hba("")?;
         self.start_again().await?;
-        let mut command = self.program("pg_restore");
-        command.args(["--exit-on-error", "--dbname", &self.superuser_uri()]);
-        run(command.arg(dump.0.join("dump"))).await?;
+        self.load_dump(dump).await?;
         fs::write(self.data().join("pg_hba.conf"), rules)?;
         self.reload().await
+    }
+
+    /// Drops the database `app`, which fails if anyone is connected, and makes an empty one.
+    pub async fn empty_database(&self) -> Result<()> {
+        let uri = self.superuser_uri();
+        let client = connect(&format!("{}postgres", uri.trim_end_matches("app"))).await?;
+        client.batch_execute("DROP DATABASE app").await?;
+        Ok(client.batch_execute("CREATE DATABASE app OWNER app").await?)
+    }
+
+    /// Fails if anything in the database `app` is in the dump's way.
+    pub async fn load_dump(&self, dump: &Dump) -> Result<()> {
+        let mut command = self.program("pg_restore");
+        command.args(["--exit-on-error", "--dbname", &self.superuser_uri()]);
+        run(command.arg(dump.0.join("dump"))).await.map(drop)
     }
 
     pub(super) async fn base_backup(&self, to: &Path) -> Result<()> {

@@ -28,9 +28,14 @@ fn roles_and_database() -> String {
     )
 }
 
+/// Makes a cluster with nothing in it.
+pub(super) async fn initdb(programs: &Path, data: &Path, options: &[&str]) -> Result<()> {
+    run(unprivileged(&programs.join("initdb")).args(INITDB).args(options).arg(data)).await.map(drop)
+}
+
 /// Makes a cluster with a system identifier of its own.
 pub(super) async fn initialize(programs: &Path, data: &Path) -> Result<()> {
-    run(unprivileged(&programs.join("initdb")).args(INITDB).arg(data)).await?;
+    initdb(programs, data, &[]).await?;
     let mut backend = unprivileged(&programs.join("postgres"));
     backend.args(["--single", "-F", "-c", "exit_on_error=on", "-D"]).arg(data).arg("postgres");
     run_with_input(&mut backend, &roles_and_database()).await.map(drop)

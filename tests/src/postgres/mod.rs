@@ -4,6 +4,7 @@ mod backup;
 mod data;
 mod pgbouncer;
 mod standby;
+mod upgrade;
 mod wal;
 
 use std::fmt::Write;

@@ -18,6 +18,8 @@ pub fn examples(kind: &str) -> Vec<Value> {
             task("recover"),
             task("acceptGap"),
             json!({"pipeline": "orders", "retryDeadLetters": {"ids": ["7"]}}),
+            json!({"pipeline": "orders", "discardDeadLetters": {"ids": ["7"]}}),
+            json!({"pipeline": "orders", "parkEvent": {"id": "7"}}),
             json!({"pipeline": "orders", "replay": {
                 "from": "2026-03-01T08:00:00Z", "to": "2026-03-01T10:00:00.5+01:00", "key": "42", "topic": "a.b",
                 "table": "shop.events",
@@ -61,6 +63,7 @@ pub fn examples(kind: &str) -> Vec<Value> {
     let pipeline = |source: &Value, sasl: Value| {
         json!({
             "suspend": true,
+            "detached": true,
             "deletionPolicy": "Retain",
             "postgres": {
                 "uri": source,
@@ -300,7 +303,7 @@ fn uri(text: &str) -> Value {
 fn bad_creations() -> Vec<(&'static str, Value, &'static str)> {
     let one_source = "give either value or secretKeyRef";
     let one_ca = "give either secretName or configMapName";
-    let one_action = "give exactly one of recover, acceptGap, retryDeadLetters, replay and cancel";
+    let one_action = "give exactly one of recover, acceptGap, retryDeadLetters, discardDeadLetters, parkEvent, replay and cancel";
     let backwards = json!({"from": "2026-03-01T08:00:00Z", "to": "2026-03-01T08:30:00+01:00"});
     let no_password =
         "a URI given as text may hold no password; use postgres.password or uri.secretKeyRef";
@@ -370,16 +373,18 @@ fn bad_changes() -> Vec<(&'static str, [Value; 2], String)> {
         [json!({}), json!({"recover": {"gap": "b"}})],
         "a task's spec is immutable; create another task".into(),
     )];
-    let immutable = "table is immutable, and only tables may take its place";
+    let stays = "table may be changed, or give way to tables, and is neither added nor removed";
     changes.push((
         PIPELINE,
         [json!({"outbox": {"table": null, "tables": ["a"]}}), json!({})],
-        immutable.into(),
+        stays.into(),
     ));
     for pair in [[Some("a"), Some("b")], [None, Some("a")], [Some("a"), None]] {
         let outbox =
             |table| json!({"outbox": {"table": table, "create": null, "messagePrefix": "p"}});
-        changes.push((PIPELINE, pair.map(outbox), immutable.into()));
+        if pair.contains(&None) {
+            changes.push((PIPELINE, pair.map(outbox), stays.into()));
+        }
         for field in ["slot", "publication", "stateSchema"] {
             let patches = pair.map(|value| json!({"postgres": {field: value}}));
             changes.push((PIPELINE, patches, format!("{field} is immutable")));

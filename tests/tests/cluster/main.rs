@@ -16,6 +16,7 @@ mod monitoring;
 mod node;
 mod plugin;
 mod pods;
+mod procedures;
 mod shop;
 mod tenants;
 mod upgrade;

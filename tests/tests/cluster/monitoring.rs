@@ -110,6 +110,8 @@ async fn dashboard_and_alerts_have_data_that_outlasts_the_relay_and_goes_with_it
 
     let rules = fs::read_to_string(file("alerts.yaml"))?;
     let words = rules.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
+    // A pipeline has this one only after a fork.
+    let words = words.filter(|word| *word != "outbox_pipeline_last_fork_timestamp_seconds");
     for metric in BTreeSet::from_iter(words.filter(|word| word.starts_with("outbox_"))) {
         let selector = if metric.starts_with("outbox_operator_") { "" } else { "{OURS}" };
         holds(&format!("{metric}{selector}")).await?;

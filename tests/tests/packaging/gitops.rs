@@ -46,6 +46,7 @@ async fn the_health_check_follows_the_conditions() -> Result<()> {
         (status(2, Reason::TableMissing), "Progressing TableMissing: why"),
         (status(2, Reason::GapHalted), "Degraded GapHalted: why"),
         (status(2, Reason::Suspended), "Suspended Suspended: why"),
+        (status(2, Reason::Detached), "Suspended Detached: why"),
         (status(2, Reason::TaskSucceeded), "Healthy"),
         (status(2, Reason::TaskFailed), "Degraded"),
     ] {

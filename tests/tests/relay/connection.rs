@@ -59,7 +59,7 @@ async fn a_password_that_changes_under_a_running_relay() -> Result<()> {
 
     stage.postgres.execute("ALTER ROLE app PASSWORD 'p@ss/word'").await?;
     let disconnect = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity
-                      WHERE application_name = 'outbox-relay'";
+                      WHERE application_name LIKE 'outbox-relay%'";
     stage.postgres.execute(disconnect).await?;
     relay.stopped_by(Reason::AuthenticationFailed).await?;
     stage.write(10).await?;

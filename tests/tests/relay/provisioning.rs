@@ -194,7 +194,7 @@ async fn kill_ever_later(stage: &mut Stage) -> Result<(Relay, Proxy)> {
         proxy.cut();
         proxy.heal();
         let all_gone =
-            "SELECT count(*) = 0 FROM pg_stat_activity WHERE application_name = 'outbox-relay'";
+            "SELECT count(*) = 0 FROM pg_stat_activity WHERE application_name LIKE 'outbox-relay%'";
         stage.postgres.until(all_gone).await?;
     }
 }

@@ -62,7 +62,7 @@ async fn neither_a_wal_archiver_nor_a_logical_consumer_counts_as_a_standby() -> 
     let position = postgres.wal_position().await?;
     let both_have_it = format!(
         "SELECT count(*) = 2 FROM pg_stat_replication
-         WHERE application_name <> 'outbox-relay' AND flush_lsn >= '{position}'"
+         WHERE application_name NOT LIKE 'outbox-relay%' AND flush_lsn >= '{position}'"
     );
     postgres.until(&both_have_it).await?;
     stage.heartbeats(1).await?;

@@ -139,7 +139,7 @@ async fn a_recovery_that_kafka_stalls_for_long_lets_go_of_its_snapshot_and_goes_
     lane.block();
     relay.stopped_by(Reason::KafkaUnreachable).await?;
     let no_snapshot = "SELECT count(backend_xmin) = 0 FROM pg_stat_activity
-                       WHERE application_name = 'outbox-relay'";
+                       WHERE application_name LIKE 'outbox-relay%'";
     eventually("the snapshot is given up", 12 * DEADLINE, || async {
         anyhow::ensure!(stage.postgres.value::<bool>(no_snapshot).await?, "it is held");
         Ok(())

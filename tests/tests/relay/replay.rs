@@ -268,7 +268,7 @@ async fn a_replay_goes_on_from_a_mark_of_format_1_and_its_command_outlasts_a_cut
                         'writer', xmin, 'file', pg_relation_filenode(tableoid)::bigint) FROM outbox_events WHERE seq = 7))",
             )
             .await?;
-        let cut = "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE application_name = 'outbox-relay'";
+        let cut = "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE application_name LIKE 'outbox-relay%'";
         stage.postgres.execute(cut).await?;
         stage.start()
     };

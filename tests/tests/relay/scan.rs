@@ -12,7 +12,7 @@ const PAGE: usize = 2000;
 const PADDING: usize = 1000;
 const HOLDS_SNAPSHOT: &str =
     "SELECT count(backend_xmin) > 0 FROM pg_stat_activity WHERE backend_type = 'walsender'
-    AND application_name = 'outbox-relay' AND state = 'idle in transaction'";
+    AND application_name LIKE 'outbox-relay%' AND state = 'idle in transaction'";
 
 impl Stage {
     /// Leaves `count` events that only a recovery can find, and a slow way to Kafka.

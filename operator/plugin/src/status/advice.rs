@@ -1,5 +1,5 @@
 //! What to do about each problem, with the command where there is one. A command is made of the
-//! resource's own names, and never of text from a message.
+//! resource's own names and plain ids, and never of text from a message.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use outbox_crds::relay;
@@ -7,6 +7,7 @@ use outbox_crds::{
     Reason, Reference, Store,
     spec::OnBadEvent,
     status::{ConditionType, TableProblem},
+    task::{PARK_ONE, is_plain_word},
 };
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -23,7 +24,11 @@ pub struct Finding {
     /// Empty where `cause` or `steps` say it.
     pub remedy: String,
     pub steps: Vec<Step>,
+    /// A path in the project's repository.
     pub runbook: String,
+    /// Prints the same.
+    #[serde(rename = "runbookCommand")]
+    pub runbook_command: String,
 }
 
 #[derive(Debug, Serialize)]
@@ -41,6 +46,7 @@ impl Finding {
             remedy: remedy.into(),
             steps,
             runbook,
+            runbook_command: format!("kubectl outbox runbook {reason}"),
         }
     }
 
@@ -95,6 +101,14 @@ impl Advisor<'_> {
     }
 
     fn on_message(&self, reason: Reason, message: &str) -> Finding {
+        let message = match reason {
+            // The steps take the place of these commands too.
+            Reason::BadEvent => {
+                message.rsplit_once(PARK_ONE).map_or(message, |(rest, _)| rest.trim_end())
+            }
+            Reason::StateVanished => message.split(" To begin anew").next().unwrap_or(message),
+            _ => message,
+        };
         let (cause, remedy) = match (reason, message.strip_suffix(reason.remedy())) {
             // Its commands lack the user's context, so the steps take their place.
             (Reason::GapHalted, _) => (message.split(" To go on").next().unwrap_or(message), ""),
@@ -111,10 +125,15 @@ impl Advisor<'_> {
 
     pub fn on_dead_letters(&self) -> Option<Finding> {
         self.observed.pipeline.status.dead_letters?;
-        let steps = vec![
-            self.plugin("To see which, and why", "dead-letters"),
-            self.plugin("To send them again once the cause is mended", "retry"),
-        ];
+        let mut steps = vec![self.plugin("To see which, and why", "dead-letters")];
+        let newest = self.observed.pipeline.status.recent_dead_letters.iter();
+        if let Some(id) =
+            newest.filter_map(|letter| letter.id.as_deref()).take(1).find(|id| is_plain_word(id))
+        {
+            steps.push(self.plugin_for("To send the newest once its row is mended", "retry", id));
+            steps.push(self.plugin_for("To give the newest up", "discard", id));
+        }
+        steps.push(self.plugin("To send them again once the cause is mended", "retry"));
         Some(Finding::new(
             Reason::DeadLettered,
             "bad events are parked, and Kafka lacks them.",
@@ -163,6 +182,7 @@ impl Advisor<'_> {
             remedy: remedy.into(),
             steps,
             runbook: STALE.into(),
+            runbook_command: format!("kubectl outbox runbook {doubt:?}"),
         }
     }
 
@@ -217,7 +237,15 @@ impl Advisor<'_> {
                 if spec.is_some_and(|spec| spec.delivery.on_bad_event == OnBadEvent::Halt) =>
             {
                 let patch = json!({"delivery": {"onBadEvent": "DeadLetter"}});
-                vec![self.patch("To park bad events and go on", patch)]
+                let event = self
+                    .observed
+                    .pipeline
+                    .status
+                    .bad_event
+                    .as_deref()
+                    .filter(|id| is_plain_word(id));
+                let one = event.map(|id| self.plugin_for("To park this one and go on", "park", id));
+                one.into_iter().chain([self.patch("To park bad events and go on", patch)]).collect()
             }
             Reason::GapHalted => {
                 let has_table = spec
@@ -226,6 +254,16 @@ impl Advisor<'_> {
                     has_table.then(|| self.plugin("To send what the table holds", "recover"));
                 let accept = self.plugin("To go on without the missing events", "accept-gap");
                 recover.into_iter().chain([accept]).collect()
+            }
+            Reason::Detached => vec![self.plugin("To attach it", "attach")],
+            Reason::TableMoved => edit(),
+            Reason::StateVanished => {
+                let state = self.observed.pipeline.status.state.iter();
+                let annotation = state.map(|state| format!("{}={}", relay::START_OVER, state.id));
+                let purpose = "To begin anew without the row";
+                annotation
+                    .map(|it| self.step(purpose, &["annotate", "--overwrite", "outbox", name, &it]))
+                    .collect()
             }
             Reason::Suspended => vec![self.plugin("To resume", "resume")],
             Reason::UndeliveredEvents => {
@@ -278,6 +316,10 @@ impl Advisor<'_> {
 
     fn plugin(&self, purpose: &'static str, verb: &str) -> Step {
         self.step(purpose, &["outbox", verb, &self.observed.pipeline.name])
+    }
+
+    fn plugin_for(&self, purpose: &'static str, verb: &str, id: &str) -> Step {
+        self.step(purpose, &["outbox", verb, &self.observed.pipeline.name, "--id", id])
     }
 
     fn step(&self, purpose: &'static str, words: &[&str]) -> Step {

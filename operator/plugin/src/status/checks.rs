@@ -44,7 +44,9 @@ impl Part {
             DatabaseUnreachable | DatabaseMissing | DatabaseTlsFailed | AuthenticationFailed
             | NoPrimary | ConnectionPooler | UnsupportedServer | WalLevelNotLogical
             | PrivilegeMissing | ReplicationDenied | ServerLimitReached | SynchronousStandby
-            | DatabaseBusy | DatabaseError | StateTooNew => Self::Database,
+            | DatabaseBusy | DatabaseError | StateTooNew | StateVanished | RestoreRunning => {
+                Self::Database
+            }
             TableMissing | TableMoved | ColumnMissing | ColumnUnsupported | TableUnsupported
             | ExistingRows | PublicationFiltered | PublicationUnfit | NotProvisioned
             | IdsMayCollide | TooManyTables | TableJoining => Self::Table,
@@ -119,9 +121,13 @@ pub fn all(
         } else if doubt.is_some_and(Doubt::is_stale) {
             check.state = State::Unknown;
         } else if let Some(reason) = blamed.iter().find(|reason| Part::of(**reason) == check.part) {
-            use Reason::{Deleting, Recovering, RollingOut, Starting, Suspended};
-            let is_routine =
-                matches!(reason, Starting | RollingOut | Recovering | Deleting | Suspended);
+            use Reason::{
+                Deleting, Detached, Detaching, Recovering, RollingOut, Starting, Suspended,
+            };
+            let is_routine = matches!(
+                reason,
+                Starting | RollingOut | Recovering | Deleting | Suspended | Detaching | Detached
+            );
             check.state = if is_routine { State::Warning } else { State::Failed };
         }
     }

@@ -32,7 +32,7 @@ pub fn whole(diagnosis: &Diagnosis) -> String {
         lines.push(String::new());
         lines.extend(hang("Cause ", prose(&format!("{}: {}", problem.reason, problem.cause))));
         lines.extend(hang("Next  ", next));
-        lines.extend(hang("More  ", prose(&problem.runbook)));
+        lines.extend(hang("More  ", [problem.runbook_command.clone()]));
     }
     lines.join("\n") + "\n"
 }

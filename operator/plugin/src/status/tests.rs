@@ -101,7 +101,7 @@ Next  To send what the table holds:
         kubectl outbox recover orders -n shop --context=prod
       To go on without the missing events:
         kubectl outbox accept-gap orders -n shop --context=prod
-More  docs/runbook.md#gaphalted
+More  kubectl outbox runbook GapHalted
 "
     );
 }
@@ -188,7 +188,15 @@ fn every_reason_marks_a_part_and_leads_to_its_own_entry_of_the_runbook() {
         assert!(matches!(part.unwrap().state, State::Failed | State::Warning), "{found:?}");
         let (_, anchor) = found.problems[0].runbook.split_once('#').unwrap();
         assert!(runbook.contains(&format!("\n### {anchor}\n")), "{anchor}");
+        let entry = crate::runbook::entry(&reason.to_string()).unwrap();
+        assert!(
+            entry.starts_with(&format!("### {reason}\n")) && entry.contains("**Remedy:**"),
+            "{entry}"
+        );
     }
+    assert!(
+        crate::runbook::entry("LeaderGone").unwrap().starts_with("## When the status is in doubt")
+    );
 }
 
 #[test]

@@ -25,13 +25,17 @@ use crate::{
 
 pub async fn run(cluster: &Cluster, request: &Request) -> Result<Outcome> {
     let (options, now) = (request.options(), Timestamp::now());
-    // A manifest for Git can be written with no cluster at hand, unless the gap's id must be found.
-    let pipeline = match options.dry_run == DryRun::Client && !request.seeks_gap() {
+    // A manifest for Git can be written with no cluster at hand, unless an id must be found.
+    let pipeline = match options.dry_run == DryRun::Client && !request.needs_status() {
         true => None,
         false => Some(Pipeline::get(cluster, &options.pipeline).await?),
     };
     let gap = pipeline.as_ref().and_then(|pipeline| pipeline.status.gap.as_ref());
-    let spec = request.spec(gap.map(|gap| gap.id.as_str()), now)?;
+    let shown = match request {
+        Request::Park { .. } => pipeline.as_ref().and_then(|it| it.status.bad_event.as_deref()),
+        _ => gap.map(|gap| gap.id.as_str()),
+    };
+    let spec = request.spec(shown, now)?;
     if let (Request::AcceptGap { yes: false, .. }, DryRun::None) = (request, options.dry_run) {
         let named = gap.filter(|gap| spec["acceptGap"]["gap"] == gap.id);
         confirm(&cluster.namespace, &options.pipeline, named.map(|gap| gap.cause.as_str()))?;
@@ -93,10 +97,15 @@ fn confirm(namespace: &str, pipeline: &str, cause: Option<&str>) -> Result<()> {
     terminal::say(
         "accept-gap gives up every event that the slot no longer holds. recover sends those that the table still has.",
     );
+    confirm_by_name(pipeline, "give those events up")
+}
+
+/// `purpose` follows the word "To".
+pub fn confirm_by_name(pipeline: &str, purpose: &str) -> Result<()> {
     if !stdin().is_terminal() {
-        bail!("nothing was done. To give those events up, add --yes.");
+        bail!("nothing was done. To {purpose}, add --yes.");
     }
-    terminal::say(&format!("To give them up, type {pipeline} and press Enter:"));
+    terminal::say(&format!("To {purpose}, type {pipeline} and press Enter:"));
     let mut answer = String::new();
     stdin().read_line(&mut answer).context("cannot read the answer")?;
     ensure!(

@@ -29,13 +29,29 @@ pub enum Request {
         #[arg(long)]
         yes: bool,
     },
-    /// Sends dead letters again. One that Kafka takes is removed.
+    /// Sends dead letters again, from their rows as those are now. One that Kafka takes is removed.
     Retry {
         #[command(flatten)]
         options: Options,
         /// The id of an event. May be repeated. Default: every dead letter.
         #[arg(long = "id", value_name = "ID")]
         ids: Vec<String>,
+    },
+    /// Removes dead letters for good.
+    Discard {
+        #[command(flatten)]
+        options: Options,
+        /// The id of an event. May be repeated. An empty one stands for the events that have none.
+        #[arg(long = "id", value_name = "ID", required = true)]
+        ids: Vec<String>,
+    },
+    /// Parks the one bad event that a pipeline halts at, so that the others flow on.
+    Park {
+        #[command(flatten)]
+        options: Options,
+        /// What status calls the event. Default: the one that the pipeline halts at.
+        #[arg(long)]
+        id: Option<String>,
     },
     /// Sends the events of a time range again, with their ids, while live events keep flowing.
     Replay {
@@ -137,18 +153,48 @@ impl Moment {
 }
 
 impl Request {
+    /// The task with which an attached pipeline goes on, once a person has vouched for its logical messages.
+    pub fn confirmation(
+        pipeline: &str,
+        gap: &str,
+        has_table: bool,
+        timeout: Option<Duration>,
+    ) -> Self {
+        let (pipeline, gap) = (pipeline.into(), Some(gap.into()));
+        let options = Options {
+            pipeline,
+            name: None,
+            wait: true,
+            timeout,
+            dry_run: DryRun::None,
+            output: None,
+        };
+        if has_table {
+            Self::Recover { options, gap }
+        } else {
+            Self::AcceptGap { options, gap, yes: true }
+        }
+    }
+
     pub fn options(&self) -> &Options {
         match self {
             Self::Recover { options, .. }
             | Self::AcceptGap { options, .. }
             | Self::Retry { options, .. }
+            | Self::Discard { options, .. }
+            | Self::Park { options, .. }
             | Self::Replay { options, .. }
             | Self::Cancel { options, .. } => options,
         }
     }
 
-    pub fn seeks_gap(&self) -> bool {
-        matches!(self, Self::Recover { gap: None, .. } | Self::AcceptGap { gap: None, .. })
+    pub fn needs_status(&self) -> bool {
+        matches!(
+            self,
+            Self::Recover { gap: None, .. }
+                | Self::AcceptGap { gap: None, .. }
+                | Self::Park { id: None, .. }
+        )
     }
 
     /// A name of its own each time, since the database would take a known one for a task that has run.
@@ -159,6 +205,8 @@ impl Request {
             Self::Recover { .. } => "recover",
             Self::AcceptGap { .. } => "accept-gap",
             Self::Retry { .. } => "retry",
+            Self::Discard { .. } => "discard",
+            Self::Park { .. } => "park",
             Self::Replay { .. } => "replay",
             Self::Cancel { .. } => "cancel",
         };
@@ -166,10 +214,11 @@ impl Request {
         name.clone().unwrap_or(format!("{start}-{verb}-{}", now.strftime("%Y%m%d-%H%M%S-%3f")))
     }
 
-    pub fn spec(&self, open_gap: Option<&str>, now: Timestamp) -> Result<Value> {
+    /// `shown` is the id in status of the gap or the event that the request is about.
+    pub fn spec(&self, shown: Option<&str>, now: Timestamp) -> Result<Value> {
         let pipeline = &self.options().pipeline;
         let gap = |given: &Option<String>| {
-            let id = given.as_deref().or(open_gap).with_context(|| {
+            let id = given.as_deref().or(shown).with_context(|| {
                 format!("{pipeline} shows no open gap, so there is nothing to close.")
             })?;
             anyhow::Ok(json!({"gap": id}))
@@ -179,6 +228,13 @@ impl Request {
             Self::AcceptGap { gap: given, .. } => ("acceptGap", gap(given)?),
             Self::Retry { ids, .. } => {
                 ("retryDeadLetters", json!({"ids": (!ids.is_empty()).then_some(ids)}))
+            }
+            Self::Discard { ids, .. } => ("discardDeadLetters", json!({"ids": ids})),
+            Self::Park { id, .. } => {
+                let id = id.as_deref().or(shown).with_context(|| {
+                    format!("{pipeline} does not halt at a bad event, so there is nothing to park.")
+                })?;
+                ("parkEvent", json!({"id": id}))
             }
             Self::Cancel { task, .. } => ("cancel", json!({"task": task})),
             Self::Replay { from, to, key, table, topic, .. } => {
@@ -226,6 +282,8 @@ mod tests {
             ("accept-gap a --gap=given", "acceptGap", json!({"gap": "given"})),
             ("cancel a --task b", "cancel", json!({"task": "b"})),
             ("retry a", "retryDeadLetters", json!({})),
+            ("discard a --id 1", "discardDeadLetters", json!({"ids": ["1"]})),
+            ("park a", "parkEvent", json!({"id": "open"})),
             ("retry --id 1 --id 2 --wait a", "retryDeadLetters", json!({"ids": ["1", "2"]})),
             (
                 "replay --dry-run a --from 2030-01-31T00:00:00+01:00 --to 2h --key 7",
@@ -243,6 +301,8 @@ mod tests {
     fn what_could_do_nothing_is_refused() {
         for (line, why) in [
             ("recover a", "no open gap"),
+            ("discard a", "--id"),
+            ("park a", "nothing to park"),
             ("replay a --from 1h --to 2h", "range is empty"),
             ("replay a --from 2031-01-01T00:00:00Z", "range is empty"),
             ("replay a --from 2030-01-01T00:00:00", "with its offset"),

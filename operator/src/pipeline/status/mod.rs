@@ -10,6 +10,7 @@ use outbox_crds::{
     OutboxPipeline, Problem, Reason,
     status::{Condition, ConditionStatus, ConditionType, Fork, PipelineStatus},
 };
+use outbox_model::ClosedGap;
 
 pub use self::observed::Observed;
 use crate::{conditions, events::Notice};
@@ -42,6 +43,10 @@ pub fn conclude(
     status.last_fork = row.and_then(|row| row.fork.clone()).or(status.last_fork);
     let since = row.and_then(|row| lag::undelivered_since(row, before.undelivered_since()));
     status.undelivered_since = since.map(|since| since.to_string());
+    let closed = row.map_or(&[][..], |row| row.progress.closed_gaps());
+    status.last_gap = closed.last().map(|closed| closed.gap.status()).or(status.last_gap);
+    status.bad_event =
+        observed.report.as_ref().and_then(|report| report.activity.detail.event.clone());
     match &observed.observation {
         Ok(observation) => {
             status.record = observation.record.clone();
@@ -57,6 +62,7 @@ pub fn conclude(
             conditions.extend(observation.conditions.iter().cloned());
             observed.add_commands_for_tables(&mut status.tables);
         }
+        Err(Problem { reason: Reason::Detaching | Reason::Detached, .. }) => status.wal = None,
         Err(problem) => {
             status.wal = None;
             let known =
@@ -68,7 +74,11 @@ pub fn conclude(
     status.observed_generation = resource.metadata.generation.unwrap_or_default();
     status.conditions =
         conditions::stamp(&conditions, &before.conditions, status.observed_generation, now);
-    let notices = notices(&before, &status, &conditions);
+    let is_untold =
+        |closed: &&ClosedGap| before.last_gap.as_ref().is_none_or(|told| told.id != closed.gap.id);
+    let untold = closed.iter().rev().take_while(is_untold).count();
+    let closings = closed[closed.len() - untold..].iter().map(|closed| closed.problem().into());
+    let notices = closings.chain(notices(&before, &status, &conditions)).collect();
     (status, notices)
 }
 

@@ -3,6 +3,7 @@
 use outbox_crds::{
     Owner, Pipeline, Problem, Reason,
     status::{Activity, Condition, ConditionStatus, ConditionType, Role, TablesStatus},
+    task::PARK_ONE,
 };
 use outbox_model::{PipelineState, Report};
 use outbox_postgres::observation::Observation;
@@ -58,9 +59,11 @@ impl Observed {
         let mut activity = self.activity(blocker.as_ref());
         activity.detail = self.with_command(activity.detail);
         let mut conditions = activity.conditions(blocker.as_ref());
-        // Nothing is under way in a suspended pipeline.
-        conditions
-            .retain(|v| (v.kind, v.reason) != (ConditionType::Reconciling, Reason::Suspended));
+        // Nothing is under way in a suspended or detached pipeline.
+        conditions.retain(|v| {
+            v.kind != ConditionType::Reconciling
+                || !matches!(v.reason, Reason::Suspended | Reason::Detached)
+        });
         conditions.extend(self.identity_ready());
         conditions
     }
@@ -94,7 +97,22 @@ impl Observed {
                 Err(problem) => Some(problem),
             };
         let known = in_database.or(self.apply_error.as_ref()).cloned();
-        known.or_else(|| self.suspension()).or_else(|| self.rollout())
+        known.or_else(|| self.suspension()).or_else(|| self.rollout()).or_else(|| self.detaching())
+    }
+
+    /// What stops the relay also holds up detaching, and says more.
+    fn detaching(&self) -> Option<Problem> {
+        self.pipeline.as_ref().filter(|pipeline| pipeline.spec.detached)?;
+        let general =
+            Problem::new(Reason::Detaching, "the relay is starting, to deliver the last events");
+        let Some(report) = &self.report else {
+            let mut reasons =
+                self.relays.statuses.iter().map(|status| status.activity.detail.reason);
+            let is_routine =
+                reasons.all(|reason| matches!(reason, Reason::Starting | Reason::Detached));
+            return (is_routine && self.relays.troubles.is_empty()).then_some(general);
+        };
+        report.activity.flowing.then(|| report.detaching.clone().unwrap_or(general))
     }
 
     fn pod_streams(&self) -> bool {
@@ -108,6 +126,10 @@ impl Observed {
     fn suspension(&self) -> Option<Problem> {
         let pipeline = self.pipeline.as_ref().filter(|pipeline| pipeline.spec.suspend)?;
         let slot = pipeline.slot.as_str();
+        if pipeline.spec.detached {
+            let cause = "spec.suspend is set, so no relay can deliver the last events and detach";
+            return Some(Problem::new(Reason::Suspended, cause).with_remedy("Set suspend: false."));
+        }
         if self.row().is_some_and(|row| !row.progress.started) {
             let cause = "spec.suspend is set, and there is no slot yet";
             return Some(Problem::new(Reason::Suspended, cause).with_remedy("Set suspend: false."));
@@ -167,6 +189,15 @@ impl Observed {
     fn with_command(&self, problem: Problem) -> Problem {
         match (problem.reason, &self.pipeline) {
             (Reason::GapHalted, Some(pipeline)) => problem.with_remedy(commands(pipeline, "")),
+            (Reason::BadEvent, Some(Pipeline { owner: Owner { namespace, name, .. }, .. }))
+                if let Some((id, (general, _))) =
+                    problem.event.as_ref().zip(problem.remedy().split_once(PARK_ONE)) =>
+            {
+                let remedy = format!(
+                    "{general}{PARK_ONE} kubectl outbox park {name} -n {namespace} --id {id}"
+                );
+                problem.with_remedy(remedy)
+            }
             _ => problem,
         }
     }

@@ -25,6 +25,7 @@ fn observed(spec: Value, report: Option<(&str, Activity)>) -> Observed {
         pending: vec![],
         done: vec![],
         row: Some(row),
+        has_let_go: false,
         letters: vec![],
         record: None,
         recovery_order: None,
@@ -37,6 +38,7 @@ fn observed(spec: Value, report: Option<(&str, Activity)>) -> Observed {
     };
     let report = report.map(|(revision, activity)| Report {
         token_failure: None,
+        detaching: None,
         revision: revision.into(),
         activity,
         sent_lsn: None,

@@ -20,7 +20,9 @@ pub struct Gap {
 
 impl Gap {
     pub fn status(&self) -> GapStatus {
-        GapStatus { id: self.id.clone(), cause: self.cause.to_string() }
+        let awaits_confirmation =
+            (self.finding == Some(HaltCause::MessagesUnconfirmed)).then_some(true);
+        GapStatus { id: self.id.clone(), cause: self.cause.to_string(), awaits_confirmation }
     }
 }
 
@@ -28,6 +30,7 @@ impl Gap {
 #[serde(rename_all = "camelCase")]
 pub enum GapCause {
     RowFromDump,
+    Detached,
     SlotMissing,
     /// With PostgreSQL's reason.
     SlotInvalidated(String),
@@ -68,6 +71,7 @@ impl fmt::Display for GapCause {
             Self::RowFromDump => {
                 f.write_str("the pipeline's row comes from a dump, or was changed by hand")
             }
+            Self::Detached => f.write_str("the pipeline was detached"),
             Self::SlotMissing => f.write_str("the slot is gone"),
             Self::SlotInvalidated(why) => write!(f, "PostgreSQL invalidated the slot ({why})"),
             Self::SlotLeftOver => {
@@ -147,6 +151,10 @@ pub enum HaltCause {
     JournalInterrupted,
     JournalTrimmed,
     JournalTooLong,
+    /// These three come of attaching.
+    MessagesUnconfirmed,
+    RowsWrittenMeanwhile,
+    RowsUnproven,
 }
 
 impl HaltCause {
@@ -217,6 +225,15 @@ impl HaltCause {
             }
             Self::JournalInterrupted => {
                 "the journal or its trigger was disabled, dropped or changed since the checkpoint"
+            }
+            Self::MessagesUnconfirmed => {
+                "only you can confirm that no logical message was emitted meanwhile, as either command does"
+            }
+            Self::RowsWrittenMeanwhile => {
+                "rows were written meanwhile, and delivery.onGap is Halt, as it is for a table with no journal"
+            }
+            Self::RowsUnproven => {
+                "the table has changed so that its proof cannot tell some new rows from delivered ones"
             }
             Self::JournalTooLong => "the table could not be compared with its journal in time",
             Self::JournalTrimmed => "the journal no longer reaches back to the checkpoint",

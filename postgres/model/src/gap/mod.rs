@@ -1,10 +1,14 @@
 //! The one gap rule: whether the slot still holds every event that Kafka lacks.
 
 mod cause;
+mod closed;
 
 use std::collections::BTreeMap;
 
-pub use self::cause::{Gap, GapCause, HaltCause};
+pub use self::{
+    cause::{Gap, GapCause, HaltCause},
+    closed::{ClosedGap, Closing},
+};
 use crate::{CheckpointCandidate, Lsn, NewSlot, Progress, Slot, Timeline};
 
 /// What the database shows now.
@@ -17,6 +21,9 @@ pub struct ObservedState {
 impl ObservedState {
     /// Why the slot may lack events that Kafka lacks too.
     pub fn gap(&self, progress: &Progress) -> Option<GapCause> {
+        if progress.was_detached() {
+            return Some(GapCause::Detached);
+        }
         let Some(delivered) = progress.delivered else { return Some(GapCause::RowFromDump) };
         match self.slot_position(progress) {
             Err(cause) => Some(cause),

@@ -107,7 +107,11 @@ impl ConnectOptions {
     pub async fn replicate(&self, beside: &Session) -> Result<RawConnection> {
         let opened = self.open(&beside.peer.endpoint, true).await.map_err(|mut error| {
             if error.is(SqlState::INSUFFICIENT_PRIVILEGE) {
-                error.problem.reason = Reason::ReplicationDenied;
+                let role = format!("\"{}\"", self.user.replace('"', "\"\""));
+                error.problem = Problem::new(Reason::ReplicationDenied, error.problem.cause).with_remedy(format!(
+                    "On Neon, use a role that was made in the console. On RDS, run: GRANT rds_replication TO {role}; \
+                     Elsewhere, run: ALTER ROLE {role} REPLICATION;"
+                ));
             }
             error
         });

@@ -162,6 +162,17 @@ impl Dispatcher {
             return Ok(SendOutcome::Later);
         }
         match self.isolation.current.take().filter(|isolated| isolated.position == position) {
+            Some(isolated @ IsolatedSend { refusal: Some((Objection::Size, _)), .. })
+                if self.limits.awaits_lookup(record.topic) =>
+            {
+                self.isolation.current = Some(isolated);
+                return Ok(self.want(record.topic));
+            }
+            Some(IsolatedSend { refusal: Some((Objection::Size, why)), .. }) => {
+                let (bytes, limit) = (record.batch_bytes(), self.limits.size_limit(record.topic));
+                let why = format!("{why}. It has {bytes} bytes, and {limit}");
+                return self.reject(position, record, (Objection::Size, why));
+            }
             Some(IsolatedSend { refusal: Some(refusal), .. }) => {
                 return self.reject(position, record, refusal);
             }

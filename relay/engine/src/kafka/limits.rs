@@ -72,6 +72,8 @@ type Precedent<T> = Option<(T, Instant)>;
 #[derive(Default)]
 struct Topic {
     described: Option<(TopicLimits, Instant)>,
+    /// It was looked up since it first refused a record, whether or not that gave its configuration.
+    was_looked_up: bool,
     too_large: Precedent<usize>,
     too_late: Precedent<i64>,
     too_early: Precedent<i64>,
@@ -112,6 +114,21 @@ impl Limits {
         self.topics.contains_key(topic)
     }
 
+    /// Whether a lookup might yet tell its limits.
+    pub fn awaits_lookup(&self, name: &str) -> bool {
+        self.topics.get(name).is_some_and(|topic| !topic.was_looked_up)
+    }
+
+    /// Words for its limit on a record's size.
+    pub fn size_limit(&self, name: &str) -> String {
+        match self.topics.get(name).and_then(|topic| topic.described.as_ref()?.0.max_bytes) {
+            Some(most) => format!("the topic's max.message.bytes is {most}"),
+            None => {
+                "the topic's max.message.bytes can be read only with the ACL DescribeConfigs".into()
+            }
+        }
+    }
+
     /// The lowest limit on a batch that any topic is known to have.
     pub fn smallest_batch(&self) -> Option<usize> {
         self.smallest_batch
@@ -127,6 +144,7 @@ impl Limits {
             };
         }
         topic.described = limits.map(|limits| (limits, now));
+        topic.was_looked_up = true;
         let max_bytes = |topic: &Topic| topic.described.as_ref()?.0.max_bytes;
         self.smallest_batch = self.topics.values().filter_map(max_bytes).min();
     }

@@ -6,8 +6,8 @@ use std::collections::VecDeque;
 
 use outbox_crds::task::Action;
 use outbox_model::{
-    CheckpointCandidate, Cursor, Gap, GapCause, HaltCause, Lsn, NewSlot, ObservedState, Progress,
-    Recovery, RecoveryScan, Restart, Rows, Task, Timeline,
+    CheckpointCandidate, Closing, Cursor, Fingerprint, Gap, GapCause, HaltCause, Lsn, NewSlot,
+    ObservedState, Progress, Recovery, RecoveryScan, Restart, Rows, Task, Timeline,
 };
 
 use crate::kafka::Dispatcher;
@@ -65,7 +65,20 @@ impl Checkpoints {
 
     /// For a slot that has proved readable after all.
     pub fn withdraw_gap(&mut self) {
+        self.note_closed(self.progress.gap.clone(), Closing::Withdrawn);
         (self.progress.gap, self.progress.recovery) = (None, None);
+    }
+
+    fn note_closed(&mut self, gap: Option<Gap>, closing: Closing) {
+        if let Some((stored, gap)) = self.progress.fingerprint.as_mut().zip(gap) {
+            stored.note_closed(gap, closing);
+        }
+    }
+
+    /// Voids every position, as a dump would.
+    pub fn detach(&mut self) {
+        let fingerprint = self.progress.fingerprint.take().map(Fingerprint::detached);
+        *self = Self::new(Progress { started: true, fingerprint, ..Progress::default() });
     }
 
     /// Keeps what an earlier try of the same recovery has stored.
@@ -110,6 +123,8 @@ impl Checkpoints {
     }
 
     pub fn reset(&mut self, Restart { delivered, snapshot, fingerprint, timeline }: Restart) {
+        let rows = self.progress.recovery.as_ref().map_or(Rows::None, |recovery| recovery.rows);
+        self.note_closed(self.progress.gap.clone(), Closing::after_sending(rows));
         let mut fingerprint = fingerprint.succeeding(self.progress.fingerprint.as_ref());
         for table in self.progress.waiting() {
             fingerprint.remove(table.oid());
@@ -136,6 +151,21 @@ impl Checkpoints {
 
     /// Closes the gap as `task` asks, or notes the recovery that will.
     pub fn take_up(&mut self, task: &Task, observed: &ObservedState) {
+        if self.progress.doubt_on_attaching().is_some()
+            && let Some(recovery) =
+                self.progress.recovery.as_mut().filter(|it| it.halt_cause().is_none())
+        {
+            recovery.task = Some(task.id);
+            let is_for_messages = self.progress.gap.as_ref().and_then(|gap| gap.finding)
+                == Some(HaltCause::MessagesUnconfirmed);
+            if let (Action::AcceptGap(_), Some(scan)) = (&task.action, &mut recovery.scan)
+                && !(is_for_messages && scan.tables.is_empty())
+            {
+                scan.tables.clear();
+                recovery.rows = Rows::None;
+            }
+            return;
+        }
         let now = &observed.candidate.fingerprint;
         let is_same = |stored| now.pairs(stored).all(|[now, then]| now.oid == then.oid);
         let has_checkpoint = self.progress.snapshot.is_some()
@@ -145,6 +175,7 @@ impl Checkpoints {
             (Action::Recover(_), _) => Rows::All,
             (_, None) => Rows::None,
             (_, Some(position)) => {
+                self.progress.recovery = None;
                 return self.reset(Restart::new(
                     position,
                     None,

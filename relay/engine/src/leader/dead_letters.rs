@@ -5,11 +5,15 @@ use std::{
     time::{Duration, Instant},
 };
 
-use outbox_crds::{Problem, Reason, spec::OnBadEvent};
+use outbox_crds::{
+    Problem, Reason,
+    spec::OnBadEvent,
+    task::{PARK_ONE, Phase},
+};
 use outbox_model::{DeadLetter, DeadLetterBody, DeadLetterUsage, Lsn, Parking, SourceOffset};
 
 use super::Leader;
-use crate::ports::{Catalog, Clock, DeadLetterStore, Environment};
+use crate::ports::{Catalog, Clock, DeadLetterStore, Environment, TaskStore};
 
 /// How often the dead letters are counted anew while events are parked. Others may remove some.
 const RECOUNT: Duration = Duration::from_secs(1);
@@ -44,9 +48,13 @@ pub(super) async fn park<E: Environment>(
     // A message past the size limit, which no setting would park.
     let is_rowless =
         matches!(&letter.body, DeadLetterBody::Oversize(values, _) if values.is_empty());
+    let mut task = None;
     if pipeline.spec.delivery.on_bad_event == OnBadEvent::Halt && !is_rowless {
-        let remedy = "Set delivery.onBadEvent: DeadLetter to park it and go on.";
-        return Err(if is_oversize { problem.with_remedy(remedy) } else { problem });
+        let name = letter.name();
+        task = store.task_to_park(&name).await?;
+        if task.is_none() {
+            return Err(halted(problem, is_oversize, name, &relay.identity.task_command));
+        }
     }
     if let Some(source) = source.filter(|_| is_oversize)
         && store.is_commit_hidden(source.xid).await?
@@ -86,10 +94,24 @@ pub(super) async fn park<E: Environment>(
         relay.stats.lock().dead_letters += 1;
     }
     leader.dead_letters.0.set(Some((usage, counted_at)));
+    if let Some(task) = task {
+        store.update_task(task, Phase::Succeeded, None, "The event is parked.").await?;
+    }
     let news = Problem::new(Reason::DeadLettered, problem.cause);
     tracing::warn!(reason = %news.reason, "{}", news.message());
     if known.is_none() {
         relay.environment.request_maintenance();
     }
     Ok(())
+}
+
+/// `command` is how to run a task for this pipeline, up to its action.
+fn halted(mut problem: Problem, is_oversize: bool, name: String, command: &str) -> Problem {
+    let general = match is_oversize {
+        true => "Set delivery.onBadEvent: DeadLetter to park it and go on.",
+        false => problem.reason.remedy(),
+    };
+    let remedy = format!("{general} {PARK_ONE} {command} park-event --id {name}");
+    problem.event = Some(name);
+    problem.with_remedy(remedy)
 }

@@ -3,10 +3,12 @@
 //!
 //! Delivery, the heartbeat, the tasks and the watch for tables take turns on one thread. They share only what [`Leader`] holds.
 
+mod attach;
 mod blocked;
 pub(crate) mod checkpoints;
 mod dead_letters;
 mod delivery;
+mod detach;
 mod earlier_writers;
 mod heartbeat;
 mod joining;
@@ -24,6 +26,8 @@ pub(crate) mod tables;
 mod unreadable_slot;
 mod wal_frames;
 
+use std::cell::Cell;
+
 use outbox_crds::{
     Pipeline, Problem, Reason, Secrets,
     spec::Guarantee,
@@ -37,7 +41,9 @@ use self::{delivery::Delivery, progress_store::ProgressStore};
 use crate::{
     Relay,
     kafka::KafkaSink,
-    ports::{Catalog, ConnectionOf, Environment, LeaseStore, ReplicationConnection, Store},
+    ports::{
+        Catalog, ConnectionOf, Environment, LeaseStore, ProofStore, ReplicationConnection, Store,
+    },
     standbys::Quorum,
     status,
     tasks::{self, Tasks},
@@ -64,6 +70,8 @@ pub struct Leader<'a, E: Environment> {
     pub tasks: Tasks,
     dead_letters: dead_letters::Room,
     waiting_room: tables::WaitingRoom,
+    /// For `spec.detached`: the stored proofs hold, and the term is ending for that.
+    has_proofs: Cell<bool>,
 }
 
 pub async fn lead<'a, E: Environment>(
@@ -72,6 +80,11 @@ pub async fn lead<'a, E: Environment>(
     mut sink: KafkaSink<'a, E>,
 ) -> Result<(), Problem> {
     let (pipeline, LeaderSession { store, lease, state, .. }) = (&relay.pipeline, session);
+    if pipeline.spec.detached && state.is_detached() {
+        return detach::drop_slot(store).await;
+    } else if state.was_detached {
+        store.forget_positions().await?;
+    }
     if pipeline.spec.delivery.guarantee == Guarantee::ExactlyOnce {
         let id = format!("outbox-operator.{}.{}", pipeline.slot.as_str(), state.id);
         sink.use_transactions(id, state.progress.source_offset)?;
@@ -90,6 +103,7 @@ pub async fn lead<'a, E: Environment>(
         tasks: Tasks::default(),
         dead_letters: Default::default(),
         waiting_room: Default::default(),
+        has_proofs: Cell::new(false),
     };
     relay.status.set_activity(status::starting());
     relay.status.set_role(Role::Leader);
@@ -100,7 +114,11 @@ pub async fn lead<'a, E: Environment>(
         Err(problem) = heartbeat::run(&leader) => return Err(problem),
         Err(problem) = tasks::run(&leader) => return Err(problem),
         Err(problem) = tables::watch(&leader) => return Err(problem),
+        never = detach::prepare(&leader) => match never {},
         outcome = delivery.run() => outcome?,
+    }
+    if leader.has_proofs.get() && leader.progress.read(Progress::is_whole) {
+        return detach::finish(&leader).await;
     }
     leader.set_stopped(Problem::new(Reason::Starting, "the leader is handing over"));
     leader.progress.store().await

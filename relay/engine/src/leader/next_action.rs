@@ -46,10 +46,11 @@ pub fn decide(
     let failed = progress.recovery.as_ref().and_then(Recovery::halt_cause);
     let action = match (&progress.gap, &progress.recovery) {
         (None, _) if failed.is_some() => NextAction::OpenGap(GapCause::ExistingRowsUnsent),
-        _ if let Some(cause) = failed => NextAction::Halt(cause),
+        _ if let Some(cause) = failed.or(progress.doubt_on_attaching()) => NextAction::Halt(cause),
         (_, Some(recovery)) if recovery.task.is_some() || recovery.scan.is_some() => {
             NextAction::Recover(recovery.rows)
         }
+        (Some(_), _) if progress.was_detached() => NextAction::Recover(Rows::All),
         (Some(gap), _) => at_gap(pipeline, gap, progress, observed),
         (None, None) if progress.started => match observed.gaps_of_tables(progress) {
             Some(tables) => NextAction::SetAside(tables),

@@ -101,6 +101,7 @@ impl<'a, E: Environment> ProgressStore<'a, E> {
             standby_wait: relay.standby_wait.get(),
             tables: self.waiting_tables.borrow().clone(),
             token_failure: relay.status.token_failure(),
+            detaching: relay.status.detaching(),
         };
         store.write_heartbeat(lease, &progress, &report).await?;
         relay.status.set_gap(&progress);

@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     kafka::KafkaSink,
-    ports::{Catalog, Clock, ConnectionOf, Environment},
+    ports::{Catalog, Clock, ConnectionOf, Environment, ProofStore},
     standbys::Quorum,
 };
 
@@ -164,7 +164,8 @@ impl Recoverer {
                 && proves_first
                 && verdict == Verdict::Read
             {
-                let finding = table_scans::prove(leader, connection, table, &proof).await?;
+                let named = Table::named(table.id(), table.name.clone());
+                let finding = table_scans::prove(leader, connection, &named, &proof).await?;
                 verdict = table_scans::judge(leader, table, finding, has_old_slot).await?;
             }
             if verdict == Verdict::Halt {
@@ -189,7 +190,7 @@ impl Recoverer {
         // A slot that is kept may hold events of that snapshot whose rows are gone.
         let checkpoint = kept.is_none().then(|| until.clone());
         let restart = Restart::new(kept.unwrap_or(end), checkpoint, &candidate, observed.timeline);
-        if rows == Rows::None || tables.is_empty() {
+        if rows == Rows::None || (tables.is_empty() && !before.was_detached()) {
             return snapshot.end(connection).await.map(|()| Some((restart, None)));
         }
 
@@ -212,7 +213,18 @@ impl Recoverer {
             }
         }
         let plan = RecoveryScan::new(scans, end, Some(restart.clone()));
+        let unconfirmed = pipeline.has_messages().then_some(HaltCause::MessagesUnconfirmed);
+        let doubt = survey
+            .doubt
+            .or(unconfirmed)
+            .filter(|_| before.was_detached() && before.task().is_none());
+        if before.was_detached() {
+            progress.update(|checkpoints| checkpoints.set_finding(doubt));
+        }
         progress.record(|checkpoints| checkpoints.set_scan(plan)).await?;
+        if doubt.is_some() {
+            return snapshot.end(connection).await.map(|()| None);
+        }
         survey.keep_if_needed(snapshot, connection).await?;
         Ok(Some((restart, Some(survey))))
     }
@@ -255,10 +267,15 @@ async fn finish<'a, E: Environment>(
     let (events, position) = (leader.tasks.recovered_events(), restart.delivered);
     tracing::info!(events, %position, "the slot is ready");
     sink.parts().0.rewind();
-    let had_gap = leader.progress.read(|progress| progress.gap.is_some());
+    let (had_gap, was_detached) =
+        leader.progress.read(|progress| (progress.gap.is_some(), progress.was_detached()));
     leader.progress.record(|checkpoints| checkpoints.reset(restart)).await?;
-    leader.relay.stats.lock().recoveries += u64::from(had_gap && rows != Rows::None);
+    leader.relay.stats.lock().recoveries +=
+        u64::from(had_gap && !was_detached && rows != Rows::None);
     leader.progress.request_heartbeat();
+    if was_detached {
+        leader.store.remove_proofs().await?;
+    }
     Ok(())
 }
 

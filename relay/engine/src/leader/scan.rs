@@ -138,9 +138,7 @@ impl<'a, E: Environment> Pages<'_, 'a, E> {
     ) -> Result<Outcome, Problem> {
         let (leader, plan) = (self.leader, self.plan);
         let (oid, stored) = (self.table.oid, leader.progress.get());
-        let is_first_time =
-            stored.waiting_table(oid).map_or(!stored.started, |it| it.checkpoint().is_none());
-        let resend = (!is_first_time).then_some("recovery");
+        let resend = stored.may_repeat(oid).then_some("recovery");
         // What the checkpoint sees, the stream will not bring.
         let streamed_before = Snapshot::before(stored.snapshot.as_ref().map_or(1, |it| it.xmin));
         let room = if stored.is_joining() { leader.waiting_room.room_for_ids() } else { 0 };

@@ -105,7 +105,8 @@ pub(super) async fn run<'a, E: Environment>(
     connection.start_streaming(from).await?;
     // Another client may have advanced the slot until now, and PostgreSQL would silently start there.
     let observed = leader.observe(observed.timeline).await?;
-    if observed.gaps_of_tables(&progress).is_some() {
+    // Neither one table's gap nor a rename is a gap of the slot.
+    if observed.gaps_of_tables(&progress).is_some() || observed.candidate.moved_to.is_some() {
         return Ok(());
     }
     if let Some(cause) = observed.gap(&progress) {

@@ -8,7 +8,7 @@ use outbox_model::{
 };
 
 use super::{
-    Leader,
+    Leader, attach,
     checkpoints::Checkpoints,
     new_slot::HeldSnapshot,
     scan::{self, Outcome, Pages},
@@ -35,6 +35,8 @@ pub(super) struct Reading {
 pub(super) struct Survey {
     /// That of the table which is to be read first, with its OID.
     first: Option<(u32, Scan)>,
+    /// On attaching: why only a task may go on.
+    pub doubt: Option<HaltCause>,
     needs_snapshot: bool,
     snapshot: Option<HeldSnapshot>,
 }
@@ -153,13 +155,13 @@ async fn hold_back<E: Environment>(
 pub(super) async fn prove<E: Environment>(
     leader: &Leader<'_, E>,
     connection: &mut ConnectionOf<E>,
-    table: &TablePrint,
+    table: &Table,
     proof: &Proof,
 ) -> Result<Option<HaltCause>, Problem> {
     scan::set_recovering(leader, || {
         format!("comparing {} with its journal", leader.pipeline.outbox())
     });
-    Ok(connection.prove(&table.name, proof).await?)
+    Ok(connection.prove(table, proof).await?)
 }
 
 /// Proves and counts what is `wanted` of each table in the snapshot `until`, which is held. Gives `None` if the
@@ -181,7 +183,7 @@ pub(super) async fn survey<E: Environment>(
         let now = candidate.fingerprint.table(table.oid).ok_or_else(|| changed("replaced"))?;
         let (proof, mut finding) = (before.proof(&leader.session.state, *rows, now), None);
         if let Some(proof) = &proof {
-            finding = prove(leader, connection, now, proof).await?;
+            finding = prove(leader, connection, table, proof).await?;
             if connection.was_rewritten(now).await? {
                 return Err(changed("rewritten"));
             }
@@ -191,13 +193,20 @@ pub(super) async fn survey<E: Environment>(
             Verdict::Waits => continue,
             Verdict::Halt => return Ok(None),
         }
-        let scope = RecoveryScope::new(
+        let mut scope = RecoveryScope::new(
             &before,
             *rows,
             (candidate, now),
             proof.map(|_| finding),
             until.clone(),
         );
+        if before.was_detached() {
+            let (rows, doubt) = attach::compare(leader, connection, (table, now)).await?;
+            survey.doubt = survey.doubt.or(doubt);
+            if scope.only.insert(rows).bounds.is_empty() {
+                continue;
+            }
+        }
         survey.first = None;
         let scan = scan::survey(leader, connection, table, (&scope, now), None).await?;
         let waiting = before.waiting_table(table.oid);

@@ -15,7 +15,7 @@ pub use self::{
     clock::Clock,
     reader::TableReader,
     replication::ReplicationConnection,
-    store::{Catalog, DeadLetterStore, LeaseStore, Store, StoredDeadLetter, TaskStore},
+    store::{Catalog, DeadLetterStore, LeaseStore, ProofStore, Store, StoredDeadLetter, TaskStore},
 };
 use crate::ScanSizes;
 

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use outbox_crds::{SlotName, TableName};
-use outbox_model::{HaltCause, History, Lsn, Proof, Snapshot, TablePrint};
+use outbox_crds::SlotName;
+use outbox_model::{HaltCause, History, Lsn, Proof, Snapshot, Table, TablePrint};
 use outbox_wire::{Frame, Result};
 
 use super::TableReader;
@@ -35,7 +35,7 @@ pub trait ReplicationConnection: TableReader {
     async fn enable_failover(&mut self) -> Result<()>;
 
     /// Compares the journal with the table, and gives why the proof fails if it does. It may take any time.
-    async fn prove(&mut self, table: &TableName, proof: &Proof) -> Result<Option<HaltCause>>;
+    async fn prove(&mut self, table: &Table, proof: &Proof) -> Result<Option<HaltCause>>;
 
     /// Whether a part of the table was rewritten after the open transaction's snapshot, and so looks empty in it.
     async fn was_rewritten(&mut self, table: &TablePrint) -> Result<bool>;

@@ -6,16 +6,16 @@ use outbox_crds::{
     task::{Phase, Replay},
 };
 use outbox_model::{
-    CheckpointCandidate, DeadLetter, DeadLetterBody, DeadLetterUsage, Kinship, Lease, ListedTable,
-    Lsn, OpenWriters, Parking, PipelineState, Progress, ReplayProgress, Replication, Report, Slot,
-    Table, Task, WalSender, Writer,
+    CheckpointCandidate, DeadLetter, DeadLetterBody, DeadLetterUsage, DeliveredRows, Kinship,
+    Lease, ListedTable, Lsn, OpenWriters, Parking, PipelineState, Progress, ReplayProgress,
+    Replication, Report, Slot, Table, Task, WalSender, Writer,
 };
 use outbox_wire::{Error, Result};
 
 use super::{ReplicationConnection, TableReader};
 
 /// Dropping it ends the session, and with it the lease.
-pub trait Store: LeaseStore + Catalog + TaskStore + DeadLetterStore {
+pub trait Store: LeaseStore + Catalog + TaskStore + DeadLetterStore + ProofStore {
     type Connection: ReplicationConnection;
     type Reader: TableReader;
 
@@ -164,4 +164,25 @@ pub trait DeadLetterStore {
     async fn dead_letter_sent(&self, seq: i64, task: i64) -> Result<()>;
 
     async fn dead_letter_refused(&self, seq: i64, why: &str) -> Result<()>;
+
+    /// Removes those with one of `ids` that are older than `task`, and notes that they are withheld on purpose.
+    async fn discard_dead_letters(&self, task: i64, ids: &[String]) -> Result<()>;
+
+    /// A task that asks for the event of this [name](DeadLetter::name) to be parked, and has not failed.
+    async fn task_to_park(&self, name: &str) -> Result<Option<i64>>;
+}
+
+/// What a detached pipeline keeps for each of its tables.
+pub trait ProofStore {
+    /// The place in commit order of the last commit in the table's journal, or 0.
+    async fn journal_position(&self, table: &TableName) -> Result<i64>;
+
+    async fn store_proof(&self, table: &TableName, proof: &DeliveredRows) -> Result<()>;
+
+    async fn read_proof(&self, table: &TableName) -> Result<Option<DeliveredRows>>;
+
+    async fn remove_proofs(&self) -> Result<()>;
+
+    /// Resets what rests on transaction ids, OIDs or LSNs, outside the pipeline's row.
+    async fn forget_positions(&self) -> Result<()>;
 }

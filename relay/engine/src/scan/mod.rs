@@ -7,6 +7,7 @@
 //! The server sorts nothing and keeps nothing between two statements. A survey lists every stretch once, which
 //! counts the rows. Those that do not fit in memory are listed again shortly before their turn.
 
+mod marks;
 mod page_sender;
 mod sorter;
 
@@ -20,8 +21,11 @@ use outbox_crds::Reason;
 use outbox_model::{Cursor, Layout, ListedRow, Place, Selection, Stretch, Table};
 use outbox_wire::{Error, Frame, Result, SqlState};
 
-pub(crate) use self::page_sender::PageSender;
 use self::sorter::Sorter;
+pub(crate) use self::{
+    marks::{list_marks, mark_columns},
+    page_sender::PageSender,
+};
 use crate::ports::TableReader;
 
 /// Pages are sized to take no longer than this, so that a slow link shows progress and repeats little.
@@ -37,6 +41,8 @@ pub struct ScanSizes {
     pub listing_rows: usize,
     /// The memory for listed rows.
     pub sort_bytes: usize,
+    /// How many buckets the proofs of a detached pipeline have in all.
+    pub proof_buckets: usize,
     /// A snapshot holds back vacuum, so it is given up when one page takes longer than this.
     pub longest_held_pause: Duration,
 }
@@ -47,6 +53,7 @@ impl ScanSizes {
         page_bytes: 4 << 20,
         listing_rows: 32_768,
         sort_bytes: 8 << 20,
+        proof_buckets: 65_536,
         longest_held_pause: Duration::from_secs(600),
     };
 }

@@ -40,8 +40,17 @@ pub enum Relation {
 impl Relation {
     /// For a relation that holds rows of `table`, which has long been streamed.
     pub fn streamed(record: &RecordSpec, introduction: &Introduction, table: &Table) -> Self {
-        let mapper =
-            RelationMapper::new(record, &introduction.columns, Encoding::Tuple, Some(table));
+        let map = |columns: &[StreamColumn]| {
+            RelationMapper::new(record, columns, Encoding::Tuple, Some(table))
+        };
+        // Behind a backlog, `record` may have the new name of a column. A child may have columns of its own.
+        let has_same_columns =
+            introduction.oid == table.oid || introduction.columns.len() == table.streamed().count();
+        let mapper = map(&introduction.columns).or_else(|problem| {
+            let renamed =
+                StreamColumn::renamed(&introduction.columns, table).filter(|_| has_same_columns);
+            renamed.and_then(|columns| map(&columns).ok()).ok_or(problem)
+        });
         Self::Streamed {
             table: (table.oid, table.name.clone()),
             mapper: mapper.map(Box::new),

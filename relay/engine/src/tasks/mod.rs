@@ -2,7 +2,9 @@
 //!
 //! To add a kind of task, write its job in a module here, and give it an arm in [`job`].
 
+mod discard_dead_letters;
 pub mod gap;
+mod park_event;
 mod replay;
 mod retry_dead_letters;
 
@@ -49,6 +51,10 @@ fn job<'f, E: Environment>(leader: &'f Leader<'_, E>, task: Task) -> Option<Job<
         Action::RetryDeadLetters(letters) => {
             Some(Box::pin(retry_dead_letters::run(leader, task, letters.ids)))
         }
+        Action::DiscardDeadLetters(letters) => {
+            Some(Box::pin(discard_dead_letters::run(leader, task, letters.ids)))
+        }
+        Action::ParkEvent(event) => Some(Box::pin(park_event::run(leader, task, event.id))),
         // These take the place of streaming, so delivery takes them up.
         Action::Recover(_) | Action::AcceptGap(_) => None,
         // It is done as it is recorded.

@@ -1,6 +1,7 @@
 //! The engine's ports, on the models. A fault can strike at every `await`.
 
 mod broker;
+mod proofs;
 mod reader;
 mod replication;
 mod store;
@@ -79,6 +80,7 @@ impl Environment for Surroundings {
         page_bytes: 700,
         listing_rows: 6,
         sort_bytes: 800,
+        proof_buckets: 32,
         longest_held_pause: std::time::Duration::from_secs(20),
     };
 

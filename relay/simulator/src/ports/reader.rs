@@ -6,7 +6,7 @@ use outbox_model::{
 };
 use outbox_wire::{Error, Frame, Result, SqlState};
 
-use super::replication::Replication;
+use super::{proofs::mark, replication::Replication};
 use crate::{
     application::{Detour, Event},
     kafka::Source,
@@ -27,6 +27,7 @@ enum Rows {
     Recovery(RecoveryScope),
     /// With the task's id.
     Replay(i64),
+    Marks,
 }
 
 /// Each rewrite swaps the rows of every two blocks.
@@ -64,7 +65,9 @@ impl Replication {
                     let asked = world.replays.borrow().get(task).cloned().unwrap_or_default();
                     rows.retain(|row| asked.contains(&row.id));
                 }
-                Rows::Recovery(RecoveryScope { since, until, joined, .. }) => {
+                Rows::Marks => {}
+                Rows::Recovery(RecoveryScope { since, until, joined, only, .. }) => {
+                    rows.retain(|row| only.as_ref().is_none_or(|only| only.contains(mark(row))));
                     let covers =
                         since.as_ref().map(|since| is_visible(since, world.setup.has_tx_column));
                     rows.retain(|row| until.sees(row.xid));
@@ -92,6 +95,7 @@ impl TableReader for Replication {
             .ok_or_else(|| Error::server(SqlState::UNDEFINED_TABLE, "it was dropped"))?;
         let rows = match selection {
             Selection::Replay(_, to) => Rows::Replay(to.as_microsecond()),
+            Selection::Marks(_) => Rows::Marks,
             Selection::Recovery(scope, _) => {
                 self.around.host.source.set(Source::Scan);
                 if self.snapshot.is_none() {
@@ -114,6 +118,7 @@ impl TableReader for Replication {
 
     async fn list(&mut self, stretches: &[Stretch], enough: usize) -> Result<Listing> {
         let has_journal = self.around.world.setup.has_journal;
+        let gives_marks = matches!(self.scan, Some(OpenScan { rows: Rows::Marks, .. }));
         self.read(|rows, _| {
             let mut listing = Listing::default();
             for Stretch { blocks, .. } in stretches {
@@ -121,7 +126,10 @@ impl TableReader for Replication {
                 listing.rows.extend(here.map(|(place, row)| {
                     let commit = row.commit().filter(|_| has_journal).unwrap_or_default().0;
                     // Rows of several keys tie, and those of one key never do.
-                    let value = OrderValue::Integer(row.turn as i64);
+                    let value = match gives_marks {
+                        true => OrderValue::Text(mark(row).to_string().into()),
+                        false => OrderValue::Integer(row.turn as i64),
+                    };
                     ListedRow {
                         rank: Rank { commit, committed_at: 0, value },
                         place: *place,

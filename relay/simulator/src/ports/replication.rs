@@ -2,12 +2,12 @@
 
 use std::{collections::VecDeque, time::Duration};
 
-use outbox_crds::{SlotName, TableName};
+use outbox_crds::SlotName;
 use outbox_engine::ports::ReplicationConnection;
-use outbox_model::{HaltCause, History, Lsn, Proof, Snapshot, TablePrint};
+use outbox_model::{HaltCause, History, Lsn, Proof, Snapshot, Table, TablePrint};
 use outbox_wire::{Error, Frame, Result, SqlState};
 
-use super::{Surroundings, reader::OpenScan};
+use super::{Surroundings, proofs, reader::OpenScan};
 use crate::{
     application::Event,
     kafka::Source,
@@ -141,16 +141,21 @@ impl ReplicationConnection for Replication {
         self.connection.call(|_| ()).await
     }
 
-    async fn prove(&mut self, table: &TableName, proof: &Proof) -> Result<Option<HaltCause>> {
-        let (Proof::SinceCheckpoint(since) | Proof::BeforeFirstSlot(since)) = proof;
+    async fn prove(&mut self, table: &Table, proof: &Proof) -> Result<Option<HaltCause>> {
         let rows = self
             .connection
             .call(|postgres| self.snapshot.clone().unwrap_or_else(|| committed_rows(postgres)))
             .await?;
-        let covers = is_visible(since, true);
-        let fails = rows
-            .iter()
-            .any(|row| row.is_deleted && !covers(row.xid) && name(row.table()) == *table);
+        let is_missed = |row: &Event| match proof {
+            Proof::SinceCheckpoint(since) | Proof::BeforeFirstSlot(since) => {
+                row.is_deleted && !is_visible(since, true)(row.xid)
+            }
+            Proof::SinceDetaching { position, rows } => {
+                row.commit().is_some_and(|commit| commit.0.cast_signed() > *position)
+                    && (row.is_deleted || !rows.contains(proofs::mark(row)))
+            }
+        };
+        let fails = rows.iter().any(|row| name(row.table()) == table.name && is_missed(row));
         if fails {
             self.around.world.run.cover("a proof fails");
         }

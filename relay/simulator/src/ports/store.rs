@@ -34,6 +34,7 @@ impl Session {
             silent_seconds: (self.around.world.run.elapsed() - state.heartbeat_at).as_secs_f64(),
             held: postgres.backends.holder.is_some(),
             report: state.report.clone(),
+            was_detached: state.progress.was_detached(),
             progress: state.progress.clone(),
             ..PipelineState::default()
         }

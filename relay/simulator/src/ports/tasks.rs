@@ -165,4 +165,12 @@ impl DeadLetterStore for Session {
     async fn dead_letter_refused(&self, _: i64, _: &str) -> Result<()> {
         self.connection.call(|postgres| postgres.write(Change::Other)).await
     }
+
+    async fn discard_dead_letters(&self, _: i64, _: &[String]) -> Result<()> {
+        unreachable!("nobody discards")
+    }
+
+    async fn task_to_park(&self, _: &str) -> Result<Option<i64>> {
+        Ok(None)
+    }
 }

@@ -13,7 +13,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use outbox_model::{Lsn, NewSlot, Progress, Report, TablePrint, Task};
+use outbox_crds::TableName;
+use outbox_model::{DeliveredRows, Lsn, NewSlot, Progress, Report, TablePrint, Task};
 
 use self::{catalog::CatalogVersion, connection::Backends, copies::Standby, tenants::Altered};
 pub use self::{
@@ -48,7 +49,7 @@ pub enum Change {
     Other,
 }
 
-/// The pipeline's row, and its open tasks.
+/// The pipeline's row, its open tasks and its proofs.
 #[derive(Clone, Default)]
 pub struct State {
     pub progress: Progress,
@@ -56,6 +57,7 @@ pub struct State {
     pub epoch: i64,
     pub heartbeat_at: Duration,
     pub tasks: Vec<Task>,
+    pub proofs: BTreeMap<TableName, DeliveredRows>,
 }
 
 struct Commit {

@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use outbox_crds::TableName;
 use outbox_model::{
-    CheckpointCandidate, Fingerprint, Gap, ListedTable, Lsn, Owed, Recovery, RecoveryScan, Rows,
-    TablePrint, TableScan, WaitingTable,
+    CheckpointCandidate, Closing, Fingerprint, Gap, ListedTable, Lsn, Owed, Recovery, RecoveryScan,
+    Rows, TablePrint, TableScan, WaitingTable,
 };
 
 use super::Checkpoints;
@@ -79,11 +79,7 @@ impl Checkpoints {
             (std::mem::take(&mut stored.tables), std::mem::take(&mut stored.waiting));
         tables.iter().filter_map(|table| find(&table.name)).for_each(|table| stored.insert(table));
         for table in Arc::unwrap_or_clone(waiting) {
-            let owed = match table.owed {
-                Owed::All(_) => Owed::everything(),
-                Owed::Existing => Owed::Existing,
-                Owed::Since(_) => Owed::Since(None),
-            };
+            let owed = table.owed.on_another_server();
             if let Some(print) = find(&table.print.name) {
                 stored.add_waiting(WaitingTable { print, owed, ..table });
             }
@@ -101,6 +97,9 @@ impl Checkpoints {
     }
 
     pub fn forget_waiting(&mut self, oid: u32) {
+        if let Some(WaitingTable { gap, task, .. }) = self.progress.waiting_table(oid).cloned() {
+            self.note_closed(gap, Closing::after_sending(task.map_or(Rows::All, |(_, rows)| rows)));
+        }
         self.progress.fingerprint.iter_mut().for_each(|stored| stored.remove_waiting(oid));
     }
 

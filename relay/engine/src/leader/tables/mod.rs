@@ -102,7 +102,7 @@ async fn enlist<E: Environment>(
     listed: &[ListedTable],
 ) -> Result<(), Problem> {
     let Leader { pipeline, store, progress, .. } = leader;
-    if progress.read(|progress| progress.started && progress.delivered.is_none()) {
+    if progress.read(Progress::is_void) {
         progress.update(|checkpoints| checkpoints.find_by_name(listed));
     }
     let Some(stored) = progress.read(|progress| progress.fingerprint.clone()) else {
