@@ -46,7 +46,7 @@ groups:
         annotations:
           summary: A pipeline has been left suspended.
           description: >-
-            {{ $labels.pipeline_namespace }}/{{ $labels.pipeline }} is suspended, so its events wait.
+            {{ $labels.pipeline_namespace }}/{{ $labels.pipeline }} is suspended or detached, so its events wait.
           runbook_url: docs/alerts.md#outboxpipelinesuspended
 
       - alert: OutboxDeadLetters
@@ -228,6 +228,17 @@ groups:
             {{ with printf `outbox_pipeline_condition{type="FailoverSafe",pipeline_namespace=%q,pipeline=%q}`
             $labels.pipeline_namespace $labels.pipeline | query }}Its reason is {{ . | first | label "reason" }}.{{ end }}
           runbook_url: docs/alerts.md#outboxfailoverunsafe
+
+      - alert: OutboxTimelineForked
+        expr: time() - max by (pipeline_namespace, pipeline) (outbox_pipeline_last_fork_timestamp_seconds) < 86400
+        keep_firing_for: 2m
+        labels: {severity: warning, namespace: "{{ $labels.pipeline_namespace }}"}
+        annotations:
+          summary: Kafka holds events that the database has lost.
+          description: >-
+            A failover or restore took events from {{ $labels.pipeline_namespace }}/{{ $labels.pipeline }}
+            that it had delivered.
+          runbook_url: docs/alerts.md#outboxtimelineforked
 
   - name: outbox-relays
     rules:
