@@ -17,7 +17,7 @@ use super::{
     host::Host,
     kafka::{Kafka, Sent, Source},
     ports::PAGE_ROWS,
-    postgres::{Postgres, TABLE, TENANTS, is_visible, leaf_of},
+    postgres::{Postgres, TABLE, TENANTS, is_visible, leaf_of, name},
     run::Run,
     setup::Setup,
 };
@@ -86,6 +86,9 @@ impl Audit {
         if !new.is_whole() || old.is_whole() || old.is_joining() {
             return;
         }
+        if old.gap.as_ref().is_some_and(|gap| gap.cause == GapCause::Detached) {
+            run.cover("the pipeline is attached");
+        }
         let has_left =
             |event: &Event| !waits(old, event) && new.waiting_table(event.table()).is_none();
         let is_concerned = |event: &Event| !waits(new, event) || has_left(event);
@@ -144,7 +147,7 @@ impl Audit {
             run.cover("a task closes the gap of one table");
             self.waive(postgres, |row| {
                 !row.is_message()
-                    && row.table() == table.oid()
+                    && name(row.table()) == table.print.name
                     && (rows == Rows::None || row.is_deleted)
             });
         }
@@ -419,7 +422,8 @@ fn waits(row: &Progress, event: &Event) -> bool {
 /// That would be taken for a gap. Under `synchronized_standby_slots` not even a failover brings it about.
 fn the_slot_is_not_ahead_of_the_row(postgres: &Postgres) {
     let row = postgres.row();
-    if let Some(slot) = postgres.slot.filter(|slot| !slot.is_foreign && row.recovery.is_none()) {
+    let is_in_use = row.recovery.is_none() && !row.is_void();
+    if let Some(slot) = postgres.slot.filter(|slot| !slot.is_foreign && is_in_use) {
         let (confirmed, delivered) = (slot.confirmed, row.delivered);
         assert!(
             Some(confirmed) <= delivered,

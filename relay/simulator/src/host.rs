@@ -106,13 +106,15 @@ impl Host {
             match status.reason() {
                 Reason::WaitingForStandby => run.cover("an event waits for the quorum"),
                 Reason::BadEvent => run.cover("a bad event halts the pipeline"),
+                Reason::Detached => run.cover("the pipeline is detached"),
                 _ => {}
             }
         }
     }
 
     fn start(self: &Rc<Self>, world: &Rc<World>) -> Pin<Box<dyn Future<Output = ()>>> {
-        let pipeline = world.setup.pipeline(world.halts_at_bad_events.get());
+        let mut pipeline = world.setup.pipeline(world.halts_at_bad_events.get());
+        pipeline.spec.detached = world.is_detached.get();
         let surroundings = Surroundings {
             world: world.clone(),
             host: self.clone(),

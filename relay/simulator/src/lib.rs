@@ -74,6 +74,8 @@ const SITUATIONS: &[&str] = &[
     "a relay has stopped cleanly",
     "a relay uses new Secrets",
     "a proof fails",
+    "the pipeline is detached",
+    "the pipeline is attached",
     "a table is dropped",
     "a table is unfit",
     "a table joins",

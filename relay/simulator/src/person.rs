@@ -33,6 +33,21 @@ pub fn step(world: &World) {
     }
 }
 
+/// Changes `spec.detached`, now and then before the relays have done what it says.
+pub fn detach_or_attach(world: &World, may_detach: bool) {
+    let run = &world.run;
+    let acts = match world.is_detached.get() {
+        false => may_detach && run.one_in(60),
+        true if world.hosts.iter().any(|host| host.reason() == Reason::Detached) => run.one_in(20),
+        true => may_detach && run.one_in(300),
+    };
+    if acts {
+        world.is_detached.update(|it| !it);
+        run.log(format_args!("person: sets detached to {}", world.is_detached.get()));
+        world.hosts.iter().for_each(|host| host.stop(run.now()));
+    }
+}
+
 /// Asks for every row of a streamed table that can be seen now. Gives whether the task was recorded.
 pub fn replay(world: &World) -> bool {
     let Some(task) = submit(world, json!({"replay": {"from": "1970-01-01T00:00:00Z"}})) else {

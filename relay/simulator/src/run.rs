@@ -13,6 +13,7 @@ use jiff::Timestamp;
 use outbox_engine::ports::Clock;
 
 pub struct Run {
+    pub seed: u64,
     rng: RefCell<fastrand::Rng>,
     /// An `Instant` can only be had from the real clock. The engine sees no more than differences.
     epoch: Instant,
@@ -25,6 +26,7 @@ impl Run {
     pub fn new(seed: u64, logs: bool) -> Self {
         let epoch = Instant::now();
         Self {
+            seed,
             rng: fastrand::Rng::with_seed(seed).into(),
             epoch,
             clock: Cell::new((Duration::ZERO, epoch)),

@@ -54,6 +54,8 @@ pub struct Setup {
     pub application_pace: usize,
     pub standby_pace: usize,
     pub kafka_pace: usize,
+    /// A person detaches and attaches it, while the application writes.
+    pub detaches: bool,
 }
 
 impl Setup {
@@ -84,6 +86,7 @@ impl Setup {
             application_pace: run.pick(&[2, 4, 8]),
             standby_pace: run.pick(&[2, 6, 20]),
             kafka_pace: run.pick(&[1, 1, 2, 3]),
+            detaches: !forks && run.seed % 6 == 4,
         };
         if !forks {
             return setup;

@@ -32,6 +32,7 @@ pub struct World {
     pub setup: Setup,
     /// What the spec says now, and so the next process is given.
     pub halts_at_bad_events: Cell<bool>,
+    pub is_detached: Cell<bool>,
     pub credentials: RefCell<Credentials>,
     /// The rows that each replay asks for, by its id.
     pub replays: RefCell<BTreeMap<i64, Vec<usize>>>,
@@ -49,6 +50,7 @@ pub fn play(run: &Rc<Run>) {
         run: run.clone(),
         setup,
         halts_at_bad_events: setup.halts_at_bad_events.into(),
+        is_detached: false.into(),
         credentials: Credentials::new(run.now()).into(),
         replays: RefCell::default(),
         postgres: Rc::new(Postgres::new(run.clone(), setup).into()),
@@ -85,6 +87,9 @@ impl World {
         }
         self.kafka.borrow_mut().step();
         person::step(self);
+        if self.setup.detaches {
+            person::detach_or_attach(self, under_load);
+        }
         for (host, process) in self.hosts.iter().zip(processes) {
             host.step(self, process);
         }

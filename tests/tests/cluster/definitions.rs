@@ -239,6 +239,7 @@ async fn defaults_are_applied_and_a_new_object_does_not_look_reconciled() -> Res
     let server = Server::new().await?;
     let defaults = json!({
         "suspend": false,
+        "detached": false,
         "deletionPolicy": "Delete",
         "postgres": {"stateSchema": "outbox_operator", "adopt": false, "standbys": {"wait": "Auto", "quorum": 0}},
         "record": {},

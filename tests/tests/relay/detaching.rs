@@ -155,6 +155,7 @@ async fn a_list_of_tables_beside_messages_attaches_once_a_person_confirms() -> R
     let other = Outbox { table: "outbox_other".into(), ..Outbox::unique("other") };
     stage.kafka.create_topic(&other.topic(), 1, &[]).await?;
     other.create_plain_table(&stage.postgres.client().await?).await?;
+    stage.migrate("CREATE TABLE outbox_gone (LIKE outbox_other INCLUDING ALL)").await?;
     stage.stream_and_stop().await?;
     other.insert_many(&stage.postgres.superuser().await?, 5, 1, 0).await?;
     stage.detach().await?.terminate().await?;
@@ -164,12 +165,17 @@ async fn a_list_of_tables_beside_messages_attaches_once_a_person_confirms() -> R
     stage.postgres.load_dump(&dump).await?;
     let client = stage.postgres.superuser().await?;
     other.insert_many(&client, 2, 1, 0).await?;
+    stage.migrate("DROP TABLE outbox_gone").await?;
 
     let relay = stage.start()?;
     assert_names(&relay.stopped_by(Reason::GapHalted).await?, "message");
     stage.task("recover", &relay.halted().await?).await?;
     stage.flows(&relay).await?.exactly_once()?;
-    other.delivered(&client, &stage.kafka).await?.exactly_once()
+    other.delivered(&client, &stage.kafka).await?.exactly_once()?;
+
+    let gap = relay.until("the table that is gone has a gap", |status| status.gap.clone()).await?;
+    assert_names(&gap.cause, "outbox_gone");
+    stage.task("accept-gap", &gap.id).await
 }
 
 #[tokio::test]

@@ -210,7 +210,8 @@ fn text_from_the_database_cannot_steer_the_terminal_or_forge_a_line() {
     });
     for shown in [screen::whole(&found), screen::table(&[found], true)] {
         assert!(!shown.contains(|c| c != '\n' && is_unsafe(c)), "{shown:?}");
-        assert!(!shown.contains("\nok    Forged") && !shown.contains("kubectl"), "{shown}");
+        assert!(!shown.contains("\nok    Forged"), "{shown}");
+        assert!(!shown.replace("kubectl outbox runbook", "").contains("kubectl"), "{shown}");
     }
 }
 

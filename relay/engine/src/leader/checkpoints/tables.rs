@@ -3,7 +3,7 @@
 //! The checkpoint is for the streamed tables alone. One is added once Kafka has its rows of a later snapshot, and one
 //! that is set aside takes a copy of the checkpoint with it.
 
-use std::sync::Arc;
+use std::{ops::RangeInclusive, sync::Arc};
 
 use outbox_crds::TableName;
 use outbox_model::{
@@ -12,6 +12,9 @@ use outbox_model::{
 };
 
 use super::Checkpoints;
+
+/// For tables that are gone, whose own OIDs another server may give to others.
+const STAND_IN_OIDS: RangeInclusive<u32> = u32::MAX - 0xFFFF..=u32::MAX;
 
 impl Checkpoints {
     /// Changes whenever a table begins or ceases to be streamed. A candidate that was read across that is of no use.
@@ -61,8 +64,9 @@ impl Checkpoints {
         }
     }
 
-    /// After a restore from a dump, only its name tells which table is which.
-    pub fn find_by_name(&mut self, listed: &[ListedTable]) {
+    /// After a restore from a dump, only its name tells which table is which. One that has left while the pipeline was
+    /// detached may have taken events with it, so it waits with a `new_gap`.
+    pub fn find_by_name(&mut self, listed: &[ListedTable], new_gap: &Gap) {
         let Some(stored) = &mut self.progress.fingerprint else { return };
         let find = |name: &TableName| {
             listed
@@ -70,17 +74,33 @@ impl Checkpoints {
                 .find(|table| table.name == *name)
                 .map(|table| TablePrint::named(table.oid, name.clone()))
         };
-        let is_found =
-            |print: &TablePrint| find(&print.name).is_some_and(|found| found.oid == print.oid);
-        if stored.tables.iter().chain(stored.waiting.iter().map(|it| &it.print)).all(is_found) {
+        let is_settled = |print: &TablePrint| match find(&print.name) {
+            Some(found) => found.oid == print.oid,
+            None => STAND_IN_OIDS.contains(&print.id()),
+        };
+        if stored.tables.iter().chain(stored.waiting.iter().map(|it| &it.print)).all(is_settled) {
             return;
         }
-        let (tables, waiting) =
-            (std::mem::take(&mut stored.tables), std::mem::take(&mut stored.waiting));
-        tables.iter().filter_map(|table| find(&table.name)).for_each(|table| stored.insert(table));
-        for table in Arc::unwrap_or_clone(waiting) {
-            let owed = table.owed.on_another_server();
-            if let Some(print) = find(&table.print.name) {
+        let (tables, mut waiting) = (
+            std::mem::take(&mut stored.tables),
+            Arc::unwrap_or_clone(std::mem::take(&mut stored.waiting)),
+        );
+        for table in tables.iter() {
+            match find(&table.name) {
+                Some(found) => stored.insert(found),
+                None => waiting.push(WaitingTable {
+                    gap: Some(new_gap.clone()),
+                    ..WaitingTable::new(table.clone(), Owed::Since(None))
+                }),
+            }
+        }
+        let mut stand_ins = STAND_IN_OIDS.filter(|oid| listed.iter().all(|it| it.oid != *oid));
+        for table in waiting {
+            let (owed, name) = (table.owed.on_another_server(), &table.print.name);
+            let keeps_gap = stored.detached && table.gap.is_some();
+            let stand_in =
+                || Some(TablePrint::named(stand_ins.next().filter(|_| keeps_gap)?, name.clone()));
+            if let Some(print) = find(name).or_else(stand_in) {
                 stored.add_waiting(WaitingTable { print, owed, ..table });
             }
         }

@@ -17,7 +17,7 @@ mod waiting_room;
 use std::{convert::Infallible, time::Duration};
 
 use outbox_crds::{MAX_TABLES, Problem, TablePattern};
-use outbox_model::{ListedTable, Owed, Progress, TablePrint, WaitingTable};
+use outbox_model::{Gap, GapCause, ListedTable, Owed, Progress, TablePrint, WaitingTable};
 
 pub(crate) use self::fitness::{find, require_fit};
 pub(super) use self::{
@@ -103,7 +103,8 @@ async fn enlist<E: Environment>(
 ) -> Result<(), Problem> {
     let Leader { pipeline, store, progress, .. } = leader;
     if progress.read(Progress::is_void) {
-        progress.update(|checkpoints| checkpoints.find_by_name(listed));
+        let gap = Gap { id: progress.new_gap_id(), cause: GapCause::Detached, finding: None };
+        progress.update(|checkpoints| checkpoints.find_by_name(listed, &gap));
     }
     let Some(stored) = progress.read(|progress| progress.fingerprint.clone()) else {
         return Ok(());
