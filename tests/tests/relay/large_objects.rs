@@ -16,7 +16,7 @@ async fn the_number_is_sent_neither_before_nor_after_the_column_is_converted() -
     let insert = format!(
         "CREATE DOMAIN lo AS oid; ALTER TABLE outbox_events DROP payload, ADD payload lo;
          INSERT INTO outbox_events (id, aggregate_type, aggregate_id, event_type, payload)
-         VALUES (gen_random_uuid(), '{}', 'key', 'Created', lo_from_bytea(0, 'content'))",
+         SELECT gen_random_uuid(), '{}', key, 'Created', lo_from_bytea(0, 'content') FROM unnest('{{kept,gone}}'::text[]) key",
         stage.outbox.aggregate_type
     );
     stage.migrate(&insert).await?;
@@ -38,7 +38,8 @@ async fn the_number_is_sent_neither_before_nor_after_the_column_is_converted() -
     // The slot still has the number.
     let convert = "ALTER TABLE outbox_events ALTER payload TYPE text USING convert_from(lo_get(payload), 'UTF8')";
     stage.migrate(convert).await?;
-    stage.postgres.until("SELECT count(*) = 1 FROM outbox_operator.dead_letters").await?;
+    stage.postgres.until("SELECT count(*) = 2 FROM outbox_operator.dead_letters").await?;
+    stage.migrate("DELETE FROM outbox_events WHERE aggregate_id = 'gone'").await?;
     assert_names(&stage.retry(&[]).await?.stderr, "number of a large object");
 
     let page = std::fs::read_to_string(tools::repository().join("docs/bad-events.md"))?;
@@ -46,6 +47,6 @@ async fn the_number_is_sent_neither_before_nor_after_the_column_is_converted() -
     stage.migrate(mend.split("```").next().unwrap()).await?;
     assert_names(&stage.retry(&[]).await?.stdout, "1 event sent");
     let records = stage.records().await?;
-    assert_eq!(Vec::from_iter(records.iter().map(Record::value_text)), [Some("content")]);
+    assert_eq!(Vec::from_iter(records.iter().map(Record::value_text)), [Some("content"); 2]);
     Ok(())
 }

@@ -86,7 +86,9 @@ async fn the_owner_makes_mends_and_drops_while_the_relay_only_reads() -> Result<
             "shop.events SELECT",
 "shop.events_journal SELECT",
             "shop_state.dead_letters DELETE,INSERT,SELECT,UPDATE",
+            "shop_state.discarded INSERT,SELECT",
             "shop_state.pipelines SELECT,UPDATE",
+            "shop_state.proofs DELETE,INSERT,SELECT,UPDATE",
             "shop_state.removals SELECT",
             "shop_state.tasks INSERT,SELECT,UPDATE",
         ];
@@ -143,7 +145,7 @@ async fn two_teams_share_a_database_and_no_privilege() -> Result<()> {
     team(&mut stage, "billing").await?;
     stage.spec(json!({"postgres": {"stateSchema": "shop_state"}}));
     let intruder = stage.start()?;
-    intruder.logged("Choose another postgres.stateSchema").await?;
+    intruder.logged("Another postgres.stateSchema would do").await?;
     intruder.stopped_by(Reason::PrivilegeMissing).await?;
     drop(intruder);
     stage.spec(json!({"postgres": {"stateSchema": "billing_state"}}));

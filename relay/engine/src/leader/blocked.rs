@@ -6,7 +6,7 @@
 use std::time::{Duration, Instant};
 
 use outbox_crds::Problem;
-use outbox_model::{Lsn, ObservedState, SourceOffset, Timeline};
+use outbox_model::{Lsn, ObservedState, SourceOffset, Table, Timeline};
 use outbox_wire::Frame;
 
 use super::{Leader, dead_letters, wal_frames};
@@ -28,6 +28,8 @@ pub(super) struct BlockedEvent {
     timeline: Timeline,
     /// If Kafka turns out to have another, the event may be in it.
     source_offset: Option<SourceOffset>,
+    /// As the stream knew them, until the first try.
+    tables: Vec<Table>,
     /// Of the table, at the first try.
     definition: Option<String>,
     used_slot_at: Instant,
@@ -37,11 +39,20 @@ impl BlockedEvent {
     pub fn new(
         decoder: Decoder,
         frame: Frame,
+        tables: Vec<Table>,
         timeline: Timeline,
         source_offset: Option<SourceOffset>,
         now: Instant,
     ) -> Self {
-        Self { decoder, frame, timeline, source_offset, definition: None, used_slot_at: now }
+        Self {
+            decoder,
+            frame,
+            timeline,
+            source_offset,
+            tables,
+            definition: None,
+            used_slot_at: now,
+        }
     }
 
     /// Succeeds when it is worth streaming again: the event is on its way or parked, or something has changed.
@@ -57,6 +68,13 @@ impl BlockedEvent {
             || *self.definition.get_or_insert_with(|| definition.clone()) != definition
         {
             return Ok(());
+        }
+        let known = std::mem::take(&mut self.tables);
+        if !known.is_empty() {
+            let now = leader.store.read_tables(&leader.progress.get().oids()).await?;
+            if columns(&now).ne(columns(&known)) {
+                return Ok(());
+            }
         }
         // A stream knows what to make of a slot that fails.
         if self.confirm(leader, &observed).await.is_err() {
@@ -107,4 +125,9 @@ impl BlockedEvent {
         connection.close().await;
         Ok(())
     }
+}
+
+/// The name and type of each.
+fn columns(tables: &[Table]) -> impl Iterator<Item = (&str, &str)> {
+    tables.iter().flat_map(|table| &table.columns).map(|it| (&*it.name, &*it.type_name))
 }

@@ -248,7 +248,9 @@ impl<E: Environment> Stream<'_, '_, E> {
             held.filter(|_| failure.is_some() && dispatcher.awaits_only_last_offer())
         {
             let (source_offset, now) = (dispatcher.source_offset(), leader.clock.now());
-            memory.blocked = Some(BlockedEvent::new(decoder, frame, timeline, source_offset, now));
+            let tables = self.relations.tables().to_vec();
+            memory.blocked =
+                Some(BlockedEvent::new(decoder, frame, tables, timeline, source_offset, now));
             leader.progress.request_heartbeat();
         }
     }
