@@ -1,7 +1,7 @@
 //! The state tables. A later version must open these as they are, or migrate them.
 
 use outbox_crds::{Identifier, Pipeline, TableName};
-use outbox_wire::{Result, Session};
+use outbox_wire::{Error, Result, Session, SqlState};
 use serde::Deserialize;
 
 use crate::privileges::{self, Kept};
@@ -105,6 +105,18 @@ CREATE TABLE {schema}.upkeep (
 {}",
         super::verify::ddl(schema)
     )
+}
+
+/// Gives the `error` of a statement on one of the tables that format 1 lacks its remedy, if that table is not there.
+pub(super) fn explain_absence(mut error: Error, pipeline: &Pipeline) -> Error {
+    if error.is(SqlState::UNDEFINED_TABLE) {
+        error.problem = error.problem.with_remedy(format!(
+            "The table is made within seconds, if the role that provisions has CREATE on the schema {0}. Where a publication \
+             of all tables would take it in, run postgres/src/state/verify/tables.sql on each subscriber and then here.",
+            pipeline.state_schema
+        ));
+    }
+    error
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]

@@ -1,4 +1,4 @@
-//! The state tables that `verify` writes, and those that tell it what happened before.
+//! The state tables that format 1 lacks: those that `verify` writes or reads, and the proofs of a detached pipeline.
 
 pub mod findings;
 pub mod past;
@@ -16,12 +16,13 @@ use crate::{
 };
 
 /// Each with what the relay's role needs on it.
-pub(crate) const TABLES: [(&str, &str); 5] = [
+pub(crate) const TABLES: [(&str, &str); 6] = [
     ("findings", "SELECT, INSERT, UPDATE, DELETE"),
     ("verifications", "SELECT, INSERT, UPDATE, DELETE"),
     ("milestones", "SELECT, INSERT"),
     ("topics", "SELECT, INSERT, UPDATE"),
     ("discarded", "SELECT, INSERT"),
+    ("proofs", "SELECT, INSERT, UPDATE, DELETE"),
 ];
 
 fn names(schema: &Identifier) -> Vec<TableName> {

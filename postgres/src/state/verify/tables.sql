@@ -41,3 +41,9 @@ CREATE TABLE outbox_operator.discarded (
     discarded_at timestamptz NOT NULL DEFAULT now()
 );
 ALTER TABLE outbox_operator.discarded REPLICA IDENTITY FULL;
+CREATE TABLE outbox_operator.proofs (
+    slot text,
+    outbox text,
+    proof jsonb NOT NULL,
+    PRIMARY KEY (slot, outbox)
+);

@@ -16,7 +16,7 @@ pub use self::{
     clock::Clock,
     reader::TableReader,
     replication::ReplicationConnection,
-    store::{Catalog, DeadLetterStore, LeaseStore, Store, StoredDeadLetter, TaskStore},
+    store::{Catalog, DeadLetterStore, LeaseStore, ProofStore, Store, StoredDeadLetter, TaskStore},
     verify::{Cleanup, ConsumedRecord, Consumer, Fetched, Seek, VerifyStore},
 };
 use crate::ScanSizes;
