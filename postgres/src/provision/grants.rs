@@ -65,7 +65,14 @@ impl MissingGrant {
                     ELSE has_table_privilege(c.oid, one || ' WITH GRANT OPTION') END) AS grantable
                 FROM unnest(string_to_array(need ->> 3, ', ')) one) rights
             WHERE held IS NOT TRUE ORDER BY place";
-        session.rows(statement, &[&needs, &role]).await
+        let mut missing: Vec<Self> = session.rows(statement, &[&needs, &role]).await?;
+        // Delivery needs none of these tables, and the features that do say what they lack.
+        let is_optional = |lack: &Self| {
+            let is_named = |(name, _): &(&str, _)| lack.object.ends_with(&format!(".{name}"));
+            lack.scope == Scope::State && verify::TABLES.iter().any(is_named)
+        };
+        missing.retain(|lack| lack.grantable != Some(false) || !is_optional(lack));
+        Ok(missing)
     }
 
     fn grant(&self) -> String {

@@ -15,7 +15,9 @@ use outbox_wire::{Error, Result};
 use super::{ReplicationConnection, TableReader, VerifyStore};
 
 /// Dropping it ends the session, and with it the lease.
-pub trait Store: LeaseStore + Catalog + TaskStore + VerifyStore + DeadLetterStore + ProofStore {
+pub trait Store:
+    LeaseStore + Catalog + TaskStore + VerifyStore + DeadLetterStore + ProofStore
+{
     type Connection: ReplicationConnection;
     type Reader: TableReader;
 

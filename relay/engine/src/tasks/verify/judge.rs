@@ -101,8 +101,8 @@ pub struct Blindness {
     pub first_kept: Option<i64>,
     pub has_emptied_partition: bool,
     pub cleanup: Option<Cleanup>,
-    /// It is known to have been replaced or truncated.
-    pub has_loss: bool,
+    /// When it was found to have been replaced or truncated, in Unix milliseconds.
+    pub lost_at: Option<i64>,
 }
 
 impl Blindness {
@@ -116,7 +116,7 @@ impl Blindness {
                 || (!is_by_age_alone && (self.has_emptied_partition || row.timestamp.is_some()));
         let may_be_removed =
             self.cleanup.and_then(|cleanup| cleanup.retention_millis).is_some_and(is_expired)
-                || (may_precede_start && !self.has_loss);
+                || (may_precede_start && self.lost_at.is_none_or(|lost_at| written > lost_at));
         match self.cleanup {
             _ if self.is_held => Some("an open transaction hides the end of the topic"),
             _ if self.is_trimmed && may_be_removed => {
@@ -189,6 +189,7 @@ pub struct Removals {
 pub fn orphan(time: Option<i64>, is_topic_shared: bool, known: &Removals) -> Judgement {
     let is_before =
         |limit: Option<i64>| limit.is_some_and(|limit| time.is_none_or(|time| time <= limit));
+    let is_in_fork = known.fork.as_ref().zip(time).is_some_and(|(fork, time)| fork.contains(&time));
     let why = match () {
         () if known.has_messages => "it has no row, and may be a logical message",
         () if is_topic_shared => "it has no row, and another pipeline writes to its topic",
@@ -197,9 +198,13 @@ pub fn orphan(time: Option<i64>, is_topic_shared: bool, known: &Removals) -> Jud
         () if is_before(known.mapped_since) => {
             "it has no row, and is older than the present spec.record"
         }
-        () if !known.has_deletes
-            && known.fork.as_ref().zip(time).is_some_and(|(fork, time)| fork.contains(&time)) =>
-        {
+        () if is_in_fork && known.has_deletes => {
+            return (
+                Kind::NoRow,
+                Some("it is a phantom of the failover or restore, unless its row was deleted"),
+            );
+        }
+        () if is_in_fork => {
             return (Kind::Phantom, Some("a failover or restore undid its row"));
         }
         () => {
@@ -295,7 +300,7 @@ mod tests {
             Blindness { cleanup: keeps(0), ..intact },
             Blindness { cleanup: compacted, ..intact },
             Blindness { has_holes: true, cleanup: keeps(9), ..intact },
-            Blindness { has_loss: true, ..purged },
+            Blindness { lost_at: Some(i64::MAX), ..purged },
             trimmed,
             emptied,
         ] {

@@ -141,8 +141,8 @@ impl<E: Environment> Verifier<'_, '_, E> {
         }
         let Verification { from, to, began_at, ref tally, left_out, .. } = self.progress;
         let Verify { key, id, table, .. } = &self.request;
-        let is_whole =
-            [key, id, table] == [&None; 3] && left_out == 0 && tally.count(Kind::NotDue) == 0;
+        let unseen = tally.count(Kind::NotDue) + tally.count(Kind::Unknowable);
+        let is_whole = [key, id, table] == [&None; 3] && left_out == 0 && unseen == 0;
         if let Some(from) = from.filter(|_| is_whole && tally.lacking() == 0) {
             self.leader.store.forget_losses(from, to.min(began_at)).await?;
         }

@@ -336,17 +336,31 @@ impl<E: Environment> Pass<'_, '_, E> {
         let Leader { relay, clock, store, .. } = *self.leader;
         let written = store.written_topics().await?;
         let written = BTreeMap::from_iter(written.iter().map(|topic| (&topic.topic, topic)));
+        let of_rows = names.clone();
         if self.scope.id.is_none() || names.is_empty() {
             let existing = written.values().filter(|topic| !topic.marks.ends.is_empty());
             names.extend(existing.map(|topic| topic.topic.clone()));
             names.extend(relay.stats.lock().written.topics.keys().cloned());
         }
+        let is_in_use = |name: &String| relay.stats.lock().written.topics.contains_key(name);
         let mut topics = Vec::new();
         for name in &names {
-            topics.push(
-                Topic::open((&self.consumer, clock), name, written.get(name).copied(), since)
-                    .await?,
-            );
+            match Topic::open((&self.consumer, clock), name, written.get(name).copied(), since)
+                .await
+            {
+                // A topic that is no longer in use has often lost its ACL, and must not fail every verification.
+                Err(problem)
+                    if problem.reason == Reason::KafkaDenied
+                        && !of_rows.contains(name)
+                        && !is_in_use(name) =>
+                {
+                    tracing::warn!(
+                        topic = name,
+                        "a former topic may not be read, so its records are not compared"
+                    );
+                }
+                opened => topics.push(opened?),
+            }
         }
         Ok(topics)
     }

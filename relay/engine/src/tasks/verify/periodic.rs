@@ -70,8 +70,9 @@ async fn round<E: Environment>(
 
     let progress = verifier.progress;
     let (from, to, tally) = (progress.from.unwrap_or(from), progress.to, &progress.tally);
-    let next_from = match tally.standing() + tally.count(Kind::NotDue) > 0 || progress.left_out > 0
-    {
+    let next_from = match tally.standing() > 0 || progress.left_out > 0 {
+        // However long a halt lasts, its events are compared once they are due.
+        _ if tally.count(Kind::NotDue) > 0 => from,
         true => from.max(before(to, MEMORY.max(every))),
         false => before(writing_since.map_or(to, |since| since.min(to)), OVERLAP),
     };
@@ -101,6 +102,12 @@ fn conclude(progress: &Verification, command: &str) -> Problem {
             ))
     } else if tally.unjudged() > 0 {
         Problem::new(Reason::EventsUnknowable, cause(&[Kind::Unknowable, Kind::NoRow]))
+    } else if tally.count(Kind::NotDue) > 0 {
+        Problem::new(
+            Reason::EventsUnknowable,
+            "some events are not delivered yet, and so were not compared",
+        )
+        .with_remedy("See the condition Ready. A later round compares them.")
     } else if progress.left_out > 0 {
         let cause =
             format!("tables left out, because they were not streamed: {}", progress.left_out);

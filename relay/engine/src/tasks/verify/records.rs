@@ -20,7 +20,7 @@ const LONGEST_STALL: Duration = Duration::from_secs(30);
 pub struct Topic {
     pub name: String,
     pub is_shared: bool,
-    has_loss: bool,
+    lost_at: Option<i64>,
     is_held: bool,
     partitions: Vec<Partition>,
 }
@@ -73,7 +73,8 @@ impl Topic {
         Ok(Self {
             name: name.into(),
             is_shared: written.is_some_and(|topic| topic.is_shared),
-            has_loss: written.is_some_and(|topic| topic.loss.is_some()),
+            lost_at: written
+                .and_then(|topic| Some(topic.loss.as_ref()?.noticed_at.as_millisecond())),
             is_held,
             partitions: partitions.collect(),
         })
@@ -103,7 +104,7 @@ impl Topic {
     pub async fn blindness(&self, consumer: &impl Consumer) -> Result<Blindness, Problem> {
         let [starts] = consumer.offsets(&self.name, [Seek::Start]).await?;
         let mut blindness =
-            Blindness { is_held: self.is_held, has_loss: self.has_loss, ..Blindness::default() };
+            Blindness { is_held: self.is_held, lost_at: self.lost_at, ..Blindness::default() };
         for (Partition { window, records, first, .. }, start) in self.partitions.iter().zip(starts)
         {
             blindness.has_holes |= *records < window.end - window.start;

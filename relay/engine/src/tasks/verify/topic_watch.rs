@@ -85,7 +85,7 @@ async fn loss<E: Environment>(
         Reason::TopicLost,
         format!("the topic {topic:?} {why}, so it lacks events that were sent"),
     )
-    .with_remedy(format!("To send those again that the table still has, run: {command} --repair"));
+    .with_remedy(format!("Events that verify calls unknowable need a replay. To send the others that the table still has, run: {command} --repair"));
     Ok(Loss { problem, noticed_at: database_time(leader).await? })
 }
 
