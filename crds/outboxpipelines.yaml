@@ -1370,8 +1370,8 @@ spec:
                 properties:
                   awaitsConfirmation:
                     description: >-
-                      True if an attached pipeline waits only for your word that no logical message
-                      was emitted meanwhile.
+                      True if an attached pipeline waits only for your word that every event written
+                      meanwhile left a row.
                     nullable: true
                     type: boolean
                   cause:
@@ -1421,8 +1421,8 @@ spec:
                 properties:
                   awaitsConfirmation:
                     description: >-
-                      True if an attached pipeline waits only for your word that no logical message
-                      was emitted meanwhile.
+                      True if an attached pipeline waits only for your word that every event written
+                      meanwhile left a row.
                     nullable: true
                     type: boolean
                   cause:

@@ -60,6 +60,33 @@ spec:
                 required:
                 - task
                 type: object
+              discardDeadLetters:
+                description: Removes dead letters for good, and notes their ids in the table discarded.
+                nullable: true
+                properties:
+                  ids:
+                    description: The ids of the events. An empty one stands for the events that have none.
+                    items:
+                      maxLength: 1024
+                      type: string
+                    maxItems: 1000
+                    minItems: 1
+                    type: array
+                required:
+                - ids
+                type: object
+              parkEvent:
+                description: "Parks the one bad event that the pipeline halts at, as delivery.onBadEvent: DeadLetter would."
+                nullable: true
+                properties:
+                  id:
+                    description: "What the pipeline shows in status.badEvent: the event's id, unless it has none or an odd one."
+                    maxLength: 128
+                    minLength: 1
+                    type: string
+                required:
+                - id
+                type: object
               pipeline:
                 description: An OutboxPipeline in the same namespace.
                 maxLength: 253
@@ -120,9 +147,9 @@ spec:
                 - message: from must be before to
                   rule: "!has(self.to) || self.from < self.to"
               retryDeadLetters:
-                description: >-
-                  Sends dead letters again, under the present spec.record. One that Kafka takes
-                  is removed.
+                description: |-
+                  Sends dead letters again, from their rows as those are now and under the present spec.record. One that Kafka
+                  takes is removed.
                 nullable: true
                 properties:
                   ids:
@@ -188,9 +215,9 @@ spec:
             - message: a task's spec is immutable; create another task
               rule: self == oldSelf
             - message: >-
-                give exactly one of recover, acceptGap, retryDeadLetters, replay, verify and
-                cancel
-              rule: "[has(self.recover), has(self.acceptGap), has(self.retryDeadLetters), has(self.replay), has(self.verify), has(self.cancel)].exists_one(given, given)"
+                give exactly one of recover, acceptGap, retryDeadLetters, discardDeadLetters,
+                parkEvent, replay, verify and cancel
+              rule: "[has(self.recover), has(self.acceptGap), has(self.retryDeadLetters), has(self.discardDeadLetters), has(self.parkEvent), has(self.replay), has(self.verify), has(self.cancel)].exists_one(given, given)"
           status:
             default:
               observedGeneration: -1

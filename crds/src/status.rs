@@ -206,7 +206,7 @@ pub struct GapStatus {
     pub id: String,
     /// What happened.
     pub cause: String,
-    /// True if an attached pipeline waits only for your word that no logical message was emitted meanwhile.
+    /// True if an attached pipeline waits only for your word that every event written meanwhile left a row.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub awaits_confirmation: Option<bool>,
 }

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     maintenance,
     provision::{self, Inventory, Plan},
+    state,
     state::dead_letters,
     stats::PartitionStats,
 };
@@ -45,6 +46,7 @@ impl Pass {
         // Before the publication, so that the first slot finds the journal in place.
         let mut installed = None;
         if let Some(Ok(installation)) = Plan::new(pipeline, &seen).journal {
+            state::proofs::forget_journal(session, pipeline, &installation.outbox).await?;
             installed = Some(installation.run(session).await);
             seen = Inventory::read(session, pipeline).await?;
         }

@@ -113,6 +113,12 @@ spec:
                     pattern: ^[0-9]{1,6}[smhd]$
                     type: string
                 type: object
+              detached:
+                default: false
+                description: |-
+                  For a major upgrade, a restore or a move. The relay delivers what there is, stores a proof of that and drops
+                  the slot. Then nothing connects to the database. Back at false, the table is compared with the proof.
+                type: boolean
               kafka:
                 description: The cluster that receives the events.
                 properties:
@@ -635,8 +641,8 @@ spec:
                     type: string
                   table:
                     description: |-
-                      The table, in public unless written as schema.table. Case matters. Immutable, but tables may take its place.
-                      With neither, the events are logical messages alone.
+                      The table, in public unless written as schema.table. Case matters. Change it to follow a table that was
+                      renamed or moved: any other table is a gap. tables may take its place. With neither, the events are logical messages alone.
                     maxLength: 260
                     minLength: 1
                     nullable: true
@@ -662,10 +668,10 @@ spec:
                     type: string
                 type: object
                 x-kubernetes-validations:
-                - message: table is immutable, and only tables may take its place
+                - message: table may be changed, or give way to tables, and is neither added nor removed
                   rule: >-
                     (has(self.table) || has(self.tables)) == (has(oldSelf.table) ||
-                    has(oldSelf.tables)) && (!has(self.table) || (has(oldSelf.table) && self.table == oldSelf.table))
+                    has(oldSelf.tables)) && (!has(self.table) || has(oldSelf.table))
                 - message: give table, messagePrefix or both, or their lists tables and messagePrefixes
                   rule: >-
                     has(self.table) || has(self.tables) || has(self.messagePrefix) ||
@@ -1260,6 +1266,10 @@ spec:
             description: What the operator last saw.
             nullable: true
             properties:
+              badEvent:
+                description: The bad event that the pipeline halts at, as the task parkEvent takes it.
+                nullable: true
+                type: string
               conditions:
                 description: |-
                   Ready means that events are flowing now. While they are not, either Reconciling or Stalled
@@ -1364,6 +1374,12 @@ spec:
                 description: Present while the slot may have missed events, be it of one table alone.
                 nullable: true
                 properties:
+                  awaitsConfirmation:
+                    description: >-
+                      True if an attached pipeline waits only for your word that every event written
+                      meanwhile left a row.
+                    nullable: true
+                    type: boolean
                   cause:
                     description: What happened.
                     type: string
@@ -1404,6 +1420,26 @@ spec:
                 - time
                 - timeline
                 - to
+                type: object
+              lastGap:
+                description: The last gap that has closed.
+                nullable: true
+                properties:
+                  awaitsConfirmation:
+                    description: >-
+                      True if an attached pipeline waits only for your word that every event written
+                      meanwhile left a row.
+                    nullable: true
+                    type: boolean
+                  cause:
+                    description: What happened.
+                    type: string
+                  id:
+                    description: What an OutboxTask names to close this gap.
+                    type: string
+                required:
+                - cause
+                - id
                 type: object
               leader:
                 description: The relay that holds the lease.
@@ -1547,6 +1583,32 @@ spec:
                 description: The replication slot.
                 nullable: true
                 type: string
+              state:
+                description: >-
+                  Where the pipeline's row was last seen. If it vanishes from there, nothing is
+                  made in that database.
+                nullable: true
+                properties:
+                  database:
+                    description: The name of the database.
+                    type: string
+                  detached:
+                    default: false
+                    description: >-
+                      The pipeline has been detached since, so the row is expected wherever the URI
+                      leads.
+                    type: boolean
+                  id:
+                    description: The row's id, which the annotation outbox-operator.io/start-over takes.
+                    type: string
+                  servers:
+                    description: The URI's hosts and ports at that time.
+                    type: string
+                required:
+                - database
+                - id
+                - servers
+                type: object
               tables:
                 description: "With outbox.tables: how many tables there are, and the first few that need a person."
                 nullable: true
@@ -1685,6 +1747,33 @@ spec:
                 required:
                 - task
                 type: object
+              discardDeadLetters:
+                description: Removes dead letters for good, and notes their ids in the table discarded.
+                nullable: true
+                properties:
+                  ids:
+                    description: The ids of the events. An empty one stands for the events that have none.
+                    items:
+                      maxLength: 1024
+                      type: string
+                    maxItems: 1000
+                    minItems: 1
+                    type: array
+                required:
+                - ids
+                type: object
+              parkEvent:
+                description: "Parks the one bad event that the pipeline halts at, as delivery.onBadEvent: DeadLetter would."
+                nullable: true
+                properties:
+                  id:
+                    description: "What the pipeline shows in status.badEvent: the event's id, unless it has none or an odd one."
+                    maxLength: 128
+                    minLength: 1
+                    type: string
+                required:
+                - id
+                type: object
               pipeline:
                 description: An OutboxPipeline in the same namespace.
                 maxLength: 253
@@ -1745,9 +1834,9 @@ spec:
                 - message: from must be before to
                   rule: "!has(self.to) || self.from < self.to"
               retryDeadLetters:
-                description: >-
-                  Sends dead letters again, under the present spec.record. One that Kafka takes
-                  is removed.
+                description: |-
+                  Sends dead letters again, from their rows as those are now and under the present spec.record. One that Kafka
+                  takes is removed.
                 nullable: true
                 properties:
                   ids:
@@ -1813,9 +1902,9 @@ spec:
             - message: a task's spec is immutable; create another task
               rule: self == oldSelf
             - message: >-
-                give exactly one of recover, acceptGap, retryDeadLetters, replay, verify and
-                cancel
-              rule: "[has(self.recover), has(self.acceptGap), has(self.retryDeadLetters), has(self.replay), has(self.verify), has(self.cancel)].exists_one(given, given)"
+                give exactly one of recover, acceptGap, retryDeadLetters, discardDeadLetters,
+                parkEvent, replay, verify and cancel
+              rule: "[has(self.recover), has(self.acceptGap), has(self.retryDeadLetters), has(self.discardDeadLetters), has(self.parkEvent), has(self.replay), has(self.verify), has(self.cancel)].exists_one(given, given)"
           status:
             default:
               observedGeneration: -1

@@ -59,21 +59,27 @@ pub async fn attach(cluster: &Cluster, options: &Options, yes: bool) -> Result<O
         |it: &Pipeline| it.status.gap.clone().filter(|gap| gap.awaits_confirmation == Some(true));
     let asks =
         spec.is_some_and(|spec| has_messages(spec) && spec.detached) || awaits(&before).is_some();
-    if asks && !yes {
+    let confirm = || {
         terminal::say(
-            "No table holds logical messages, so any that were emitted while the pipeline was detached are lost.",
+            "An event that left no row while the pipeline was detached is lost: a logical message, or a row that was deleted again.",
         );
-        task::confirm_by_name(name, "confirm that none was")?;
+        task::confirm_by_name(name, "confirm that there was none")
+    };
+    if asks && !yes {
+        confirm()?;
     }
     pipeline::patch(cluster, name, json!({"detached": false})).await?;
     let is_ready = |it: &Pipeline| it.holds(ConditionType::Ready);
-    if asks && options.wait {
+    if options.wait {
         let pipeline =
             match wait(cluster, options, |it| is_ready(it) || awaits(it).is_some(), None).await? {
                 Ok(pipeline) => pipeline,
                 unfinished => return conclude(cluster, options, "attached", unfinished),
             };
         if let Some(gap) = awaits(&pipeline) {
+            if !asks && !yes {
+                confirm()?;
+            }
             let has_table = spec
                 .is_some_and(|spec| spec.outbox.table.is_some() || spec.outbox.tables.is_some());
             let request = Request::confirmation(name, &gap.id, has_table, options.timeout);

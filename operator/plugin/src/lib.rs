@@ -57,7 +57,7 @@ enum Command {
     Attach {
         #[command(flatten)]
         options: detach::Options,
-        /// Confirms without asking that no logical message was emitted while it was detached.
+        /// Confirms without asking that every event written while it was detached left a row.
         #[arg(long)]
         yes: bool,
     },

@@ -70,6 +70,10 @@ impl TryFrom<String> for Buckets {
 }
 
 impl DeliveredRows {
+    pub fn is_empty(&self) -> bool {
+        self.buckets.0.is_empty()
+    }
+
     /// Of no rows.
     pub fn new(columns: MarkColumns) -> Self {
         Self { columns, ..Self::default() }

@@ -2,7 +2,7 @@
 
 use outbox_crds::{Pipeline, TableName};
 use outbox_model::DeliveredRows;
-use outbox_wire::{Result, Session};
+use outbox_wire::{Result, Session, SqlState};
 use tokio_postgres::types::Json;
 
 use super::schema::explain_absence;
@@ -38,6 +38,28 @@ pub async fn read(
         pipeline.state_schema
     );
     session.value(&proof, &[&pipeline.slot.as_str(), &key(pipeline, table)]).await
+}
+
+/// A journal that is installed after a detach says nothing of what was written since.
+pub(crate) async fn forget_journal(
+    session: &Session,
+    pipeline: &Pipeline,
+    table: &TableName,
+) -> Result<()> {
+    let statement = format!(
+        "UPDATE {}.proofs SET proof = proof - 'journal_position' WHERE slot = $1 AND outbox = $2",
+        pipeline.state_schema
+    );
+    match session.execute(&statement, &[&pipeline.slot.as_str(), &key(pipeline, table)]).await {
+        // A role that cannot use the table has stored no proof.
+        Err(error)
+            if error.is(SqlState::UNDEFINED_TABLE)
+                || error.is(SqlState::INSUFFICIENT_PRIVILEGE) =>
+        {
+            Ok(())
+        }
+        outcome => outcome.map(drop),
+    }
 }
 
 pub async fn remove(session: &Session, pipeline: &Pipeline) -> Result<()> {

@@ -136,6 +136,31 @@ async fn an_event_that_came_and_went_while_detached_halts() -> Result<()> {
 }
 
 #[tokio::test]
+async fn a_table_that_keeps_no_rows_asks_for_confirmation_and_loses_none_by_it() -> Result<()> {
+    let stage = behind(NEWEST_POSTGRES, Table::Own, "AtLeastOnce").await?;
+    stage.migrate("DELETE FROM outbox_events").await?;
+    stage.detach().await?.terminate().await?;
+    let relay = stage.start()?;
+    assert_names(&relay.stopped_by(Reason::GapHalted).await?, "left no row");
+    stage.task("accept-gap", &relay.halted().await?).await?;
+    stage.write(3).await?;
+    assert_eq!(stage.kafka.wait_for(&stage.outbox.topic(), 18).await?.len(), 18);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_journal_that_was_left_behind_proves_nothing() -> Result<()> {
+    let stage = behind(NEWEST_POSTGRES, Table::Created, "AtLeastOnce").await?;
+    stage.detach().await?.terminate().await?;
+    stage.migrate("DROP TABLE outbox_events_journal").await?;
+    stage.write(2).await?;
+    stage.migrate("DELETE FROM outbox_events WHERE seq = 16").await?;
+    let relay = stage.start()?;
+    stage.task("recover", &relay.halted().await?).await?;
+    stage.flows(&relay).await?.at_least_once()
+}
+
+#[tokio::test]
 async fn nothing_is_lost_if_the_application_writes_throughout() -> Result<()> {
     let stage = behind(NEWEST_POSTGRES, Table::Created, "AtLeastOnce").await?;
     let writers = Workload::steady().start(&stage.outbox, &stage.postgres.superuser_uri());

@@ -227,7 +227,7 @@ impl HaltCause {
                 "the journal or its trigger was disabled, dropped or changed since the checkpoint"
             }
             Self::MessagesUnconfirmed => {
-                "only you can confirm that no logical message was emitted meanwhile, as either command does"
+                "only you can confirm that no event was written meanwhile that left no row, such as a logical message, as either command does"
             }
             Self::RowsWrittenMeanwhile => {
                 "rows were written meanwhile, and delivery.onGap is Halt, as it is for a table with no journal"

@@ -31,6 +31,8 @@ pub(super) async fn compare<E: Environment>(
     };
     let (columns, position) =
         (proof.columns.clone(), proof.journal_position.filter(|_| now.has_journal()));
+    // An application that deletes each event as it writes it leaves the table empty, and no more of a trace than a message.
+    let leaves_no_trace = has_proof && proof.is_empty() && position.is_none();
     let (mut comparison, rows, mut reports_at) =
         (Comparison::new(proof), Cell::new(0_u64), clock.now());
     let count = |mark| {
@@ -61,7 +63,7 @@ pub(super) async fn compare<E: Environment>(
     let unproven = comparison.unproven(position.is_some() && finding.is_none());
     let halts = pipeline.on_gap_of_table(position.is_some()) == OnGap::Halt;
     let doubt = match unproven.rows {
-        0 => None,
+        0 => (leaves_no_trace && halts).then_some(HaltCause::MessagesUnconfirmed),
         _ if !has_proof || !unproven.are_all_new => Some(HaltCause::RowsUnproven),
         _ => halts.then_some(HaltCause::RowsWrittenMeanwhile),
     };

@@ -159,7 +159,7 @@ impl Checkpoints {
             let is_for_messages = self.progress.gap.as_ref().and_then(|gap| gap.finding)
                 == Some(HaltCause::MessagesUnconfirmed);
             if let (Action::AcceptGap(_), Some(scan)) = (&task.action, &mut recovery.scan)
-                && !(is_for_messages && scan.tables.is_empty())
+                && !is_for_messages
             {
                 scan.tables.clear();
                 recovery.rows = Rows::None;

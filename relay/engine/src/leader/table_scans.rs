@@ -202,7 +202,9 @@ pub(super) async fn survey<E: Environment>(
         );
         if before.was_detached() {
             let (rows, doubt) = attach::compare(leader, connection, (table, now)).await?;
-            survey.doubt = survey.doubt.or(doubt);
+            // A confirmation must not stand in for a graver doubt about another table.
+            let doubts = [survey.doubt, doubt].into_iter().flatten();
+            survey.doubt = doubts.min_by_key(|doubt| *doubt == HaltCause::MessagesUnconfirmed);
             if scope.only.insert(rows).bounds.is_empty() {
                 continue;
             }
