@@ -7,6 +7,8 @@ use serde::{Deserialize, Serialize};
 use crate::{
     maintenance,
     provision::{self, Inventory, Plan},
+    state,
+    state::dead_letters,
     stats::PartitionStats,
 };
 
@@ -44,6 +46,7 @@ impl Pass {
         // Before the publication, so that the first slot finds the journal in place.
         let mut installed = None;
         if let Some(Ok(installation)) = Plan::new(pipeline, &seen).journal {
+            state::proofs::forget_journal(session, pipeline, &installation.outbox).await?;
             installed = Some(installation.run(session).await);
             seen = Inventory::read(session, pipeline).await?;
         }
@@ -51,6 +54,12 @@ impl Pass {
         let applied = provision::apply(session, pipeline, steps.len()).await;
         if !steps.is_empty() {
             seen = Inventory::read(session, pipeline).await?;
+        }
+        if let Some(table) = seen.table.as_ref().filter(|_| !pipeline.is_for_table())
+            && seen.is_claimed(pipeline)
+            && seen.row.as_ref().is_some_and(|row| row.dead_letters > 0)
+        {
+            dead_letters::follow_rename(session, pipeline, &table.name).await?;
         }
         let mut maintenance = maintenance::maintain(session, pipeline, &seen).await;
         match installed {

@@ -5,8 +5,10 @@
 
 pub mod dead_letters;
 pub mod lease;
+mod mended_row;
 mod notes;
 mod pipelines;
+pub mod proofs;
 mod schema;
 pub mod tasks;
 mod text;

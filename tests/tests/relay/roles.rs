@@ -90,6 +90,7 @@ async fn the_owner_makes_mends_and_drops_while_the_relay_only_reads() -> Result<
             "shop_state.findings DELETE,INSERT,SELECT,UPDATE",
             "shop_state.milestones INSERT,SELECT",
             "shop_state.pipelines SELECT,UPDATE",
+            "shop_state.proofs DELETE,INSERT,SELECT,UPDATE",
             "shop_state.removals SELECT",
             "shop_state.tasks INSERT,SELECT,UPDATE",
             "shop_state.topics INSERT,SELECT,UPDATE",
@@ -148,7 +149,7 @@ async fn two_teams_share_a_database_and_no_privilege() -> Result<()> {
     team(&mut stage, "billing").await?;
     stage.spec(json!({"postgres": {"stateSchema": "shop_state"}}));
     let intruder = stage.start()?;
-    intruder.logged("Choose another postgres.stateSchema").await?;
+    intruder.logged("Another postgres.stateSchema would do").await?;
     intruder.stopped_by(Reason::PrivilegeMissing).await?;
     drop(intruder);
     stage.spec(json!({"postgres": {"stateSchema": "billing_state"}}));

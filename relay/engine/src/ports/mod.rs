@@ -19,7 +19,7 @@ pub use self::{
     reader::TableReader,
     registry::{RegisteredSchema, SchemaRegistry},
     replication::ReplicationConnection,
-    store::{Catalog, DeadLetterStore, LeaseStore, Store, StoredDeadLetter, TaskStore},
+    store::{Catalog, DeadLetterStore, LeaseStore, ProofStore, Store, StoredDeadLetter, TaskStore},
     verify::{Cleanup, ConsumedRecord, Consumer, Fetched, Seek, VerifyStore},
 };
 use crate::ScanSizes;
