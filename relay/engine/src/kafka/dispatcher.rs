@@ -179,8 +179,8 @@ impl Dispatcher {
                 self.isolation.current = Some(isolated);
                 return Ok(self.want(record.topic));
             }
-            Some(IsolatedSend { refusal: Some((Objection::Size, why)), .. }) => {
-                let (bytes, limit) = (record.batch_bytes(), self.limits.size_limit(record.topic));
+            Some(IsolatedSend { refusal: Some((Objection::Size, why)), bytes, .. }) => {
+                let limit = self.limits.size_limit(record.topic);
                 let why = format!("{why}. It has {bytes} bytes, and {limit}");
                 return self.reject(position, record, (Objection::Size, why));
             }
@@ -268,6 +268,7 @@ impl Dispatcher {
         self.isolation.current = is_isolated.then(|| IsolatedSend {
             position,
             traits: Traits::of(record, is_compressed),
+            bytes: record.batch_bytes(),
             refusal: None,
         });
         if let Some(transactions) = &mut self.transactions {
@@ -286,6 +287,14 @@ impl Dispatcher {
         self.failure
             .clone()
             .map_or(Ok(if is_isolated { SendOutcome::Isolated } else { SendOutcome::Taken }), Err)
+    }
+
+    /// Returns when the registry has answered for the record that waits for its schema, if one does.
+    pub(crate) async fn schema_answered(&mut self) {
+        match &mut self.encoder {
+            Some(encoder) => encoder.answered().await,
+            None => std::future::pending().await,
+        }
     }
 
     fn want(&mut self, topic: &str) -> SendOutcome<String> {

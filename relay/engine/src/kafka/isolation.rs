@@ -15,6 +15,8 @@ const LARGE_BYTES: usize = 256 << 10;
 pub struct IsolatedSend {
     pub position: Position,
     pub traits: Traits,
+    /// Of its batch, with the value as it was sent.
+    pub bytes: usize,
     /// The text completes a sentence about the event.
     pub refusal: Option<(Objection, String)>,
 }
@@ -103,8 +105,12 @@ mod tests {
         };
         let mut isolation = Isolation::default();
         assert!(!isolation.blames_size_for_hang_up(1 << 20));
-        isolation.current =
-            Some(IsolatedSend { position, traits: Traits::of(&record, false), refusal: None });
+        isolation.current = Some(IsolatedSend {
+            position,
+            traits: Traits::of(&record, false),
+            bytes: 0,
+            refusal: None,
+        });
         assert!(!isolation.blames_size_for_hang_up(LARGE_BYTES));
         isolation.settle(position, 900_000);
         assert!(!isolation.blames_size_for_hang_up(300_000));

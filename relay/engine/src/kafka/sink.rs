@@ -192,7 +192,7 @@ impl<'a, E: Environment> KafkaSink<'a, E> {
                 }
                 self.conclude(outcome, preparing);
             }
-            Some(()) = async { Some(self.dispatcher.encoder.as_mut()?.answered().await) } => {}
+            () = self.dispatcher.schema_answered() => {}
             () = clock.sleep_until(stalls_at.unwrap_or(now)), if stalls_at.is_some() => {
                 return Err(self.producer.unreachable(&self.dispatcher.stall_cause()));
             }
