@@ -1,4 +1,4 @@
-"""Random Avro schemas. Each type comes with a maker of its values: as an application writes one, and as it must read."""
+"""Random Avro schemas. Each type has a maker of its values: as an application writes one, and as it must read."""
 
 import base64
 import itertools
