@@ -5,6 +5,7 @@ use std::{
 
 use clap::{Parser, Subcommand, ValueEnum};
 use outbox_operator::Settings;
+use tokio::runtime::Builder;
 use tracing_subscriber::{EnvFilter, filter::filter_fn, prelude::*};
 
 /// Looks after the OutboxPipelines of a Kubernetes cluster.
@@ -30,8 +31,10 @@ enum LogFormat {
     Json,
 }
 
-#[tokio::main]
-async fn main() -> ExitCode {
+/// An unoptimised reconcile needs more than the usual 2 MiB. Only what is used takes memory.
+const STACK_BYTES: usize = 16 << 20;
+
+fn main() -> ExitCode {
     let Cli { command: Command::Run(settings), log_format } = Cli::parse();
     let filter = EnvFilter::try_from_default_env()
         .unwrap_or_else(|_| EnvFilter::new("warn,outbox_operator=info,outbox_postgres=info"));
@@ -41,7 +44,10 @@ async fn main() -> ExitCode {
         LogFormat::Text => logs.with_ansi(stderr().is_terminal()).finish().with(discreet).init(),
         LogFormat::Json => logs.json().flatten_event(true).finish().with(discreet).init(),
     }
-    match outbox_operator::run(settings).await {
+    let runtime = Builder::new_multi_thread().thread_stack_size(STACK_BYTES).enable_all().build();
+    let outcome =
+        runtime.map_err(Into::into).and_then(|it| it.block_on(outbox_operator::run(settings)));
+    match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             tracing::error!("{error:#}");

@@ -122,7 +122,8 @@ impl Proxy {
 
     /// Waits until it is frozen.
     pub async fn frozen(&self) -> Result<()> {
-        self.rules.subscribe().wait_for(|rules| rules.frozen).await?;
+        let mut rules = self.rules.subscribe();
+        tokio::time::timeout(2 * crate::DEADLINE, rules.wait_for(|rules| rules.frozen)).await??;
         Ok(())
     }
 

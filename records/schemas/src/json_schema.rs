@@ -43,6 +43,8 @@ pub struct JsonSchema {
     root: SchemaIndex,
     /// The members that the schema names. Any other name is data.
     properties: HashSet<String>,
+    /// It has `patternProperties`, so a member that it refuses may be the key of a map.
+    has_patterns: bool,
     /// How many of [`IN_PLACE`] it has. The validator stops at a cycle, so it enters no more for one value.
     in_place: usize,
 }
@@ -70,12 +72,13 @@ impl JsonSchema {
         let referenced =
             referenced.iter().map(|(name, text)| Ok((name.clone(), schema_tree(text)?)));
         let referenced = referenced.collect::<Result<Vec<_>, String>>()?;
-        let (mut properties, mut in_place) = (HashSet::new(), 0);
+        let (mut properties, mut has_patterns, mut in_place) = (HashSet::new(), false, 0);
         let mut unvisited = Vec::from_iter(referenced.iter().map(|(_, it)| it).chain([&tree]));
         while let Some(value) = unvisited.pop() {
             unvisited.extend(value.as_array().into_iter().flatten());
             for (keyword, inner) in value.as_object().into_iter().flatten() {
                 in_place += usize::from(IN_PLACE.contains(&keyword.as_str()));
+                has_patterns |= keyword == "patternProperties";
                 let named = inner.as_object().filter(|_| keyword == "properties");
                 properties.extend(named.into_iter().flat_map(|it| it.keys().cloned()));
                 unvisited.push(inner);
@@ -89,7 +92,7 @@ impl JsonSchema {
         compiler.add_resource(BASE, tree).map_err(explain)?;
         let compile = || compiler.compile(BASE, &mut schemas).map_err(explain);
         let root = stacker::maybe_grow(COMPILER_STACK, COMPILER_STACK, compile)?;
-        Ok(Self { schemas, root, properties, in_place })
+        Ok(Self { schemas, root, properties, has_patterns, in_place })
     }
 
     pub fn validate(&self, json: Json<'_>) -> Result<(), Misfit> {
@@ -108,6 +111,9 @@ impl JsonSchema {
     /// The validator's own messages quote the value.
     fn misfit(&self, error: &ValidationError<'_, '_>) -> Misfit {
         let misfit = match &error.kind {
+            ErrorKind::AdditionalProperties { .. } if self.has_patterns => {
+                Misfit::new("is not in the schema").in_entry()
+            }
             ErrorKind::AdditionalProperties { got } => {
                 Misfit::unknown_member(got.first().map_or("", |name| name))
             }

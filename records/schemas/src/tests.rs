@@ -261,6 +261,12 @@ fn protobuf_drops_and_rounds_nothing() {
 }
 
 #[test]
+fn a_key_that_misses_a_pattern_is_not_shown() {
+    let schema = json!({"additionalProperties": false, "patternProperties": {"^[0-9]+$": {}}});
+    expect("JSON", &schema.to_string(), &[(r#"{"hidden": 1}"#, "$.* is not in the schema")]);
+}
+
+#[test]
 fn json_is_sent_as_written_or_not_at_all() {
     let schema = json!({"additionalProperties": false, "properties": {
         "n": {"multipleOf": 0.01}, "by_mail": {"additionalProperties": {"enum": [1]}},
