@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 pub const SLOT: &str = "orders";
 
 /// The relay must stay below this, whatever the backlog. It counts the pages of a debug build's code too.
-pub const MEMORY_LIMIT: u64 = 72 << 20;
+pub const MEMORY_LIMIT: u64 = 64 << 20;
 
 /// Who makes the outbox table.
 #[derive(Clone, Copy, Debug)]
