@@ -12,11 +12,23 @@ use crate::{Headers, Layout, Record, native::Native, screen::Screen};
 pub enum Origin {
     Stream {
         unix_millis: i64,
+        /// Kafka may have it already, so it is marked as a recovery's.
+        may_repeat: bool,
     },
     /// With the value of the header `outbox-resend`, if Kafka may have it already.
-    Table {
-        resend: Option<&'static str>,
-    },
+    Table { resend: Option<&'static str> },
+}
+
+impl Origin {
+    /// The time of its commit if that is known, and the value of the header `outbox-resend`.
+    pub(crate) fn parts(self) -> (Option<i64>, Option<&'static str>) {
+        match self {
+            Self::Stream { unix_millis, may_repeat } => {
+                (Some(unix_millis), may_repeat.then_some("recovery"))
+            }
+            Self::Table { resend } => (None, resend),
+        }
+    }
 }
 
 /// Maps rows of one shape. It keeps its buffers, so an ordinary event allocates nothing.
@@ -61,15 +73,13 @@ impl Mapper {
             Style::Native(mapper) => mapper.map(row, origin),
             Style::Debezium(encoder, headers) => {
                 headers.clear();
-                let Encoded { topic, id, key, value, mut timestamp, partition } =
+                let Encoded { topic, id, key, value, timestamp, partition } =
                     encoder.encode(row, |name, value| headers.push(name, value))?;
-                match origin {
-                    Origin::Stream { unix_millis } => timestamp = timestamp.or(Some(unix_millis)),
-                    Origin::Table { resend: Some(why) } => {
-                        headers.push(RESEND_HEADER, Some(why.as_bytes()))
-                    }
-                    Origin::Table { resend: None } => {}
+                let (committed, resend) = origin.parts();
+                if let Some(why) = resend {
+                    headers.push(RESEND_HEADER, Some(why.as_bytes()));
                 }
+                let timestamp = timestamp.or(committed);
                 Ok(Record { topic, id, key, value, subject: None, timestamp, partition, headers })
             }
         }

@@ -152,7 +152,7 @@ impl<'de> Visitor<'de> for Object<'de> {
 mod tests {
     use super::*;
 
-    const ORIGIN: Origin = Origin::Stream { unix_millis: 1 };
+    const ORIGIN: Origin = Origin::Stream { unix_millis: 1, may_repeat: false };
 
     fn message(rest: &str) -> Vec<u8> {
         format!(r#"{{"id": 7, "aggregate_type": "order", "aggregate_id": "k\n", {rest}}}"#).into()

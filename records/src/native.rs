@@ -110,10 +110,7 @@ impl Native {
     }
 
     pub fn map<'a>(&'a mut self, row: Row<'a>, origin: Origin) -> Result<Record<'a>, String> {
-        let (committed, resend) = match origin {
-            Origin::Stream { unix_millis } => (Some(unix_millis), None),
-            Origin::Table { resend } => (None, resend),
-        };
+        let (committed, resend) = origin.parts();
         let Buffers { topic, id, key, subject, decoded, headers } = &mut self.out;
         if !render(row, &self.id, id) {
             return Err("has no id, since a column of record.id is NULL".into());
@@ -259,7 +256,7 @@ mod tests {
         let (bytes, mut cells) = (pgoutput::write::tuple(&values), Vec::new());
         pgoutput::split(pgoutput::Encoding::Tuple, &bytes, &mut cells);
         let row = Row { bytes: &bytes, cells: &cells };
-        let record = mapper.map(row, Origin::Stream { unix_millis: 1 })?;
+        let record = mapper.map(row, Origin::Stream { unix_millis: 1, may_repeat: false })?;
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
         let headers: Vec<_> = record
             .headers

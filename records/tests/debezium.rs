@@ -29,7 +29,7 @@ const EVENT: Event<'_> = Event {
     kind: "text",
     c: None,
     default: None,
-    origin: Origin::Stream { unix_millis: 1 },
+    origin: Origin::Stream { unix_millis: 1, may_repeat: false },
 };
 
 #[derive(Debug)]

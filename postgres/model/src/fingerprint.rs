@@ -33,6 +33,10 @@ pub struct Fingerprint {
     /// PostgreSQL 14 decides once for each connection whether a table is published, and overlooks a later `ATTACH`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reconnect_at: Option<Lsn>,
+    /// After a gap or a recovery that left the slot in place: Kafka may have the events that committed before this,
+    /// and the stream brings them again. Only in the pipeline's row.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub repeats_until: Option<Lsn>,
     /// The pipeline was detached, and is not wholly attached again. It is kept here since a dump voids the positions.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub detached: bool,
@@ -147,6 +151,7 @@ impl Fingerprint {
             tables: Arc::new(self.tables.iter().map(named).collect()),
             waiting: Arc::new(self.waiting.iter().map(waiting).collect()),
             reconnect_at: None,
+            repeats_until: None,
             detached: true,
             ..self
         }

@@ -58,7 +58,7 @@ pub use snapshot::Snapshot;
 pub use standbys::{Replication, Standby};
 pub use synchronous::Synchronous;
 pub use table::{Column, Declared, Domain, Kinship, Table};
-pub use table_print::{Leaf, Storage, TablePrint};
+pub use table_print::{Joined, Leaf, Storage, TablePrint};
 pub use task::{ReplayProgress, Task};
 pub use waiting::{ListedTable, Owed, WaitingTable};
 pub use writer::{OpenWriters, Writer};

@@ -29,13 +29,28 @@ pub struct TablePrint {
     /// In order of OID. In the pipeline's row these are the newest whose rows are known to reach the stream.
     /// `None` in format 1.
     pub leaves: Option<Vec<Leaf>>,
-    /// Of a table that has just joined: only a stream that begins here or later is sure to have all of its events.
-    /// A WAL sender that meets a writer from before `ADD TABLE` may take the table for unpublished from then on.
+    /// Kept until the checkpoint is past both of its positions.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub joined_at: Option<Lsn>,
+    pub joined: Option<Joined>,
     /// What retention had removed by then. It has a table of its own, so it is not stored with the rest.
     #[serde(skip)]
     pub removals: Removals,
+}
+
+/// Where a table has just joined.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Joined {
+    /// Only a stream that begins here or later is sure to have all of its events. A WAL sender that meets a writer
+    /// from before `ADD TABLE` may take the table for unpublished from then on.
+    pub at: Lsn,
+    /// Its rows that committed before this may have been read from the table and sent.
+    pub rows_until: Option<Lsn>,
+}
+
+impl Joined {
+    pub fn is_behind(&self, delivered: Lsn) -> bool {
+        self.at <= delivered && self.rows_until <= Some(delivered)
+    }
 }
 
 /// A table that holds rows of the outbox: a partition, a child by inheritance, or the outbox itself.
@@ -84,13 +99,13 @@ impl TablePrint {
             columns: Vec::new(),
             journal: None,
             leaves: None,
-            joined_at: None,
+            joined: None,
             removals: Removals::default(),
         }
     }
 
-    pub fn with_joined_at(&self, joined_at: Option<Lsn>) -> Self {
-        Self { joined_at, ..self.clone() }
+    pub fn with_joined(&self, joined: Option<Joined>) -> Self {
+        Self { joined, ..self.clone() }
     }
 
     /// Its OID, or one that no table has.

@@ -92,8 +92,9 @@ async fn check_for_fork<E: Environment>(
     state: &PipelineState,
 ) -> Result<(), Problem> {
     relay.status.set_fork(state.fork.as_ref());
-    // Positions from another cluster, whose dump this is, cannot be compared.
-    if state.progress.is_void() {
+    // Positions from another cluster, whose dump this is, cannot be compared. Detaching forgets them, so a relay that
+    // has one beside a detached row has sent since, and a failover may have undone the attaching.
+    if state.progress.is_void() && (!state.was_detached || relay.pipeline.spec.detached) {
         relay.sent_lsn.set(None);
     }
     let Some(sent) = relay.sent_lsn.get() else { return Ok(()) };
@@ -127,5 +128,7 @@ fn mirror<E: Environment>(relay: &Relay<E>, state: &PipelineState) {
     relay.status.set_gap(&state.progress);
     relay.status.set_fork(state.fork.as_ref());
     relay.standby_wait.update(|known| report.map_or(known, |report| report.standby_wait));
-    relay.sent_lsn.update(|known| known.max(report.and_then(|report| report.sent_lsn)));
+    let is_detached = state.was_detached && state.progress.recovery.is_none();
+    let reported = report.and_then(|report| report.sent_lsn);
+    relay.sent_lsn.update(|known| known.max(reported).filter(|_| !is_detached));
 }

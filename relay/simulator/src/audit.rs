@@ -1,7 +1,6 @@
 //! Holds what Kafka and PostgreSQL have against the promises, after every tick.
 
 use std::{
-    collections::BTreeMap,
     rc::Rc,
     time::{Duration, Instant},
 };
@@ -32,7 +31,7 @@ struct Account {
     is_waived: bool,
     /// It had committed when a relay said that it did not wait for the standbys.
     is_unguarded: bool,
-    /// The eras in which a stream delivered it.
+    /// The eras in which a stream or a scan delivered it.
     eras: Vec<u32>,
 }
 
@@ -44,7 +43,6 @@ pub struct Audit {
     pub era: u32,
     has_given_up: bool,
     dropped: Vec<u32>,
-    joined_at: BTreeMap<u32, Lsn>,
     /// When a consumer last got anything.
     pub moved_at: Instant,
     /// The end of the WAL at the last inspection.
@@ -61,7 +59,6 @@ impl Audit {
             era: 0,
             has_given_up: false,
             dropped: Vec::new(),
-            joined_at: BTreeMap::new(),
             moved_at: run.now(),
             head: Lsn(0),
             released: (Lsn(0), run.now()),
@@ -131,8 +128,6 @@ impl Audit {
 
     fn tables_are_written(&mut self, postgres: &Postgres, new: &Progress) {
         let (old, run) = (postgres.row(), self.run.clone());
-        self.joined_at
-            .extend(new.tables().iter().filter_map(|table| Some((table.id(), table.joined_at?))));
         if new.is_joining() {
             run.cover("a table's rows are sent as it joins");
         }
@@ -160,7 +155,7 @@ impl Audit {
             if is_dropped && !self.dropped.contains(&table) {
                 let row = postgres.row();
                 let is_known =
-                    row.tables().iter().any(|it| it.id() == table && it.joined_at.is_none())
+                    row.tables().iter().any(|it| it.id() == table && it.joined.is_none())
                         || row.waiting_table(table).is_some_and(|it| it.gap.is_some());
                 self.waive(postgres, |event| {
                     event.table() == table && (event.left_out || !is_known)
@@ -202,7 +197,14 @@ impl Audit {
             );
         } else if old.scan().is_some() && !new.is_whole() && !old.is_joining() {
             let is_mended = postgres.events.iter().any(|row| row.is_deleted && row.flaw.is_some());
-            assert!(has_halted || is_mended, "work does not end: a recovery starts over");
+            // One write may both end a recovery and detach.
+            let has_ended = new.was_detached()
+                && new.gap.is_none()
+                && old.scan().is_some_and(|scan| scan.done() >= scan.total());
+            assert!(
+                has_halted || is_mended || has_ended,
+                "work does not end: a recovery starts over"
+            );
         }
         if let Some(scan) = old.scan().filter(|scan| {
             scan.restart.as_ref().is_some_and(|it| new.delivered == Some(it.delivered))
@@ -270,7 +272,10 @@ impl Audit {
     fn read(&mut self, postgres: &Postgres, sent: Sent) {
         let (event, account) = (&postgres.events[sent.event], &self.accounts[sent.event]);
         self.run.log(format_args!("consumer: reads {event}, from {:?}", sent.source));
-        let era = if let Source::Stream(era) = sent.source { Some(era) } else { None };
+        let era = match sent.source {
+            Source::Stream(era) | Source::Scan(era) => Some(era),
+            Source::Replay | Source::DeadLetter => None,
+        };
         // A failover can undo the parking of a bad event while its replay is on the way.
         if sent.source == Source::Replay && event.flaw.is_none() {
             let is_owed = self.owed(postgres).any(|owed| owed.id == event.id && !owed.left_out);
@@ -281,8 +286,14 @@ impl Audit {
             event.detour.is_some() || matches!(sent.source, Source::Replay | Source::DeadLetter);
         if account.is_delivered {
             self.run.cover("an event is repeated");
-            let is_excused = era.is_none_or(|era| !account.eras.contains(&era));
-            let is_excused = is_excused || self.precedes_a_joining(postgres, event);
+            let is_excused = match sent.source {
+                Source::Stream(_) if sent.is_marked => {
+                    self.run.cover("a stream marks a repeat");
+                    true
+                }
+                Source::Stream(era) => !account.eras.contains(&era),
+                Source::Scan(_) | Source::Replay | Source::DeadLetter => true,
+            };
             assert!(is_excused || !self.setup.exactly_once, "repeated: {event}");
         } else if !account.is_waived && event.fate != Fate::Lost && !may_be_late {
             let precedes = |other: &&Event| other.key == event.key && other.id < event.id;
@@ -298,15 +309,6 @@ impl Audit {
         account.is_delivered = true;
         account.eras.extend(era);
         (self.moved_at, self.head) = (self.run.now(), Lsn(0));
-    }
-
-    /// Two streams may differ in the rows of such a transaction, so neither skips a part of it.
-    fn precedes_a_joining(&self, postgres: &Postgres, event: &Event) -> bool {
-        let mut rows =
-            postgres.events.iter().filter(|row| row.xid == event.xid && !row.is_message());
-        rows.any(|row| {
-            waits(postgres.row(), row) || row.commit() < self.joined_at.get(&row.table()).copied()
-        })
     }
 
     fn nothing_is_rolled_back(&self, postgres: &Postgres) {
@@ -416,7 +418,11 @@ impl Audit {
 
 /// Whether it is a row of a table that is not streamed, and so has a status and a checkpoint of its own.
 fn waits(row: &Progress, event: &Event) -> bool {
-    !event.is_message() && row.tables().iter().all(|table| table.id() != event.table())
+    let table = event.table();
+    // Once a table is gone, attaching keeps its gap under another OID.
+    let has_gap =
+        || row.waiting().iter().any(|it| it.print.name == name(table) && it.gap.is_some());
+    !event.is_message() && (row.tables().iter().all(|it| it.id() != table) || has_gap())
 }
 
 /// That would be taken for a gap. Under `synchronized_standby_slots` not even a failover brings it about.

@@ -45,7 +45,7 @@ impl Host {
             unread_since: None.into(),
             killed_at: None.into(),
             frozen_until: now.into(),
-            source: Source::Scan.into(),
+            source: Source::Scan(0).into(),
             sent: RefCell::default(),
             reason: Reason::Starting.into(),
         }

@@ -20,7 +20,8 @@ use super::{run::Run, setup::Setup};
 pub enum Source {
     /// With the audit's era when the stream began.
     Stream(u32),
-    Scan,
+    /// With the audit's era when the page was read.
+    Scan(u32),
     Replay,
     DeadLetter,
 }
@@ -33,6 +34,8 @@ pub struct Sent {
     pub is_poison: bool,
     pub is_too_large: bool,
     pub source: Source,
+    /// It says that it may be a repeat.
+    pub is_marked: bool,
 }
 
 #[derive(Clone, Debug)]

@@ -79,6 +79,7 @@ const SITUATIONS: &[&str] = &[
     "a table is dropped",
     "a table is unfit",
     "a table joins",
+    "a stream marks a repeat",
     "a table's rows are sent as it joins",
     "a table is set aside",
     "a task closes the gap of one table",

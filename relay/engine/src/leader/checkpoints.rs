@@ -126,6 +126,10 @@ impl Checkpoints {
         let rows = self.progress.recovery.as_ref().map_or(Rows::None, |recovery| recovery.rows);
         self.note_closed(self.progress.gap.clone(), Closing::after_sending(rows));
         let mut fingerprint = fingerprint.succeeding(self.progress.fingerprint.as_ref());
+        // A recovery that was given up may have sent rows too, and the source offset is forgotten.
+        let gap_end = fingerprint.reconnect_at.filter(|_| self.progress.gap.is_some());
+        let scan_end = self.progress.scan().map(|scan| scan.end);
+        fingerprint.repeats_until = scan_end.max(gap_end).filter(|end| delivered < *end);
         for table in self.progress.waiting() {
             fingerprint.remove(table.oid());
         }

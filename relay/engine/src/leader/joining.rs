@@ -7,7 +7,8 @@ use std::{rc::Rc, time::Duration};
 
 use outbox_crds::{Problem, Reason};
 use outbox_model::{
-    CheckpointCandidate, Fingerprint, HaltCause, Lsn, Progress, RecoveryScan, Rows, Table, Timeline,
+    CheckpointCandidate, Fingerprint, HaltCause, Joined, Lsn, Progress, RecoveryScan, Rows, Table,
+    Timeline,
 };
 
 use super::{
@@ -105,19 +106,19 @@ async fn begin<E: Environment>(
     let mut candidate = store.read_candidate(&oids).await?;
     let before = progress.get();
     let tables = store.read_tables(&oids).await?;
-    let (mut wanted, mut prints) = (Vec::new(), Fingerprint::default());
+    let (mut wanted, mut joining) = (Vec::new(), Vec::new());
     for (round, position) in &ready {
         let oid = round.table.id();
         let rows = before.waiting_table(oid).and_then(|table| table.rows(pipeline).ok());
         match tables::find(&tables, oid).zip(rows).filter(|_| is_unchanged(round, &candidate)) {
             Some((table, rows)) => {
-                prints.insert(round.table.with_joined_at(Some(*position)));
+                joining.push((&round.table, *position, rows != Rows::None));
                 wanted.extend((rows != Rows::None).then_some((table, rows)));
             }
             None => waiting_room.set_stage(oid, Stage::Unseen),
         }
     }
-    if prints.tables.is_empty() {
+    if joining.is_empty() {
         return Ok(None);
     }
     examine(leader, &mut candidate, &mut wanted, reading).await?;
@@ -140,10 +141,12 @@ async fn begin<E: Environment>(
             .is_none_or(|table| table.halt_cause(pipeline, now.fingerprint.table(oid)).is_some())
     };
     scans.retain(|scan| scan.total > 0 && !is_halted(scan.table.id()));
-    for print in prints.tables.iter() {
+    for (table, at, owes_rows) in joining {
+        let print =
+            table.with_joined(Some(Joined { at, rows_until: owes_rows.then_some(end_of_rows) }));
         waiting_room.set_stage(print.id(), Stage::Unseen);
         match scans.iter_mut().find(|scan| scan.table.id() == print.id()) {
-            Some(scan) => scan.table = print.clone(),
+            Some(scan) => scan.table = print,
             None if is_halted(print.id()) => {}
             None => {
                 let waiting = before.waiting_table(print.id());
@@ -151,7 +154,7 @@ async fn begin<E: Environment>(
                 {
                     history::withhold_waiting(leader, table, &until).await?;
                 }
-                progress.update(|checkpoints| checkpoints.admit(print.clone()));
+                progress.update(|checkpoints| checkpoints.admit(print));
             }
         }
     }

@@ -3,7 +3,9 @@
 use std::{collections::HashMap, time::Duration};
 
 use outbox_crds::{MAX_TABLES, Reason, TableName};
-use outbox_model::{CheckpointCandidate, Fingerprint, Kinship, Snapshot, Table, TablePrint};
+use outbox_model::{
+    CheckpointCandidate, Fingerprint, Joined, Kinship, Lsn, Snapshot, Table, TablePrint,
+};
 use outbox_wire::Error;
 
 use super::{Leader, tables};
@@ -201,9 +203,12 @@ impl Relations {
             None => Table::named(oid, name),
         };
         let mut relation = Relation::streamed(&pipeline.spec.record, introduction, &table);
-        if let Relation::Streamed { joined_at, sent, .. } = &mut relation {
-            (*joined_at, *sent) =
-                (stored.and_then(|print| print.joined_at), waiting_room.sent(oid));
+        if let Relation::Streamed { joined, sent, .. } = &mut relation {
+            // A table that was dropped while it joined has left no trace of the rows that it had sent by then.
+            let unknown = Joined { at: Lsn(0), rows_until: Some(Lsn(u64::MAX)) };
+            let unknown = Some(unknown).filter(|_| pipeline.has_table_list());
+            (*joined, *sent) =
+                (stored.map_or(unknown, |print| print.joined), waiting_room.sent(oid));
         }
         Ok(relation)
     }

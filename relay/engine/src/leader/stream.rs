@@ -119,8 +119,10 @@ pub(super) async fn run<'a, E: Environment>(
     let relations = Relations::new(leader, &observed.candidate).await?;
     leader.waiting_room.forget_sent(from);
     decoder.keep_prefixes(stored.message_prefixes(), observed.candidate.lsn);
-    let ends = stored.tables.iter().filter_map(|table| table.joined_at).chain(stored.reconnect_at);
+    let ends =
+        stored.tables.iter().filter_map(|table| Some(table.joined?.at)).chain(stored.reconnect_at);
     decoder.end_at(ends.filter(|position| from < *position).min());
+    decoder.mark_until(stored.repeats_until);
     memory.unsteady.into_iter().for_each(|commit| sink.parts().0.forget_indexes(commit));
     decoder.begin(from, memory.last_dead_letter, history, sink.parts().0);
     let (end, now) = (leader.store.flushed_lsn().await?, leader.clock.now());

@@ -51,6 +51,8 @@ struct Transaction {
     last: SourceOffset,
     /// One of its events has been sent or passed.
     begun: bool,
+    /// Kafka may have events of it that are not skipped.
+    may_repeat: bool,
 }
 
 pub struct Decoder {
@@ -82,6 +84,7 @@ pub struct Decoder {
     letter: Option<SentLsn>,
     timeline: u32,
     ends_at: Option<Lsn>,
+    marks_until: Option<Lsn>,
     /// The stream has passed this position.
     pub received: Lsn,
     pub reads: ReadCoalescer,
@@ -111,6 +114,7 @@ impl Decoder {
             letter: None,
             timeline: 0,
             ends_at: None,
+            marks_until: None,
             received: Lsn(0),
             reads: ReadCoalescer::default(),
             progress: (Lsn(0), 0),
@@ -126,6 +130,11 @@ impl Decoder {
     /// Takes no transaction that commits at `position` or later.
     pub fn end_at(&mut self, position: Option<Lsn>) {
         self.ends_at = position;
+    }
+
+    /// Marks the events of the transactions that commit before `position` as possible repeats.
+    pub fn mark_until(&mut self, position: Option<Lsn>) {
+        self.marks_until = position;
     }
 
     /// Settles what a stream that starts at `from` may skip. `letter` is what [`Decoder::parked`] last gave.
@@ -237,12 +246,13 @@ impl Decoder {
                 return Ok(if wants_reply { DecodeOutcome::Ping } else { DecodeOutcome::Taken });
             }
             Message::Begin { commit, unix_millis, xid } => {
-                let prefix = self.prefixes.hash;
+                let (prefix, mut starts_over) = (self.prefixes.hash, false);
                 if let Some(known) = self.skipping_to.take_if(|known| known.commit <= commit) {
                     if (known.commit, known.xid, known.unix_millis) != (commit, xid, unix_millis) {
                         return Ok(diverged(dispatcher));
                     }
-                    let index = if known.prefix == prefix { known.index } else { 0 };
+                    starts_over = known.prefix != prefix;
+                    let index = if starts_over { 0 } else { known.index };
                     dispatcher.skip_to(Position { commit, index });
                     self.sent_lsn = Some(commit);
                 }
@@ -255,8 +265,10 @@ impl Decoder {
                 }
                 let last =
                     SourceOffset { commit, xid, unix_millis, index: 0, prefix, letter: None };
-                self.transaction = Some(Transaction { last, begun: false });
-                if !self.prefixes.former(commit).is_empty() {
+                let may_repeat = starts_over || Some(commit) < self.marks_until;
+                self.transaction = Some(Transaction { last, begun: false, may_repeat });
+                // The next stream must not take the events up to where this one gets for all that Kafka has.
+                if starts_over || !self.prefixes.former(commit).is_empty() {
                     self.unsettle();
                 }
             }
@@ -289,8 +301,8 @@ impl Decoder {
             Message::Insert { relation, tuple } => {
                 let last = self.source().ok_or_else(out_of_turn)?;
                 match self.relations.get_mut(&relation).ok_or_else(out_of_turn)? {
-                    Relation::Streamed { joined_at, .. } => {
-                        if Some(last.commit) < *joined_at {
+                    &mut Relation::Streamed { joined, .. } => {
+                        if joined.is_some_and(|joined| last.commit < joined.at) {
                             self.unsettle();
                         }
                         let offer =
@@ -345,11 +357,11 @@ impl Decoder {
     fn offer_row(
         &mut self,
         (relation, source): (u32, SourceOffset),
-        event: Event<'_>,
+        mut event: Event<'_>,
         sink: (&mut Dispatcher, &mut impl RecordQueue),
         now: Instant,
     ) -> Result<SendOutcome<Box<DeadLetter>>, Problem> {
-        let Some(Relation::Streamed { table, mapper, sent, .. }) =
+        let Some(Relation::Streamed { table, mapper, joined, sent }) =
             self.relations.get_mut(&relation)
         else {
             return Err(out_of_turn().into());
@@ -364,6 +376,9 @@ impl Decoder {
         if sent.is_some_and(|sent| mapper.id(event.bytes).is_some_and(|id| sent.ids.contains(&id)))
         {
             return Ok(SendOutcome::Taken);
+        }
+        if joined.is_some_and(|joined| Some(source.commit) < joined.rows_until) {
+            event.origin = Origin::Stream { unix_millis: source.unix_millis, may_repeat: true };
         }
         let offered = mapper.offer(event, sink, now);
         if matches!(offered, Ok(SendOutcome::Bad(_))) {
@@ -405,7 +420,8 @@ impl Decoder {
             &mut Dispatcher,
         ) -> Result<SendOutcome<Box<DeadLetter>>, Problem>,
     ) -> Result<DecodeOutcome, Problem> {
-        let last = self.transaction.as_ref().ok_or_else(out_of_turn)?.last;
+        let &Transaction { last, may_repeat, .. } =
+            self.transaction.as_ref().ok_or_else(out_of_turn)?;
         let next = SourceOffset { index: last.index + 1, letter: self.letter, ..last };
         let position = Position { commit: next.commit, index: next.index };
         // After a reconnect, the start of a transaction comes again.
@@ -419,7 +435,7 @@ impl Decoder {
                 return Ok(DecodeOutcome::AwaitsQuorum);
             }
             dispatcher.enter(next);
-            let origin = Origin::Stream { unix_millis: next.unix_millis };
+            let origin = Origin::Stream { unix_millis: next.unix_millis, may_repeat };
             let offered = offer(self, Event { bytes, oversize, origin, position }, dispatcher)?;
             if matches!(offered, SendOutcome::Taken | SendOutcome::Isolated) {
                 self.sent_lsn = Some(next.commit);
@@ -432,7 +448,8 @@ impl Decoder {
             SendOutcome::Taken => (next, DecodeOutcome::Taken),
             SendOutcome::Bad(letter) => (next, DecodeOutcome::Bad(letter)),
         };
-        self.transaction = Some(Transaction { last, begun: self.skipping_to.is_none() });
+        self.transaction =
+            Some(Transaction { last, begun: self.skipping_to.is_none(), may_repeat });
         self.progress.1 += 1;
         Ok(outcome)
     }

@@ -3,7 +3,7 @@
 use std::{collections::HashSet, rc::Rc};
 
 use outbox_crds::{Problem, TableName, spec::RecordSpec};
-use outbox_model::{Lsn, Snapshot, StreamColumn, Table};
+use outbox_model::{Joined, Lsn, Snapshot, StreamColumn, Table};
 use outbox_wire::pgoutput::Encoding;
 
 use super::RelationMapper;
@@ -27,8 +27,7 @@ pub enum Relation {
     Streamed {
         table: (u32, TableName),
         mapper: Result<Box<RelationMapper>, Problem>,
-        /// Before this position, another stream may lack its events.
-        joined_at: Option<Lsn>,
+        joined: Option<Joined>,
         sent: Option<Rc<SentRows>>,
     },
     /// So many of its events have been passed over, and so many may be without asking.
@@ -54,7 +53,7 @@ impl Relation {
         Self::Streamed {
             table: (table.oid, table.name.clone()),
             mapper: mapper.map(Box::new),
-            joined_at: None,
+            joined: None,
             sent: None,
         }
     }
@@ -62,7 +61,8 @@ impl Relation {
 
 /// The newest rows that a table sent on joining, which the stream may bring again.
 ///
-/// The snapshot alone cannot tell those: a row that was deleted at once is only in the stream.
+/// The snapshot alone cannot tell those: a row that was deleted at once is only in the stream. Only the leader that
+/// sent them knows them, and only so many, so the stream marks the rest as possible repeats.
 pub struct SentRows {
     pub snapshot: Snapshot,
     /// Their commits precede this.

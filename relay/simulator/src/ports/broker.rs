@@ -66,7 +66,8 @@ impl RecordQueue for Producer {
     ) -> Result<(), DeliveryError> {
         let Surroundings { world, host, .. } = &self.around;
         let event = str::from_utf8(record.id).unwrap().parse().unwrap();
-        let source = match record.headers.iter().find(|(name, _)| *name == RESEND_HEADER) {
+        let mark = record.headers.iter().find(|(name, _)| *name == RESEND_HEADER);
+        let source = match mark {
             Some((_, Some(b"replay"))) => Source::Replay,
             Some((_, Some(b"retry"))) => Source::DeadLetter,
             _ => host.source.get(),
@@ -82,8 +83,9 @@ impl RecordQueue for Producer {
             is_poison: record.value.is_some_and(|value| value.starts_with(POISON.as_bytes())),
             is_too_large: record.batch_bytes() > MAX_RECORD_BYTES,
             source,
+            is_marked: mark.is_some(),
         })?;
-        if let Source::Stream(_) | Source::Scan = source {
+        if let Source::Stream(_) | Source::Scan(_) = source {
             host.sent.borrow_mut().push(event);
         }
         Ok(())

@@ -99,7 +99,7 @@ impl TableReader for Replication {
             Selection::Whole => unreachable!("nothing is verified"),
             Selection::Marks(_) => Rows::Marks,
             Selection::Recovery(scope, _) => {
-                self.around.host.source.set(Source::Scan);
+                self.around.host.source.set(Source::Scan(self.around.world.audit.borrow().era));
                 if self.snapshot.is_none() {
                     self.around.world.run.cover("a recovery goes on from its cursor");
                 }

@@ -149,7 +149,7 @@ impl LeaseStore for Session {
                         .waiting()
                         .iter()
                         .map(|it| (it.oid(), &it.owed, &it.gap, it.task, it.passed));
-                    let streamed = progress.tables().iter().map(|it| (it.id(), it.joined_at));
+                    let streamed = progress.tables().iter().map(|it| (it.id(), it.joined));
                     self.around.log(format_args!(
                         "  streamed {:?}, waiting {:?}",
                         Vec::from_iter(streamed),

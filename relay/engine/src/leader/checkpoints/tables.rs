@@ -41,10 +41,12 @@ impl Checkpoints {
     pub(super) fn take_fingerprint(&mut self, fingerprint: Fingerprint, delivered: Lsn) {
         let stored = self.progress.fingerprint.take();
         let mut new = fingerprint.succeeding(stored.as_ref());
+        new.repeats_until =
+            stored.as_ref().and_then(|stored| stored.repeats_until).filter(|end| delivered < *end);
         for table in stored.iter().flat_map(|stored| stored.tables.iter()) {
             match new.table(table.id()) {
-                Some(now) if table.joined_at > Some(delivered) => {
-                    new.insert(now.with_joined_at(table.joined_at))
+                Some(now) if table.joined.is_some_and(|it| !it.is_behind(delivered)) => {
+                    new.insert(now.with_joined(table.joined))
                 }
                 Some(_) => {}
                 None => {
@@ -129,7 +131,7 @@ impl Checkpoints {
         let stored =
             self.progress.fingerprint.as_ref().and_then(|stored| stored.table(oid)).cloned();
         let table = match stored {
-            Some(print) => WaitingTable::new(print.with_joined_at(None), Owed::Since(snapshot)),
+            Some(print) => WaitingTable::new(print.with_joined(None), Owed::Since(snapshot)),
             None => WaitingTable::new(unknown, Owed::everything()),
         };
         self.fingerprints().for_each(|fingerprint| drop(fingerprint.remove(oid)));
@@ -174,7 +176,7 @@ impl Checkpoints {
             stored.insert(table.clone());
         }
         if let Some(next) = &mut self.candidate {
-            next.fingerprint.insert(table.with_joined_at(None));
+            next.fingerprint.insert(table.with_joined(None));
         }
         self.membership += 1;
     }
