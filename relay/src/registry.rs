@@ -162,16 +162,25 @@ impl SchemaRegistry for Registry {
         Ok(answer.map(|Answer { id, version, text }| RegisteredSchema { id, version, text }))
     }
 
-    async fn schema(&self, id: u32) -> Result<Option<SchemaText>, Problem> {
+    async fn schema(&self, context: &str, id: u32) -> Result<Option<SchemaText>, Problem> {
         // A registry cannot parse a larger one, and would not say that it lacks it.
         if i32::try_from(id).is_err() {
             return Ok(None);
         }
-        self.get(&format!("/schemas/ids/{id}"), &format!("the schema {id}")).await
+        let mut path = format!("/schemas/ids/{id}");
+        if !context.is_empty() {
+            path += &format!("?subject={}", utf8_percent_encode(context, IN_PATH));
+        }
+        self.get(&path, &format!("the schema {id}")).await
     }
 
     async fn ping(&self) -> Result<(), Problem> {
-        self.get::<Vec<String>>("/schemas/types", "its types of schema").await.map(drop)
+        let Err(problem) = self.get::<Vec<String>>("/schemas/types", "its types of schema").await
+        else {
+            return Ok(());
+        };
+        // A gateway may let only subjects through. That it lacks one is an answer too.
+        self.version("outbox-operator-ping", None).await.map(drop).or(Err(problem))
     }
 }
 

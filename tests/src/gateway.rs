@@ -31,6 +31,8 @@ struct State {
     target: SocketAddr,
     /// What an `Authorization` must begin with.
     admitted: Mutex<Vec<String>>,
+    /// Refused to all, if a path has it.
+    forbidden: Mutex<Option<String>>,
     seen: Mutex<Vec<Head>>,
 }
 
@@ -53,6 +55,7 @@ impl Gateway {
             tls: tls.build(),
             target,
             admitted: Mutex::default(),
+            forbidden: Mutex::default(),
             seen: Mutex::default(),
         });
         let port = Port::reserve()?;
@@ -72,6 +75,11 @@ impl Gateway {
     /// From now on a request passes if its `Authorization` begins with one of these. "" lets all pass.
     pub fn admit(&self, logins: &[&str]) {
         *lock(&self.state.admitted) = logins.iter().map(|login| login.to_string()).collect();
+    }
+
+    /// From now on no request passes that has `part` in its path.
+    pub fn forbid(&self, part: &str) {
+        *lock(&self.state.forbidden) = Some(part.into());
     }
 
     /// The requests since the last call.
@@ -105,7 +113,9 @@ impl State {
         let login = head.get("authorization").cloned().unwrap_or_default();
         lock(&self.seen).push(head);
         let is_admitted = lock(&self.admitted).iter().any(|start| login.starts_with(start));
+        let is_forbidden = lock(&self.forbidden).as_ref().is_some_and(|part| first.contains(part));
         let (status, body) = match is_admitted {
+            true if is_forbidden => (403, String::new()),
             true => http::get(self.target, first.split(' ').nth(1).context("no path")?).await?,
             // A careless server quotes what it was sent.
             false => (401, serde_json::json!({"error_code": 401, "message": login}).to_string()),

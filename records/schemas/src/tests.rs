@@ -233,6 +233,36 @@ fn depth_and_recursion_end_in_a_misfit() {
 }
 
 #[test]
+fn a_json_schema_whose_branches_multiply_refuses_a_deep_event_at_once() {
+    let nested = |depth: usize| format!("{}1{}", r#"{"next":"#.repeat(depth), "}".repeat(depth));
+    let branches = |reference: &str| {
+        let branch = json!({"type": "object", "properties": {"next": {"$ref": reference}}});
+        json!([branch, branch, {"type": "string"}])
+    };
+    for schema in [
+        json!({"oneOf": branches("#")}),
+        json!({"$id": "https://shop.invalid/a/node.json", "anyOf": branches("node.json")}),
+        json!({"$ref": "#/definitions/a%20b", "definitions": {"a b": {"allOf": branches("#/definitions/a%20b")}}}),
+        json!({"$ref": "#node", "definitions": {"n": {"$id": "#node", "oneOf": branches("#node")}}}),
+    ] {
+        expect(
+            "JSON",
+            &schema.to_string(),
+            &[(&nested(60), "too many tries"), (&nested(5), "is of type")],
+        );
+    }
+}
+
+#[test]
+fn a_json_schema_with_very_many_references_takes_a_shallow_event() {
+    let member = |n: usize| (format!("m{n}"), json!({"$ref": "#"}));
+    let schema = json!({"properties": serde_json::Map::from_iter((0..20_000).map(member))});
+    let event = r#"{"m1":{"m2":{"m3":{}}}}"#;
+    let hex = String::from_iter(event.bytes().map(|byte| format!("{byte:02x}")));
+    expect("JSON", &schema.to_string(), &[(event, &hex)]);
+}
+
+#[test]
 fn protobuf_drops_and_rounds_nothing() {
     let schema = r#"syntax = "proto2"; import "confluent/type/decimal.proto"; import "confluent/meta.proto";
         message M { required uint32 the_id = 1; oneof way { string a = 2; bool b = 3; } optional Kind kind = 4;

@@ -93,8 +93,10 @@ async fn check_for_fork<E: Environment>(
 ) -> Result<(), Problem> {
     relay.status.set_fork(state.fork.as_ref());
     // Positions from another cluster, whose dump this is, cannot be compared. Detaching forgets them, so a relay that
-    // has one beside a detached row has sent since, and a failover may have undone the attaching.
-    if state.progress.is_void() && (!state.was_detached || relay.pipeline.spec.detached) {
+    // has one and is to attach has sent since, and a failover has undone the end of attaching.
+    let attaches =
+        state.was_detached && (!relay.pipeline.spec.detached || state.progress.recovery.is_some());
+    if state.progress.is_void() && !attaches {
         relay.sent_lsn.set(None);
     }
     let Some(sent) = relay.sent_lsn.get() else { return Ok(()) };

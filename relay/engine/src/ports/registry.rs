@@ -19,7 +19,8 @@ pub trait SchemaRegistry {
         version: Option<u32>,
     ) -> Result<Option<RegisteredSchema>, Problem>;
 
-    async fn schema(&self, id: u32) -> Result<Option<SchemaText>, Problem>;
+    /// `context` is empty, or the start of a subject that names a context.
+    async fn schema(&self, context: &str, id: u32) -> Result<Option<SchemaText>, Problem>;
 
     /// Succeeds if it answers, and takes the credentials.
     async fn ping(&self) -> Result<(), Problem>;

@@ -39,16 +39,26 @@ pub async fn version(
         Some(schema) => schema,
         None => {
             let name = name_version(subject, Some(found.version));
-            compile(registry, found.id, found.text, &name).await?
+            compile(registry, (context_of(subject), found.id), found.text, &name).await?
         }
     };
     Ok(Version { number: found.version, encoder: Encoder::new(schema, subject) })
 }
 
+/// The start of a subject that names one of Confluent's contexts, such as `:.shop:`. Each has ids of its own.
+pub fn context_of(subject: &str) -> &str {
+    let end = subject.strip_prefix(":.").and_then(|rest| rest.find(':'));
+    end.map_or("", |end| &subject[..end + 3])
+}
+
 /// `None` if the registry has no schema with this id that anything could be encoded with.
-pub async fn by_id(registry: &impl SchemaRegistry, id: u32) -> Result<Option<Rc<Schema>>, Problem> {
-    let Some(text) = registry.schema(id).await? else { return Ok(None) };
-    match compile(registry, id, text, &format!("the schema {id}")).await {
+pub async fn by_id(
+    registry: &impl SchemaRegistry,
+    context: &str,
+    id: u32,
+) -> Result<Option<Rc<Schema>>, Problem> {
+    let Some(text) = registry.schema(context, id).await? else { return Ok(None) };
+    match compile(registry, (context, id), text, &format!("the schema {id}")).await {
         Err(problem) if problem.reason == Reason::SchemaUnusable => Ok(None),
         compiled => compiled.map(Some),
     }
@@ -57,7 +67,7 @@ pub async fn by_id(registry: &impl SchemaRegistry, id: u32) -> Result<Option<Rc<
 /// `name` is what a message calls the schema.
 async fn compile(
     registry: &impl SchemaRegistry,
-    id: u32,
+    (context, id): (&str, u32),
     text: SchemaText,
     name: &str,
 ) -> Result<Rc<Schema>, Problem> {
@@ -69,7 +79,9 @@ async fn compile(
         if referenced.iter().any(|(name, _)| *name == reference.name) {
             continue;
         }
-        let (subject, number) = (&reference.subject, reference.version.try_into().ok());
+        let inherited = if context_of(&reference.subject).is_empty() { context } else { "" };
+        let subject = &format!("{inherited}{}", reference.subject);
+        let number = reference.version.try_into().ok();
         let Some(RegisteredSchema { text, .. }) = registry.version(subject, number).await? else {
             return Err(unusable(format!("the registry has no {}", name_version(subject, number))));
         };

@@ -15,7 +15,7 @@ mod watch;
 
 pub use self::trial::Trial;
 pub(crate) use self::{
-    fetch::by_id,
+    fetch::{by_id, context_of},
     subjects::Subjects,
     value_encoder::{Encoding, ValueEncoder},
     watch::watch,

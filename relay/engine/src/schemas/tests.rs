@@ -63,12 +63,12 @@ impl SchemaRegistry for World {
         self.requests.update(|count| count + 1);
         self.ping().await?;
         let version = number.unwrap_or(self.versions.borrow().len() as u32);
-        let text = self.schema(version).await?;
+        let text = self.schema("", version).await?;
         until(|| !self.is_slow.get()).await;
         Ok(text.map(|text| RegisteredSchema { id: version, version, text }))
     }
 
-    async fn schema(&self, id: u32) -> Result<Option<SchemaText>, Problem> {
+    async fn schema(&self, _: &str, id: u32) -> Result<Option<SchemaText>, Problem> {
         let schema = self.versions.borrow().get((id as usize).wrapping_sub(1)).copied();
         Ok(schema.map(|schema| SchemaText { schema: schema.into(), ..SchemaText::default() }))
     }

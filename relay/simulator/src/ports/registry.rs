@@ -10,7 +10,7 @@ impl SchemaRegistry for EmptyRegistry {
         Ok(None)
     }
 
-    async fn schema(&self, _: u32) -> Result<Option<SchemaText>, Problem> {
+    async fn schema(&self, _: &str, _: u32) -> Result<Option<SchemaText>, Problem> {
         Ok(None)
     }
 

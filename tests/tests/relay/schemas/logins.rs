@@ -7,6 +7,7 @@ use outbox_crds::Reason;
 
 use super::*;
 use crate::secured::secret;
+use crate::verify::{EVER, counts};
 
 fn basic(password: &str) -> String {
     format!("Basic {}", encode_block(format!("shop:{password}").as_bytes()))
@@ -100,5 +101,33 @@ async fn the_token_of_the_pipeline_goes_only_to_a_verified_registry_that_asks_fo
         ["lkc-1", "pool-1"]
     );
     assert!(!relay.log().contains(&head["authorization"]["Bearer ".len()..]));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_gateway_need_not_list_the_types_and_verify_asks_within_the_context() -> Result<()> {
+    let (mut stage, registry) = Stage::encoding().await?;
+    let authority = Authority::new("registry")?;
+    let gateway =
+        Gateway::start(registry.address(), &authority.server(&[&host().to_string()])?, None)
+            .await?;
+    gateway.admit(&[""]);
+    gateway.forbid("/schemas/types");
+    stage.reach_registry("https", gateway.address());
+    stage.secret("registry", &[("ca.crt", &authority.certificate()?)]);
+    stage.spec(json!({
+        "record": {"schema": {"subject": ":.shop:$(aggregate_type)"}},
+        "kafka": {"schemaRegistry": {"tls": {"ca": [{"secretName": "registry"}]}}},
+    }));
+    let subject = format!(":.shop:{}", stage.outbox.aggregate_type);
+    let id = registry.register(&subject, ("AVRO", &order(&subject, &[])), &[]).await?;
+    let _relay = stage.stream().await?;
+    stage.emit(json!({"n": 1})).await?;
+    stage.nth_record(1).await?;
+    assert_names(&Relay::check(&stage.manifest).await?.stdout, "fit version 1");
+
+    assert_eq!(counts(&stage.verify(&[EVER]).await?), "matched 1");
+    let request = format!("/schemas/ids/{id}?subject=%3A.shop%3A ");
+    assert!(gateway.take_seen().iter().any(|head| head[""].contains(&request)));
     Ok(())
 }

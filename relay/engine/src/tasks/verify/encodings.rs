@@ -5,7 +5,7 @@
 
 use std::{collections::BTreeMap, rc::Rc};
 
-use outbox_crds::Problem;
+use outbox_crds::{Problem, spec::RecordSpec};
 use outbox_records::Record;
 use outbox_schemas::{Encoder, Output, Schema};
 
@@ -52,11 +52,17 @@ impl Encodings {
     }
 
     /// Comes after the records and before the rows. Gives whether any record waits for its row.
-    pub async fn fetch_schemas(&mut self, registry: &impl SchemaRegistry) -> Result<bool, Problem> {
+    pub async fn fetch_schemas(
+        &mut self,
+        registry: &impl SchemaRegistry,
+        record: &RecordSpec,
+    ) -> Result<bool, Problem> {
+        let subject = record.schema.as_ref().and_then(|schema| schema.subject.as_deref());
+        let context = schemas::context_of(subject.unwrap_or_default());
         self.sort();
         for Framed { schema, .. } in &self.records {
             if !self.schemas.contains_key(schema) {
-                self.schemas.insert(*schema, schemas::by_id(registry, *schema).await?);
+                self.schemas.insert(*schema, schemas::by_id(registry, context, *schema).await?);
             }
         }
         Ok(self.records.iter().any(|framed| framed.row.is_none()))

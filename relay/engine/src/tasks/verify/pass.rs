@@ -412,7 +412,8 @@ impl<E: Environment> Pass<'_, '_, E> {
                 }
             }
         }
-        if encodings.fetch_schemas(&relay.environment.registry(&session.secrets)?).await? {
+        let registry = relay.environment.registry(&session.secrets)?;
+        if encodings.fetch_schemas(&registry, &relay.pipeline.spec.record).await? {
             let (range, tables) = (self.verifier.range(), self.tables);
             for table in &tables.wanted {
                 self.each_row(table, range.as_ref(), |_, _, row| {

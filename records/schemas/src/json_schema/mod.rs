@@ -1,5 +1,7 @@
 //! Validates JSON against a JSON Schema. The text itself is sent as it is.
 
+mod workload;
+
 use std::{collections::HashSet, error::Error};
 
 use boon::{
@@ -7,6 +9,7 @@ use boon::{
 };
 use serde_json::Value;
 
+use self::workload::Workload;
 use crate::{
     Misfit,
     json::{Json, schema_tree},
@@ -22,22 +25,6 @@ const STACK_PER_SUBSCHEMA: usize = 20 << 10;
 const MAX_STACK: usize = 1 << 30;
 const COMPILER_STACK: usize = 32 << 20;
 
-/// The keywords that apply a subschema to the same value.
-const IN_PLACE: [&str; 12] = [
-    "$ref",
-    "$dynamicRef",
-    "$recursiveRef",
-    "allOf",
-    "anyOf",
-    "oneOf",
-    "not",
-    "if",
-    "then",
-    "else",
-    "dependencies",
-    "dependentSchemas",
-];
-
 pub struct JsonSchema {
     schemas: Schemas,
     root: SchemaIndex,
@@ -45,8 +32,7 @@ pub struct JsonSchema {
     properties: HashSet<String>,
     /// It has `patternProperties`, so a member that it refuses may be the key of a map.
     has_patterns: bool,
-    /// How many of [`IN_PLACE`] it has. The validator stops at a cycle, so it enters no more for one value.
-    in_place: usize,
+    workload: Workload,
 }
 
 /// The only schemas that a `$ref` can lead to, beside the drafts' own.
@@ -72,18 +58,18 @@ impl JsonSchema {
         let referenced =
             referenced.iter().map(|(name, text)| Ok((name.clone(), schema_tree(text)?)));
         let referenced = referenced.collect::<Result<Vec<_>, String>>()?;
-        let (mut properties, mut has_patterns, mut in_place) = (HashSet::new(), false, 0);
+        let (mut properties, mut has_patterns) = (HashSet::new(), false);
         let mut unvisited = Vec::from_iter(referenced.iter().map(|(_, it)| it).chain([&tree]));
         while let Some(value) = unvisited.pop() {
             unvisited.extend(value.as_array().into_iter().flatten());
             for (keyword, inner) in value.as_object().into_iter().flatten() {
-                in_place += usize::from(IN_PLACE.contains(&keyword.as_str()));
                 has_patterns |= keyword == "patternProperties";
                 let named = inner.as_object().filter(|_| keyword == "properties");
                 properties.extend(named.into_iter().flat_map(|it| it.keys().cloned()));
                 unvisited.push(inner);
             }
         }
+        let workload = Workload::of(&tree, &referenced);
         let (mut compiler, mut schemas) = (Compiler::new(), Schemas::new());
         // As in Confluent's registry.
         compiler.set_default_draft(Draft::V7);
@@ -92,13 +78,16 @@ impl JsonSchema {
         compiler.add_resource(BASE, tree).map_err(explain)?;
         let compile = || compiler.compile(BASE, &mut schemas).map_err(explain);
         let root = stacker::maybe_grow(COMPILER_STACK, COMPILER_STACK, compile)?;
-        Ok(Self { schemas, root, properties, has_patterns, in_place })
+        Ok(Self { schemas, root, properties, has_patterns, workload })
     }
 
     pub fn validate(&self, json: Json<'_>) -> Result<(), Misfit> {
         let tree = json.tree(&|name| self.properties.contains(name))?;
-        // A `$ref` may lead to a draft's own schema, which has a few more.
-        let stack = (depth(&tree) + 1) * (self.in_place + 8) * STACK_PER_SUBSCHEMA;
+        let nesting = self.workload.nesting(&tree).ok_or_else(|| {
+            Misfit::fatal("takes too many tries, since several branches of the schema lead into the same members")
+        })?;
+        // Some for the validator's own calls.
+        let stack = (nesting + 8) * STACK_PER_SUBSCHEMA;
         if stack > MAX_STACK {
             return Err(Misfit::fatal("is nested too deeply for a schema of this size"));
         }
@@ -158,13 +147,5 @@ fn culprit<'e, 's, 'v>(error: &'e ValidationError<'s, 'v>) -> Option<&'e Validat
         | ErrorKind::Reference { .. }
         | ErrorKind::AllOf => causes.flatten().next(),
         _ => Some(error),
-    }
-}
-
-fn depth(value: &Value) -> usize {
-    match value {
-        Value::Array(items) => 1 + items.iter().map(depth).max().unwrap_or(0),
-        Value::Object(members) => 1 + members.values().map(depth).max().unwrap_or(0),
-        _ => 0,
     }
 }
