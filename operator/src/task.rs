@@ -13,7 +13,8 @@ use outbox_model::Task;
 use outbox_postgres::state::{self, tasks};
 
 use crate::{
-    Operator, conditions, identity::is_object_name, pipeline::Guarded, reconcile, sources::Sources,
+    Operator, conditions, database::Visit, identity::is_object_name, pipeline::Guarded, reconcile,
+    sources::Sources,
 };
 
 pub async fn reconcile(
@@ -91,7 +92,7 @@ async fn submit(
     operator: &Operator,
 ) -> Result<Task, Problem> {
     let action = resource.spec.action()?;
-    let database = operator.databases.connect(pipeline, sources).await?;
+    let database = operator.databases.connect(pipeline, sources, Visit::Awaited).await?;
     let row = state::read(&database.session, pipeline).await?;
     // Tasks are filed under the slot, which a pipeline in conflict shares with its rightful owner.
     if !row.is_some_and(|row| row.belongs_to(&pipeline.owner)) {

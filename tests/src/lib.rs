@@ -69,7 +69,7 @@ pub use kafka::{
 pub use manifest::Manifest;
 pub use outbox::Outbox;
 pub use port::{Port, host};
-pub use postgres::{Backup, Dump, PgBouncer, Postgres, SlotSync, connect};
+pub use postgres::{Backup, Dump, PgBouncer, Postgres, Site, SlotSync, connect};
 pub use process::{Finished, Process, hide_logs, peak_memory};
 pub use prometheus::{Prometheus, promtool};
 pub use proxy::{Proxy, Trap};

@@ -318,7 +318,7 @@ async fn update_apt() {
 }
 
 /// Looks on `PATH`, and in the `sbin` directories that an ordinary user's `PATH` leaves out.
-pub(crate) fn find(program: &str) -> Option<PathBuf> {
+pub fn find(program: &str) -> Option<PathBuf> {
     let path = env::var_os("PATH").unwrap_or_default();
     env::split_paths(&path)
         .chain(["/usr/sbin".into(), "/sbin".into()])

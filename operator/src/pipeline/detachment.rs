@@ -52,7 +52,8 @@ impl Reconcile<'_> {
     ) -> kube::Result<Option<Observed>> {
         let sources = self.cache.last_complete.clone();
         let released = async {
-            let database = self.operator.databases.connect(pipeline, &sources).await?;
+            let database =
+                self.operator.databases.connect(pipeline, &sources, self.visit()).await?;
             Ok::<_, Problem>(teardown::release(&database.session, pipeline).await?)
         };
         let event = match released.await {

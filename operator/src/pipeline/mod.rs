@@ -23,7 +23,9 @@ use kube::{
     core::DeserializeGuard,
     runtime::controller::Action,
 };
-use outbox_crds::{OutboxPipeline, Owner, Pipeline, Problem, Reason, manifest};
+use outbox_crds::{
+    OutboxPipeline, Owner, Pipeline, Problem, Reason, manifest, status::PipelineStatus,
+};
 use outbox_postgres::{
     observation::{self, Observation},
     stats::Stats,
@@ -32,7 +34,7 @@ use serde_json::json;
 
 pub use self::cache::ReconcileCaches;
 use self::{cache::ReconcileCache, children::Children, relays::Relays, status::Observed};
-use crate::{Operator, conditions, reconcile, sources::Sources};
+use crate::{Operator, conditions, database::Visit, reconcile, sources::Sources};
 
 /// A pipeline, or the metadata of one that this version cannot read.
 pub type Guarded = DeserializeGuard<OutboxPipeline>;
@@ -229,9 +231,25 @@ impl Reconcile<'_> {
                 self.operator.events.publish(resource, notice).await;
             }
         }
-        let expectant =
-            !status::is_ready(&status) && !status.is_detached() && self.cache.changed_lately();
-        Ok(Action::requeue(if expectant { reconcile::SOON } else { reconcile::PERIOD }))
+        let is_changing = self.is_changing(resource, &status);
+        Ok(Action::requeue(if is_changing { reconcile::SOON } else { reconcile::PERIOD }))
+    }
+
+    /// Whether it is meant to become ready, and may be on its way there.
+    fn is_changing(&self, resource: &OutboxPipeline, status: &PipelineStatus) -> bool {
+        let is_settled = status::is_ready(status) || status.is_detached() || resource.spec.suspend;
+        !is_settled && self.cache.changed_lately()
+    }
+
+    fn visit(&self) -> Visit {
+        let is_routine = self.resource.0.as_ref().is_ok_and(|resource| {
+            resource.status.as_ref().is_some_and(|status| {
+                resource.metadata.generation == Some(status.observed_generation)
+                    && resource.metadata.deletion_timestamp.is_none()
+                    && !self.is_changing(resource, status)
+            })
+        });
+        if is_routine { Visit::Routine } else { Visit::Awaited }
     }
 
     async fn tell(&self, finding: Problem) {

@@ -14,7 +14,7 @@ impl Reconcile<'_> {
         pipeline: &Pipeline,
         sources: &Sources,
     ) -> Result<Database, Problem> {
-        let database = self.operator.databases.connect(pipeline, sources).await?;
+        let database = self.operator.databases.connect(pipeline, sources, self.visit()).await?;
         let now = catalog::identify(&database.session, database.target.servers()).await?;
         let stored = self.stored_status().and_then(|status| status.database.clone());
         let before = self.cache.database.clone().or(stored);

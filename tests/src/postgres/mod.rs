@@ -9,7 +9,7 @@ mod wal;
 
 use std::fmt::Write;
 use std::fs;
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -57,7 +57,15 @@ pub struct Postgres {
     programs: PathBuf,
     configuration: String,
     port: Port,
+    site: Option<Site>,
     scratch: Scratch,
+}
+
+/// Another network namespace, in which a server listens on every address.
+#[derive(Clone, Debug)]
+pub struct Site {
+    pub namespace: PathBuf,
+    pub address: Ipv4Addr,
 }
 
 impl Postgres {
@@ -68,11 +76,21 @@ impl Postgres {
     /// Starts a new server of a major version. `settings` override the harness's own, which
     /// include `wal_level=logical` and `fsync=off`.
     pub async fn start(version: u32, settings: &[(&str, &str)]) -> Result<Self> {
+        Self::start_at(None, version, settings).await
+    }
+
+    /// Like [`start`](Self::start). Its standbys are at the same `site`.
+    pub async fn start_at(
+        site: Option<Site>,
+        version: u32,
+        settings: &[(&str, &str)],
+    ) -> Result<Self> {
         let mut configuration = String::new();
         for (name, value) in DEFAULTS.iter().chain(settings) {
             writeln!(configuration, "{name} = {}", escape_literal(value))?;
         }
         let mut server = Self::without_data(version, configuration).await?;
+        server.site = site;
         data::copy_template(&server.programs, &server.data()).await?;
         server.configure()?;
         server.start_again().await?;
@@ -86,6 +104,7 @@ impl Postgres {
             programs: tools::postgres(version).await?,
             configuration,
             port: Port::reserve()?,
+            site: None,
             scratch: Scratch::new("postgres")?,
         })
     }
@@ -100,7 +119,8 @@ impl Postgres {
     }
 
     pub fn address(&self) -> SocketAddr {
-        self.port.address()
+        let local = self.port.address();
+        self.site.as_ref().map_or(local, |site| (site.address, local.port()).into())
     }
 
     /// The data directory.
@@ -196,10 +216,16 @@ impl Postgres {
     /// Starts a stopped server, and waits until it takes connections.
     pub async fn start_again(&mut self) -> Result<()> {
         ensure!(self.process.is_none(), "PostgreSQL is already running");
-        let mut command = self.program("postgres");
+        let (mut command, mut listens_at) = (self.program("postgres"), host().to_string());
+        if let Some(site) = &self.site {
+            let mut there = Command::new("nsenter");
+            there.arg(format!("--net={}", site.namespace.display()));
+            there.arg(command.get_program()).args(command.get_args());
+            (command, listens_at) = (there, "0.0.0.0".into());
+        }
         // LDAP looks up this machine's name at each login, and the node has no DNS to wait for.
         command.env("RES_OPTIONS", "attempts:0").arg("-D").arg(self.data());
-        command.args(["-h", &host().to_string(), "-p", &self.address().port().to_string()]);
+        command.args(["-h", &listens_at, "-p", &self.address().port().to_string()]);
         let name = format!("PostgreSQL {} at {}", self.version, self.address());
         let log = self.scratch.join("log");
         // Backends leave the process group, and SIGKILL would leak a shared memory segment.

@@ -21,6 +21,7 @@ impl Postgres {
     /// `name` is both its physical slot and its `application_name`.
     pub async fn standby(&self, name: &str, sync: SlotSync) -> Result<Self> {
         let mut standby = Self::without_data(self.version, self.configuration.clone()).await?;
+        standby.site.clone_from(&self.site);
         standby.follow_as_copy(self, name, sync).await?;
         Ok(standby)
     }

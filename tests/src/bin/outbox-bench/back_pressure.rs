@@ -7,7 +7,7 @@ use futures::future::try_join_all;
 use outbox_tests::*;
 use serde_json::json;
 
-use crate::rig::{Bench, PADDING, Rig};
+use crate::rig::{Bench, PADDING, Rig, by_lane};
 
 const BYTES_PER_SECOND: u32 = 100_000;
 /// A quota lets a first burst through, so that is left out.
@@ -18,11 +18,9 @@ pub async fn measure(bench: &Bench) -> Result<()> {
     let cases = ["AtLeastOnce", "ExactlyOnce"]
         .map(|guarantee| [(guarantee, true), (guarantee, false)])
         .concat();
-    for _ in 0..bench.runs {
-        // They wait nearly all of the time, so they can run together.
-        try_join_all(cases.iter().map(|(guarantee, by_quota)| run(bench, guarantee, *by_quota)))
-            .await?;
-    }
+    // They wait nearly all of the time, so they can run together.
+    try_join_all(cases.iter().map(|(guarantee, by_quota)| run(bench, guarantee, *by_quota)))
+        .await?;
     Ok(())
 }
 
@@ -38,8 +36,8 @@ async fn run(bench: &Bench, guarantee: &str, by_quota: bool) -> Result<()> {
         true => bench.kafka.set_quota(&client_id, Some(BYTES_PER_SECOND)).await?,
         false => lane.throttle(BYTES_PER_SECOND),
     }
-    let relay = Relay::start(&rig.manifest.clone().spec(json!({
-        "kafka": {"bootstrapServers": {"value": lane.bootstrap()}, "producer": {"client.id": client_id}},
+    let relay = Relay::start(&rig.manifest.clone().spec(by_lane(&lane)).spec(json!({
+        "kafka": {"producer": {"client.id": client_id}},
         "delivery": {"guarantee": guarantee},
     })))?;
     relay.ready().await?;

@@ -39,13 +39,11 @@ pub async fn measure(bench: &Bench) -> Result<()> {
         );
         rig.postgres.execute(&write).await?;
         let (topic, client) = (rig.outbox.topic(), rig.postgres.superuser().await?);
-        for (subject, recovers) in
-            (0..bench.runs).flat_map(|_| &subjects).filter(|(it, _)| bench.wants(it))
-        {
+        for (subject, recovers) in subjects.iter().filter(|(it, _)| bench.wants(it)) {
             bench.kafka.configure_topic(&topic, "max.message.bytes", limit).await?;
             let slot = if *recovers { rig.lose_slot().await? } else { rig.copy_slot().await? };
             let spec = json!({"delivery": {"onBadEvent": "DeadLetter"}, "record": {"timestampColumn": "created_at"}});
-            let manifest = readers::pipeline(&rig, RELAY, &slot)?.spec(spec);
+            let manifest = readers::pipeline(&rig, RELAY, &slot).spec(spec);
             let (began, relay) = (Instant::now(), Relay::start(&manifest)?);
             let parked =
                 format!("SELECT count(*) FROM outbox_operator.dead_letters WHERE slot = '{slot}'");

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use crate::{
     gauges::anonymous_mebibytes,
-    rig::{Bench, PADDING, Rig},
+    rig::{Bench, PADDING, Rig, by_lane},
 };
 
 const MINUTES: u64 = 60;
@@ -19,8 +19,7 @@ const END_SESSIONS: &str = "SELECT count(pg_terminate_backend(pid)) FROM pg_stat
 pub async fn measure(bench: &Bench) -> Result<()> {
     let (rig, lane) = (Rig::new(bench).await?, bench.kafka.lane().await?);
     bench.kafka.configure_topic(&rig.outbox.topic(), "max.message.bytes", "300000").await?;
-    let relay = Relay::start(&rig.manifest.clone().spec(json!({
-        "kafka": {"bootstrapServers": {"value": lane.bootstrap()}},
+    let relay = Relay::start(&rig.manifest.clone().spec(by_lane(&lane)).spec(json!({
         "delivery": {"guarantee": "ExactlyOnce", "onBadEvent": "DeadLetter"},
     })))?;
     let (began, mut minute, mut highest) = (Instant::now(), 1, 0.0_f64);

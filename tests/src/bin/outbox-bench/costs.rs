@@ -11,7 +11,7 @@ use outbox_tests::*;
 use tokio::time::sleep;
 
 use crate::{
-    gauges::{Tap, cpu_seconds, millis, precise_cpu_seconds},
+    gauges::{Tap, cpu_seconds, millis, precise_cpu_seconds, wal_bytes},
     rig::{Bench, PADDING, Rig},
 };
 
@@ -39,10 +39,6 @@ pub async fn measure(bench: &Bench) -> Result<()> {
     rig.check().await?.exactly_once()
 }
 
-async fn wal_bytes(postgres: &Postgres) -> Result<f64> {
-    postgres.value("SELECT (pg_current_wal_insert_lsn() - '0/0')::float8").await
-}
-
 async fn tables(bench: &Bench) -> Result<()> {
     for (subject, is_plain, has_journal) in [
         ("The table of `outbox.create`", false, true),
@@ -61,7 +57,7 @@ async fn tables(bench: &Bench) -> Result<()> {
         let pid = client.query_one("SELECT pg_backend_pid()", &[]).await?.try_get(0)?;
         for _ in 0..bench.runs {
             for (batch, name) in [(1, "insert"), (100, "batch insert")] {
-                let (cpu, wal) = (cpu_seconds(pid)?, wal_bytes(&rig.postgres).await?);
+                let (cpu, wal) = (cpu_seconds(pid)?, wal_bytes(&client).await?);
                 client.batch_execute(&rig.writing(INSERTS, batch, PADDING)).await?;
                 let count = f64::from(INSERTS);
                 bench.note(
@@ -72,7 +68,7 @@ async fn tables(bench: &Bench) -> Result<()> {
                 bench.note(
                     &format!("{name} wal"),
                     subject,
-                    (wal_bytes(&rig.postgres).await? - wal) / count,
+                    (wal_bytes(&client).await? - wal) / count,
                 );
             }
         }
@@ -83,16 +79,13 @@ async fn tables(bench: &Bench) -> Result<()> {
 async fn idle(rig: &Rig<'_>) -> Result<()> {
     let backends = "SELECT ARRAY(SELECT pid FROM pg_stat_activity WHERE application_name LIKE 'outbox-relay%')";
     let pids: Vec<i32> = rig.postgres.value(backends).await?;
+    let client = rig.postgres.superuser().await?;
     let cpu = || precise_cpu_seconds(&pids);
-    let (cpu_before, wal) = (cpu()?, wal_bytes(&rig.postgres).await?);
+    let (cpu_before, wal) = (cpu()?, wal_bytes(&client).await?);
     sleep(IDLE).await;
     let seconds = IDLE.as_secs_f64();
     rig.bench.note("idle", "Database CPU, in % of a core", (cpu()? - cpu_before) * 100.0 / seconds);
-    rig.bench.note(
-        "idle",
-        "WAL, in bytes a second",
-        (wal_bytes(&rig.postgres).await? - wal) / seconds,
-    );
+    rig.bench.note("idle", "WAL, in bytes a second", (wal_bytes(&client).await? - wal) / seconds);
     Ok(())
 }
 

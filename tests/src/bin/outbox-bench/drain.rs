@@ -1,6 +1,6 @@
 //! How fast each reader gets a backlog into Kafka, and at what cost.
 
-use std::{process::Stdio, time::Instant};
+use std::{net::SocketAddr, time::Instant};
 
 use anyhow::{Result, ensure};
 use outbox_tests::*;
@@ -8,6 +8,7 @@ use serde_json::json;
 
 use crate::{
     gauges::{self, Pace},
+    network::Link,
     readers::{self, *},
     rig::{Bench, PADDING, PUBLICATION, Rig},
 };
@@ -33,33 +34,71 @@ const SCHEMAS: [(&str, &str, &str); 3] = [
     ),
 ];
 
+/// Commits transactions to a table that is no outbox, with nine times the WAL of `count` events.
+const WRITE_OTHERS: &str = "
+    CREATE TABLE ledger (account int, amount bigint, note text);
+    CREATE PROCEDURE write_others(count int) LANGUAGE plpgsql AS $$
+    BEGIN
+        FOR done IN 1..count LOOP
+            INSERT INTO ledger SELECT n, done, repeat('x', 900) FROM generate_series(1, 10) n;
+            COMMIT;
+        END LOOP;
+    END $$";
+/// The busy database has events and other writes in this many turns.
+const TURNS: u32 = 500;
+
 struct Backlog<'a> {
     rig: Rig<'a>,
     count: u32,
     /// Ends the names of its measures.
     name: String,
+    /// Where the readers reach the database.
+    address: SocketAddr,
 }
 
+/// The main case, and then the relay beside tuned Debezium in the others.
 pub async fn compare(bench: &Bench) -> Result<()> {
     let mut peers = Peer::both(bench, Tuning::Throughput).await?;
     peers.extend(Peer::wanted(bench, SMALL, Tuning::Memory).await?);
-    for batch in [1, 100] {
+    let tuned = peers.iter().find(|peer| peer.subject == TUNED);
+    for batch in [100, 1] {
         let rig = Rig::with_backlog(bench, bench.events, batch, PADDING).await?;
-        let backlog = Backlog { rig, count: bench.events, name: batch.to_string() };
-        for peer in peers.iter().filter(|_| batch == 1) {
+        let mut backlog = Backlog::new(rig, bench.events, &batch.to_string());
+        // The small heap is there for its memory, which one kind of backlog shows.
+        let peers =
+            Vec::from_iter(peers.iter().filter(|peer| peer.subject != SMALL || batch == 100));
+        for peer in peers.iter().filter(|_| batch == 100) {
             // It warms the broker too.
             backlog.by_peer(peer).await?;
         }
-        for _ in 0..bench.runs {
-            for subject in
-                [RELAY, EXACTLY_ONCE, TLS, REREAD].into_iter().filter(|it| bench.wants(it))
-            {
+        for _ in (0..bench.runs).filter(|_| bench.wants_case(MAIN_CASE)) {
+            for subject in [RELAY, EXACTLY_ONCE, REREAD].into_iter().filter(|it| bench.wants(it)) {
                 backlog.note(subject, backlog.by_relay(subject).await?);
             }
             for peer in &peers {
                 backlog.note(peer.subject, backlog.by_peer(peer).await?);
             }
             backlog.without_kafka().await?;
+        }
+
+        let near = backlog.address;
+        let at = |link: Link| SocketAddr::from((link.address(), near.port()));
+        let sidecar = Proxy::start(at(Link::REGION))?;
+        for (case, address) in
+            [(ZONE, at(Link::ZONE)), (REGION, at(Link::REGION)), (SIDECAR, sidecar.address())]
+        {
+            backlog.address = address;
+            backlog.duel(case, batch, tuned).await?;
+        }
+        if bench.wants_case(STANDBY) {
+            let _standby = backlog.rig.postgres.standby("b", SlotSync::Off).await?;
+            nix::unistd::sync();
+            backlog.address = near;
+            backlog.duel(STANDBY, batch, tuned).await?;
+        }
+        drop(backlog);
+        if bench.wants_case(BUSY) {
+            Backlog::among_other_writes(bench, batch).await?.duel(BUSY, batch, tuned).await?;
         }
     }
     Ok(())
@@ -71,11 +110,9 @@ pub async fn scale(bench: &Bench) -> Result<()> {
         [(small, PADDING), (10 * small, PADDING), (large, 100_000), (10 * large, 100_000)]
     {
         let rig = Rig::with_backlog(bench, count, 1, padding).await?;
-        let backlog = Backlog { rig, count, name: "scale".into() };
+        let backlog = Backlog::new(rig, count, "scale");
         let size = if padding == PADDING { "500 B" } else { "100 kB" };
-        for _ in 0..bench.runs {
-            backlog.note(&format!("{size}, {count} events"), backlog.by_relay(RELAY).await?);
-        }
+        backlog.note(&format!("{size}, {count} events"), backlog.by_relay(RELAY).await?);
     }
     Ok(())
 }
@@ -86,7 +123,7 @@ pub async fn encoded(bench: &Bench) -> Result<()> {
         registry.register(kind, (kind, schema), &[]).await?;
     }
     let rig = Rig::with_backlog(bench, bench.events, 100, PADDING).await?;
-    let backlog = Backlog { rig, count: bench.events, name: "schemas".into() };
+    let backlog = Backlog::new(rig, bench.events, "schemas");
     // It warms the broker.
     backlog.by_relay(RELAY).await?;
     for _ in 0..bench.runs {
@@ -98,25 +135,68 @@ pub async fn encoded(bench: &Bench) -> Result<()> {
     Ok(())
 }
 
-impl Backlog<'_> {
+impl<'a> Backlog<'a> {
+    fn new(rig: Rig<'a>, count: u32, name: &str) -> Self {
+        Self { address: rig.postgres.address(), rig, count, name: name.into() }
+    }
+
+    async fn among_other_writes(bench: &'a Bench, batch: u32) -> Result<Self> {
+        let (rig, each) = (Rig::new(bench).await?, bench.events / 3 / TURNS / batch * batch);
+        let client = rig.postgres.client().await?;
+        client.batch_execute(WRITE_OTHERS).await?;
+        let (mut of_events, mut of_others) = (0.0, 0.0);
+        for _ in 0..TURNS {
+            for (statement, bytes) in [
+                (rig.writing(each, batch, PADDING), &mut of_events),
+                (format!("CALL write_others({each})"), &mut of_others),
+            ] {
+                *bytes -= gauges::wal_bytes(&client).await?;
+                client.batch_execute(&statement).await?;
+                *bytes += gauges::wal_bytes(&client).await?;
+            }
+        }
+        bench.note("busy share", &batch.to_string(), 100.0 * of_others / (of_events + of_others));
+        rig.settle().await?;
+        Ok(Self::new(rig, each * TURNS, ""))
+    }
+
+    /// The relay and `peer` in turn, under the name of the `case`.
+    async fn duel(&self, case: &str, batch: u32, peer: Option<&Peer>) -> Result<()> {
+        let bench = self.rig.bench;
+        let note = |subject: &str, (pace, _): (Pace, f64)| {
+            bench.note(&format!("{subject} {batch}"), case, pace.per_second.round())
+        };
+        for _ in (0..bench.runs).filter(|_| bench.wants_case(case)) {
+            note(RELAY, self.by_relay(RELAY).await?);
+            if let Some(peer) = peer {
+                note(TUNED, self.by_peer(peer).await?);
+            }
+        }
+        Ok(())
+    }
+
     fn note(&self, subject: &str, (pace, memory): (Pace, f64)) {
         let Self { rig, name, .. } = self;
         rig.bench.note(&format!("rate {name}"), subject, pace.per_second.round());
-        rig.bench.note(&format!("cpu {name}"), subject, pace.cpu_seconds_per_million);
+        rig.bench.note(&format!("cpu {name}"), subject, pace.cpu_micros_per_event[0]);
+        rig.bench.note(&format!("database cpu {name}"), subject, pace.cpu_micros_per_event[1]);
         rig.bench.note(&format!("memory {name}"), subject, memory);
     }
 
     async fn watch(&self, pid: i32) -> Result<(Pace, f64)> {
-        let pace =
-            gauges::pace(&self.rig.bench.kafka, &self.rig.outbox.topic(), self.count, pid).await?;
+        let pace = gauges::pace(&self.rig, self.count, pid).await?;
         Ok((pace, gauges::peak_mebibytes(pid)?))
     }
 
     async fn by_relay(&self, subject: &str) -> Result<(Pace, f64)> {
         let rig = &self.rig;
         let slot = if subject == REREAD { rig.lose_slot().await? } else { rig.copy_slot().await? };
-        let (began, relay) =
-            (Instant::now(), Relay::start(&readers::pipeline(rig, subject, &slot)?)?);
+        let manifest = readers::pipeline(rig, subject, &slot).secret(
+            "shop-app",
+            "uri",
+            &Postgres::uri_at(&[self.address]),
+        );
+        let (began, relay) = (Instant::now(), Relay::start(&manifest)?);
         let mut figures = self.watch(relay.process().id()).await?;
         if subject == REREAD {
             // The new slot, the proof and the survey all come before the first record.
@@ -131,7 +211,7 @@ impl Backlog<'_> {
     /// The checker reads only JSON, so the records are counted.
     async fn with_schema(&self, registry: &Registry, subject: &str) -> Result<(Pace, f64)> {
         let (rig, slot) = (&self.rig, self.rig.copy_slot().await?);
-        let relay = Relay::start(&readers::pipeline(rig, RELAY, &slot)?.spec(json!({
+        let relay = Relay::start(&readers::pipeline(rig, RELAY, &slot).spec(json!({
             "record": {"schema": {"subject": subject}},
             "kafka": {"schemaRegistry": {"url": {"value": registry.url()}}},
         })))?;
@@ -145,7 +225,7 @@ impl Backlog<'_> {
 
     async fn by_peer(&self, peer: &Peer) -> Result<(Pace, f64)> {
         let slot = self.rig.copy_slot().await?;
-        peer.read(&self.rig, &slot).await?;
+        peer.read_at(&self.rig, &slot, self.address).await?;
         let figures = self.watch(peer.worker.process()?.id()).await?;
         peer.worker.remove(&slot).await?;
         self.rig.clean_up(&slot).await?;
@@ -154,42 +234,17 @@ impl Backlog<'_> {
 
     async fn without_kafka(&self) -> Result<()> {
         let Rig { bench, postgres, .. } = &self.rig;
-        for subject in [RECVLOGICAL, SERVER].into_iter().filter(|it| bench.wants(it)) {
-            let slot = self.rig.copy_slot().await?;
-            let end: String = postgres.value("SELECT pg_current_wal_flush_lsn()::text").await?;
-            let began = Instant::now();
-            if subject == SERVER {
-                let peek = format!(
-                    "SET work_mem = '1GB'; SELECT count(*) FROM pg_logical_slot_peek_binary_changes(
-                        '{slot}', NULL, NULL, 'proto_version', '1', 'publication_names', '{PUBLICATION}')"
-                );
-                postgres.execute(&peek).await?;
-            } else {
-                let mut command = postgres.program(RECVLOGICAL);
-                command.args([
-                    "--start",
-                    "--no-loop",
-                    "--file=-",
-                    "--slot",
-                    &slot,
-                    "--endpos",
-                    &end,
-                ]);
-                command.args([
-                    "-o",
-                    "proto_version=1",
-                    "-o",
-                    &format!("publication_names={PUBLICATION}"),
-                ]);
-                command.arg(format!("--dbname={}?sslmode=disable", postgres.uri()));
-                let status =
-                    tokio::process::Command::from(command).stdout(Stdio::null()).status().await?;
-                ensure!(status.success(), "pg_recvlogical ended with {status}");
-            }
-            let rate = f64::from(self.count) / began.elapsed().as_secs_f64();
-            bench.note(&format!("rate {}", self.name), subject, rate.round());
-            self.rig.clean_up(&slot).await?;
+        if !bench.wants(SERVER) {
+            return Ok(());
         }
-        Ok(())
+        let (slot, began) = (self.rig.copy_slot().await?, Instant::now());
+        let peek = format!(
+            "SET work_mem = '1GB'; SELECT count(*) FROM pg_logical_slot_peek_binary_changes(
+                '{slot}', NULL, NULL, 'proto_version', '1', 'publication_names', '{PUBLICATION}')"
+        );
+        postgres.execute(&peek).await?;
+        let rate = f64::from(self.count) / began.elapsed().as_secs_f64();
+        bench.note(&format!("rate {}", self.name), SERVER, rate.round());
+        self.rig.clean_up(&slot).await
     }
 }

@@ -3,6 +3,7 @@
 use std::{
     collections::HashMap,
     fs,
+    path::Path,
     sync::{Arc, Mutex, PoisonError},
     time::{Duration, Instant},
 };
@@ -16,14 +17,24 @@ use rdkafka::{
 };
 use tokio::task::spawn_blocking;
 
-use crate::rig::PARTITIONS;
+use crate::rig::{PARTITIONS, Rig};
 
-/// In user and system mode, over all threads that the process has had.
+/// In user and system mode, over all threads that the process has had, and the children that have ended.
 pub fn cpu_seconds(pid: i32) -> Result<f64> {
     let stat = fs::read_to_string(format!("/proc/{pid}/stat"))?;
     let (_, fields) = stat.rsplit_once(')').context("a malformed stat")?;
-    let ticks = fields.split_whitespace().skip(11).take(2).map(str::parse::<f64>);
+    let ticks = fields.split_whitespace().skip(11).take(4).map(str::parse::<f64>);
     Ok(ticks.sum::<Result<f64, _>>()? / 100.0)
+}
+
+/// Of all of the server's processes.
+fn database_cpu_seconds(data: &Path) -> Result<f64> {
+    let file = fs::read_to_string(data.join("postmaster.pid"))?;
+    let postmaster = file.lines().next().context("an empty postmaster.pid")?;
+    let children = fs::read_to_string(format!("/proc/{postmaster}/task/{postmaster}/children"))?;
+    // One that has ended meanwhile counts as the postmaster's.
+    let pids = children.split_whitespace().chain([postmaster]).flat_map(str::parse);
+    Ok(pids.flat_map(cpu_seconds).sum())
 }
 
 /// Of processes with one thread each, to the nanosecond.
@@ -33,6 +44,13 @@ pub fn precise_cpu_seconds(pids: &[i32]) -> Result<f64> {
         Ok(counts.split(' ').next().context("an empty schedstat")?.parse()?)
     };
     Ok(pids.iter().map(nanoseconds).sum::<Result<f64>>()? / 1e9)
+}
+
+pub async fn wal_bytes(client: &tokio_postgres::Client) -> Result<f64> {
+    Ok(client
+        .query_one("SELECT (pg_current_wal_insert_lsn() - '0/0')::float8", &[])
+        .await?
+        .try_get(0)?)
 }
 
 pub fn peak_mebibytes(pid: i32) -> Result<f64> {
@@ -86,26 +104,31 @@ impl EndOffsets {
 
 pub struct Pace {
     pub per_second: f64,
-    pub cpu_seconds_per_million: f64,
+    /// Of the reader, and of the database.
+    pub cpu_micros_per_event: [f64; 2],
 }
 
 /// Waits until the topic's end offsets reach `count`, and gives the pace from a tenth of the way on.
-pub async fn pace(kafka: &Kafka, topic: &str, count: u32, pid: i32) -> Result<Pace> {
-    let (ends, count) = (EndOffsets::new(kafka, topic)?, f64::from(count));
+pub async fn pace(rig: &Rig<'_>, count: u32, pid: i32) -> Result<Pace> {
+    let ends = EndOffsets::new(&rig.bench.kafka, &rig.outbox.topic())?;
+    let (count, data) = (f64::from(count), rig.postgres.data());
     spawn_blocking(move || {
         let (began, mut start) = (Instant::now(), None);
         loop {
             let sent = ends.read_blocking()?;
-            let (now, cpu) = (Instant::now(), cpu_seconds(pid)?);
+            let now = Instant::now();
+            let cpu = || anyhow::Ok([cpu_seconds(pid)?, database_cpu_seconds(&data)?]);
             if sent >= count {
-                let (then, before, cpu_before): (Instant, f64, f64) =
+                let (then, before, cpu_before): (Instant, f64, [f64; 2]) =
                     start.context("too short a run")?;
+                let cpu = cpu()?;
                 return Ok(Pace {
                     per_second: (sent - before) / (now - then).as_secs_f64(),
-                    cpu_seconds_per_million: (cpu - cpu_before) / (sent - before) * 1e6,
+                    cpu_micros_per_event: [0, 1]
+                        .map(|of| (cpu[of] - cpu_before[of]) / (sent - before) * 1e6),
                 });
-            } else if sent >= count / 10.0 {
-                start.get_or_insert((now, sent, cpu));
+            } else if sent >= count / 10.0 && start.is_none() {
+                start = Some((now, sent, cpu()?));
             }
             ensure!(now - began < 15 * DEADLINE, "only {sent} of {count} records have come");
             std::thread::sleep(Duration::from_millis(25));

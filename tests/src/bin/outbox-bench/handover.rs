@@ -21,7 +21,7 @@ async fn write(rig: &Rig<'_>) -> Result<String> {
 pub async fn start(bench: &Bench) -> Result<()> {
     for subject in [RELAY, EXACTLY_ONCE].into_iter().filter(|it| bench.wants(it)) {
         let rig = Rig::new(bench).await?;
-        let manifest = pipeline(&rig, subject, &rig.copy_slot().await?)?;
+        let manifest = pipeline(&rig, subject, &rig.copy_slot().await?);
         let tap = Tap::new(&bench.kafka, &rig.outbox.topic()).await?;
         // The first makes the pipeline's row.
         for run in 0..=bench.runs {
@@ -38,7 +38,7 @@ pub async fn start(bench: &Bench) -> Result<()> {
     if bench.wants(TUNED) {
         let rig = Rig::new(bench).await?;
         let tap = Tap::new(&bench.kafka, &rig.outbox.topic()).await?;
-        let mut worker = Tuning::Latency.worker(&bench.kafka).await?;
+        let mut worker = Tuning::Latency.worker(bench).await?;
         for run in 0..=bench.runs {
             let (id, began) = (write(&rig).await?, Instant::now());
             worker.start(&[&Tuning::Latency.connector(&rig, "base")])?;

@@ -31,20 +31,16 @@ pub async fn compare(bench: &Bench) -> Result<()> {
         for peer in &peers {
             let slot = rig.copy_slot().await?;
             peer.read(&rig, &slot).await?;
-            crate::gauges::pace(
-                &bench.kafka,
-                &rig.outbox.topic(),
-                count,
-                peer.worker.process()?.id(),
-            )
-            .await?;
+            crate::gauges::pace(&rig, count, peer.worker.process()?.id()).await?;
             peer.worker.remove(&slot).await?;
             rig.clean_up(&slot).await?;
         }
     }
     // The least that any relay could take: each writer sends its own record straight after its commit.
     let producer: Producer = ClientConfig::new()
-        .set("bootstrap.servers", bench.kafka.bootstrap())
+        .set("bootstrap.servers", &bench.tls.bootstrap)
+        .set("security.protocol", "ssl")
+        .set("ssl.ca.pem", bench.tls.authority.certificate()?)
         .set("enable.idempotence", "true")
         .set("linger.ms", "0")
         .create()?;
@@ -53,7 +49,7 @@ pub async fn compare(bench: &Bench) -> Result<()> {
     let (mut relays, mut connectors) = (Vec::new(), Vec::new());
     for subject in [RELAY, EXACTLY_ONCE].into_iter().filter(|it| bench.wants(it)) {
         let rig = Rig::new(bench).await?;
-        relays.push((subject, readers::pipeline(&rig, subject, &rig.copy_slot().await?)?, rig));
+        relays.push((subject, readers::pipeline(&rig, subject, &rig.copy_slot().await?), rig));
     }
     for peer in &peers {
         connectors.push((peer, Rig::new(bench).await?));
@@ -91,7 +87,9 @@ pub async fn warm(rig: &Rig<'_>, direct: Option<&Producer>, span: Duration) -> R
 
 async fn measure(rig: &Rig<'_>, subject: &str, direct: Option<&Producer>) -> Result<()> {
     let tap = warm(rig, direct, Duration::from_secs(3)).await?;
-    for (rate, seconds) in [(100, 6), (2000, 3)] {
+    for (rate, seconds) in [(100, 20), (2000, 5)] {
+        // It waits half a second at a time, so its figures are steady sooner.
+        let seconds = if subject == DEFAULT { 5 } else { seconds };
         let all = latencies(rig, &tap, direct, rate, Duration::from_secs(seconds)).await?;
         for percent in [50, 99] {
             let latency = millis(all[all.len() * percent / 100]);

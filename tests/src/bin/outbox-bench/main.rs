@@ -10,6 +10,7 @@ mod figures;
 mod gauges;
 mod handover;
 mod latency;
+mod network;
 mod operator;
 mod page;
 mod readers;
@@ -24,7 +25,7 @@ use anyhow::{Result, ensure};
 use clap::{Parser, ValueEnum};
 use outbox_tests::{Kafka, hide_logs, tools};
 
-use crate::{figures::Figures, rig::Bench};
+use crate::{figures::Figures, network::Network, rig::Bench};
 
 #[derive(Parser)]
 struct Cli {
@@ -38,6 +39,9 @@ struct Cli {
     /// Measures only the subjects whose names match this regular expression, and records nothing.
     #[arg(long)]
     only: Option<regex::Regex>,
+    /// Drains only in the cases whose names match this regular expression.
+    #[arg(long, requires = "only")]
+    case: Option<regex::Regex>,
     /// JSON that is merged into the relay's spec, to try a setting.
     #[arg(long, requires = "only", value_parser = |text: &str| text.parse::<serde_json::Value>())]
     spec: Option<serde_json::Value>,
@@ -68,7 +72,7 @@ enum Part {
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    let Cli { mut parts, runs, events, only, spec } = Cli::parse();
+    let Cli { mut parts, runs, events, only, case, spec } = Cli::parse();
     ensure!(
         !cfg!(debug_assertions) || only.is_some(),
         "figures come from a release build; run `make bench`"
@@ -80,13 +84,31 @@ async fn main() -> Result<()> {
     if parts == [Part::Page] {
         return page::write(&Figures::load()?);
     }
+    let mut network = None;
+    if parts != [Part::Operator] {
+        network::enter().await?;
+        network = Some(Network::start().await?);
+    }
     hide_logs();
     tools::use_server_jvm();
     let (kafka, tls) = Kafka::with_tls().await?;
     let spec = spec.unwrap_or(serde_json::json!({}));
-    let bench = Bench { kafka, tls, runs, events, only, spec, figures: Figures::default().into() };
+    let authority = tempfile::NamedTempFile::new()?;
+    std::fs::write(&authority, tls.authority.certificate()?)?;
+    let bench = Bench {
+        kafka,
+        tls,
+        authority,
+        network,
+        runs,
+        events,
+        only,
+        case,
+        spec,
+        figures: Figures::default().into(),
+    };
     for part in parts {
-        eprintln!("== {part:?}");
+        eprintln!("== {part:?}, at {:.0}", jiff::Timestamp::now());
         match part {
             Part::Drain => drain::compare(&bench).await?,
             Part::Scale => drain::scale(&bench).await?,

@@ -10,10 +10,9 @@ use crate::{
     readers::*,
 };
 
-const ORDER: [&str; 13] = [
+const ORDER: [&str; 11] = [
     RELAY,
     EXACTLY_ONCE,
-    TLS,
     REREAD,
     AVRO,
     PROTOBUF,
@@ -21,7 +20,6 @@ const ORDER: [&str; 13] = [
     TUNED,
     SMALL,
     DEFAULT,
-    RECVLOGICAL,
     SERVER,
     BROKER,
 ];
@@ -139,7 +137,6 @@ enum Goal {
 /// What is compared, the measure, the subject, the subject that it is divided by, and the target.
 const TARGETS: &[(&str, &str, &str, &str, Goal)] = &[
     ("Draining, 1 row a transaction", "rate 1", RELAY, TUNED, Goal::AtLeast(1.5)),
-    ("Draining, 1 row a transaction", "rate 1", RELAY, RECVLOGICAL, Goal::AtLeast(1.0)),
     ("Draining, 100 rows a transaction", "rate 100", RELAY, TUNED, Goal::AtLeast(2.0)),
     ("CPU per event, 1 row", "cpu 1", RELAY, TUNED, Goal::AtMost(0.25)),
     ("CPU per event, 100 rows", "cpu 100", RELAY, TUNED, Goal::AtMost(0.25)),

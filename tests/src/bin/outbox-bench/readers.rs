@@ -1,5 +1,7 @@
 //! The relay and its peers, each with its settings.
 
+use std::net::SocketAddr;
+
 use anyhow::Result;
 use outbox_tests::*;
 use serde_json::{Value, json};
@@ -8,7 +10,6 @@ use crate::rig::{Bench, PUBLICATION, Rig};
 
 pub const RELAY: &str = "outbox-relay";
 pub const EXACTLY_ONCE: &str = "outbox-relay, ExactlyOnce";
-pub const TLS: &str = "outbox-relay, TLS to both";
 pub const REREAD: &str = "outbox-relay, after a lost slot";
 pub const AVRO: &str = "outbox-relay, Avro";
 pub const PROTOBUF: &str = "outbox-relay, Protobuf";
@@ -16,28 +17,26 @@ pub const JSON_SCHEMA: &str = "outbox-relay, JSON Schema";
 pub const DEFAULT: &str = "Debezium, defaults";
 pub const TUNED: &str = "Debezium, tuned";
 pub const SMALL: &str = "Debezium, tuned for memory";
-pub const RECVLOGICAL: &str = "pg_recvlogical";
 pub const BROKER: &str = "No relay: the writer produces";
 pub const SERVER: &str = "PostgreSQL decoding alone";
 
+pub const MAIN_CASE: &str = "The main case";
+pub const ZONE: &str = "A round trip of 2 ms";
+pub const REGION: &str = "A round trip of 20 ms";
+pub const SIDECAR: &str = "A round trip of 20 ms, behind a sidecar proxy";
+pub const STANDBY: &str = "With a standby";
+pub const BUSY: &str = "The WAL is 90% other tables";
+
 /// The pipeline of one of the relay's subjects, on a slot that it has not made.
-pub fn pipeline(rig: &Rig<'_>, subject: &str, slot: &str) -> Result<Manifest> {
+pub fn pipeline(rig: &Rig<'_>, subject: &str, slot: &str) -> Manifest {
     let manifest = rig.manifest.clone().patch(json!({
         "metadata": {"name": slot},
         "spec": {"postgres": {"slot": slot, "adopt": true}},
     }));
-    let trust = json!({"ca": [{"secretName": "ca"}]});
-    Ok(match subject {
+    match subject {
         EXACTLY_ONCE => manifest.spec(json!({"delivery": {"guarantee": "ExactlyOnce"}})),
-        TLS => manifest
-            .secret("shop-app", "uri", &rig.postgres.uri())
-            .secret("ca", "ca.crt", &rig.bench.tls.authority.certificate()?)
-            .spec(json!({
-                "postgres": {"tls": trust},
-                "kafka": {"tls": trust, "bootstrapServers": {"value": rig.bench.tls.bootstrap}},
-            })),
         _ => manifest,
-    })
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -50,37 +49,32 @@ pub enum Tuning {
 
 impl Tuning {
     /// A worker that is not yet started.
-    pub async fn worker(self, kafka: &Kafka) -> Result<Debezium> {
-        let settings = |linger| {
-            [
-                ("producer.linger.ms", linger),
+    pub async fn worker(self, bench: &Bench) -> Result<Debezium> {
+        let authority = bench.authority.path().to_string_lossy();
+        let mut settings = vec![
+            ("producer.bootstrap.servers", bench.tls.bootstrap.as_str()),
+            ("producer.security.protocol", "SSL"),
+            ("producer.ssl.truststore.type", "PEM"),
+            ("producer.ssl.truststore.location", &authority),
+        ];
+        if !matches!(self, Self::Defaults) {
+            settings.extend([
+                ("producer.linger.ms", if matches!(self, Self::Latency) { "0" } else { "10" }),
                 ("producer.batch.size", "262144"),
                 ("producer.enable.idempotence", "true"),
                 ("producer.max.in.flight.requests.per.connection", "5"),
-            ]
-        };
-        let jvm = ["-Xms512m", "-Xmx512m", "-XX:+UseParallelGC"];
-        match self {
-            // Those of connect-standalone.sh.
-            Self::Defaults => {
-                let jvm = ["-Xms256m", "-Xmx2g", "-XX:+UseG1GC", "-XX:MaxGCPauseMillis=20"];
-                Debezium::with_settings(kafka, &[], &jvm).await
-            }
-            Self::Throughput => Debezium::with_settings(kafka, &settings("10"), &jvm).await,
-            Self::Latency => Debezium::with_settings(kafka, &settings("0"), &jvm).await,
-            Self::Memory => {
-                let jvm = [
-                    "-Xms32m",
-                    "-Xmx96m",
-                    "-Xss512k",
-                    "-XX:+UseSerialGC",
-                    "-XX:TieredStopAtLevel=1",
-                ];
-                let settings =
-                    [&settings("10")[..], &[("producer.buffer.memory", "8388608")]].concat();
-                Debezium::with_settings(kafka, &settings, &jvm).await
-            }
+            ]);
         }
+        let jvm: &[&str] = match self {
+            // Those of connect-standalone.sh.
+            Self::Defaults => &["-Xms256m", "-Xmx2g", "-XX:+UseG1GC", "-XX:MaxGCPauseMillis=20"],
+            Self::Throughput | Self::Latency => &["-Xms512m", "-Xmx512m", "-XX:+UseParallelGC"],
+            Self::Memory => {
+                settings.push(("producer.buffer.memory", "8388608"));
+                &["-Xms32m", "-Xmx96m", "-Xss512k", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1"]
+            }
+        };
+        Debezium::with_settings(&bench.kafka, &settings, jvm).await
     }
 
     /// Gives the same topic, key, value and headers as the relay's defaults.
@@ -89,7 +83,8 @@ impl Tuning {
             "name": slot,
             "slot.name": slot,
             "topic.prefix": slot,
-            "database.sslmode": "disable",
+            "database.sslmode": "verify-full",
+            "database.sslrootcert": rig.bench.authority.path(),
             "publication.name": PUBLICATION,
             "publication.autocreate.mode": "disabled",
             "table.include.list": "public.outbox_events",
@@ -146,12 +141,21 @@ impl Peer {
         if !bench.wants(subject) {
             return Ok(None);
         }
-        let mut worker = tuning.worker(&bench.kafka).await?;
+        let mut worker = tuning.worker(bench).await?;
         worker.start(&[])?;
         Ok(Some(Self { subject, tuning, worker }))
     }
 
     pub async fn read(&self, rig: &Rig<'_>, slot: &str) -> Result<()> {
-        self.worker.add(&self.tuning.connector(rig, slot)).await
+        self.read_at(rig, slot, rig.postgres.address()).await
+    }
+
+    pub async fn read_at(&self, rig: &Rig<'_>, slot: &str, address: SocketAddr) -> Result<()> {
+        let mut connector = self.tuning.connector(rig, slot);
+        json_patch::merge(
+            &mut connector,
+            &json!({"database.hostname": address.ip(), "database.port": address.port()}),
+        );
+        self.worker.add(&connector).await
     }
 }

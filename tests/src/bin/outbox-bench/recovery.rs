@@ -30,8 +30,8 @@ pub async fn measure(bench: &Bench) -> Result<()> {
             let (slot, before) =
                 (rig.lose_slot().await?, rig.postgres.value::<i64>(TEMPORARY_BYTES).await?);
             let (began, relay) =
-                (Instant::now(), Relay::start(&readers::pipeline(&rig, REREAD, &slot)?)?);
-            gauges::pace(&bench.kafka, &topic, count, relay.process().id()).await?;
+                (Instant::now(), Relay::start(&readers::pipeline(&rig, REREAD, &slot))?);
+            gauges::pace(&rig, count, relay.process().id()).await?;
             bench.note(
                 "recovery rate",
                 subject,

@@ -5,8 +5,12 @@ use std::{cell::RefCell, process::Stdio};
 use anyhow::{Result, ensure};
 use outbox_tests::*;
 use serde_json::json;
+use tempfile::NamedTempFile;
 
-use crate::figures::Figures;
+use crate::{
+    figures::Figures,
+    network::{Link, Network},
+};
 
 pub const PARTITIONS: i32 = 6;
 pub const PUBLICATION: &str = "events";
@@ -34,9 +38,14 @@ const WRITE: &str = "
 pub struct Bench {
     pub kafka: Kafka,
     pub tls: TlsListener,
+    /// The certificate of the authority of both servers.
+    pub authority: NamedTempFile,
+    /// The operator's part has none.
+    pub network: Option<Network>,
     pub runs: usize,
     pub events: u32,
     pub only: Option<regex::Regex>,
+    pub case: Option<regex::Regex>,
     pub spec: serde_json::Value,
     pub figures: RefCell<Figures>,
 }
@@ -46,12 +55,21 @@ impl Bench {
         self.only.as_ref().is_none_or(|only| only.is_match(subject))
     }
 
+    pub fn wants_case(&self, case: &str) -> bool {
+        self.case.as_ref().is_none_or(|wanted| wanted.is_match(case))
+    }
+
     pub fn note(&self, measure: &str, subject: &str, value: f64) {
         self.figures.borrow_mut().add(measure, subject, value);
     }
 }
 
-/// A database with the table and publication that the relay makes, and an empty topic.
+/// The settings for a relay that reaches Kafka by `lane`, which has no TLS.
+pub fn by_lane(lane: &Lane) -> serde_json::Value {
+    json!({"kafka": {"bootstrapServers": {"value": lane.bootstrap()}, "tls": null}})
+}
+
+/// A database with the table and publication that the relay makes, and an empty topic. Both are reached over TLS.
 pub struct Rig<'a> {
     pub bench: &'a Bench,
     pub postgres: Postgres,
@@ -68,7 +86,12 @@ impl<'a> Rig<'a> {
             ("autovacuum", "off"),
             ("plan_cache_mode", "force_generic_plan"),
         ];
-        let mut postgres = Postgres::start(NEWEST_POSTGRES, &settings).await?;
+        let mut postgres = Postgres::start_at(
+            bench.network.as_ref().map(Network::site),
+            NEWEST_POSTGRES,
+            &settings,
+        )
+        .await?;
         postgres.stop().await?;
         let mut reset = postgres.program("pg_resetwal");
         ensure!(
@@ -80,11 +103,19 @@ impl<'a> Rig<'a> {
                 .success()
         );
         postgres.start_again().await?;
-        postgres.enable_tls(&bench.tls.identity, &bench.tls.authority).await?;
-        let manifest =
-            Manifest::new(&format!("{}?sslmode=disable", postgres.uri()), &bench.kafka.bootstrap())
-                .spec(json!({"postgres": {"slot": "base", "publication": PUBLICATION}}))
-                .spec(bench.spec.clone());
+        // A sidecar is reached on loopback.
+        let names = Link::ALL.map(|link| link.address().to_string());
+        let names = Vec::from_iter(names.iter().map(String::as_str).chain(["127.0.0.1"]));
+        let authority = &bench.tls.authority;
+        postgres.enable_tls(&authority.server(&names)?, authority).await?;
+        let trust = json!({"ca": [{"secretName": "ca"}]});
+        let manifest = Manifest::new(&postgres.uri(), &bench.tls.bootstrap)
+            .secret("ca", "ca.crt", &authority.certificate()?)
+            .spec(json!({
+                "postgres": {"slot": "base", "publication": PUBLICATION, "tls": trust},
+                "kafka": {"tls": trust},
+            }))
+            .spec(bench.spec.clone());
         let rig = Self { bench, postgres, outbox: Outbox::unique("orders"), manifest };
         rig.bench.kafka.create_topic(&rig.outbox.topic(), PARTITIONS, &[]).await?;
         let relay = Relay::start(&rig.manifest)?;
@@ -107,11 +138,16 @@ impl<'a> Rig<'a> {
     ) -> Result<Self> {
         let rig = Self::new(bench).await?;
         rig.postgres.execute(&rig.writing(count, batch, padding)).await?;
-        rig.postgres.execute("VACUUM ANALYZE").await?;
-        rig.postgres.execute("CHECKPOINT").await?;
+        rig.settle().await.map(|()| rig)
+    }
+
+    /// After a backlog is written.
+    pub async fn settle(&self) -> Result<()> {
+        self.postgres.execute("VACUUM ANALYZE").await?;
+        self.postgres.execute("CHECKPOINT").await?;
         // Or the kernel would write it out during the first runs.
         nix::unistd::sync();
-        Ok(rig)
+        Ok(())
     }
 
     /// A new slot with all that `base` has.

@@ -106,8 +106,7 @@ async fn run(bench: &Bench, count: u32, subject: &str) -> Result<()> {
         postgres.execute(&write).await?;
         postgres.execute("CHECKPOINT").await?;
         let relay = Relay::start(&manifest)?;
-        let pace =
-            gauges::pace(&bench.kafka, &outbox.topic(), bench.events, relay.process().id()).await?;
+        let pace = gauges::pace(&rig, bench.events, relay.process().id()).await?;
         bench.note("tenants rate", subject, pace.per_second.round());
         bench.note("tenants memory", subject, gauges::peak_mebibytes(relay.process().id())?);
         relay.terminate().await?;

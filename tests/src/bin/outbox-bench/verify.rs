@@ -18,7 +18,7 @@ pub async fn measure(bench: &Bench) -> Result<()> {
         }
         let rig = Rig::with_backlog(bench, count, 100, PADDING).await?;
         let (began, relay) = (Instant::now(), Relay::start(&rig.manifest)?);
-        gauges::pace(&bench.kafka, &rig.outbox.topic(), count, relay.process().id()).await?;
+        gauges::pace(&rig, count, relay.process().id()).await?;
         let drain = began.elapsed();
         relay.terminate().await?;
         for run in 0..bench.runs {

@@ -4,12 +4,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use outbox_tests::*;
-use serde_json::json;
 
 use crate::{
     gauges::EndOffsets,
     readers::{self, EXACTLY_ONCE, RELAY},
-    rig::{Bench, PADDING, Rig},
+    rig::{Bench, PADDING, Rig, by_lane},
 };
 
 /// The backlog is written in this many parts, with a record of the running transactions after each.
@@ -29,12 +28,10 @@ pub async fn measure(bench: &Bench) -> Result<()> {
     let (end, total) = (rig.postgres.wal_position().await?, f64::from(bench.events));
     let (client, lane) = (rig.postgres.superuser().await?, bench.kafka.lane().await?);
     lane.throttle(bench.events * LINK_BYTES_PER_EVENT);
-    for subject in (0..bench.runs).flat_map(|_| [RELAY, EXACTLY_ONCE]).filter(|it| bench.wants(it))
-    {
+    for subject in [RELAY, EXACTLY_ONCE].into_iter().filter(|it| bench.wants(it)) {
         let (slot, ends) =
             (rig.copy_slot().await?, EndOffsets::new(&bench.kafka, &rig.outbox.topic())?);
-        let by_lane = json!({"kafka": {"bootstrapServers": {"value": lane.bootstrap()}}});
-        let relay = Relay::start(&readers::pipeline(&rig, subject, &slot)?.spec(by_lane))?;
+        let relay = Relay::start(&readers::pipeline(&rig, subject, &slot).spec(by_lane(&lane)))?;
         let share = |column| {
             format!("greatest(({column} - '{start}') / ('{end}'::pg_lsn - '{start}'), 0)::float8")
         };
