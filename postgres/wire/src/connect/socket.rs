@@ -1,4 +1,8 @@
-//! A TCP connection, with the options that a replication stream needs.
+//! A TCP connection, with the receive buffer that a replication stream needs.
+//!
+//! A relay that is behind keeps its receive window full, so that the server's kernel joins small packets. Left to
+//! itself, our kernel would then enlarge the buffer by many megabytes. So it gets a fixed size, which must allow for
+//! the round trip, and which counts only if it is set before connecting.
 
 use std::{
     io,
@@ -6,41 +10,61 @@ use std::{
     time::{Duration, Instant},
 };
 
-use socket2::SockRef;
 use tokio::net::{TcpSocket, TcpStream};
 
-/// A small receive window fills soon, which the relay wants when it is behind. It also allows no more than its
-/// size in one round trip, so for a server that is further away the kernel chooses.
-const WINDOW_BYTES: usize = 64 << 10;
-const NEARBY: Duration = Duration::from_millis(1);
-/// That of a jumbo frame. Loopback's own can exceed the window, and the server's kernel then waits 200 ms to send.
-const SEGMENT_BYTES: u32 = 8960;
+/// Linux grants this much by default, and doubles what it grants.
+const NEAR_BUFFER_BYTES: u32 = 200_000;
+/// Once doubled, that allows a gigabit a second.
+const BYTES_PER_MICROSECOND: u128 = 64;
 
 pub(super) async fn connect(address: SocketAddr, replication: bool) -> io::Result<TcpStream> {
-    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    // Not every system lets a segment's size be chosen. The window is then left to the kernel, too.
-    let is_bounded = replication && SockRef::from(&socket).set_tcp_mss(SEGMENT_BYTES).is_ok();
     let began = Instant::now();
-    let tcp = socket.connect(address).await?;
-    if is_bounded && began.elapsed() < NEARBY {
-        SockRef::from(&tcp).set_recv_buffer_size(WINDOW_BYTES)?;
+    let mut tcp =
+        socket(address, replication.then_some(NEAR_BUFFER_BYTES))?.connect(address).await?;
+    if let Some(bytes) = far_buffer_bytes(began.elapsed()).filter(|_| replication) {
+        drop(tcp);
+        tcp = socket(address, Some(bytes))?.connect(address).await?;
     }
     tcp.set_nodelay(true)?;
     Ok(tcp)
 }
 
+/// `None` if the usual buffer is large enough.
+fn far_buffer_bytes(round_trip: Duration) -> Option<u32> {
+    let bytes = (round_trip.as_micros() * BYTES_PER_MICROSECOND).min(i32::MAX as u128) as u32;
+    Some(bytes).filter(|bytes| *bytes > NEAR_BUFFER_BYTES)
+}
+
+/// A smaller buffer than is wanted would cap the rate, so where the system grants less, the kernel chooses.
+fn socket(address: SocketAddr, buffer_bytes: Option<u32>) -> io::Result<TcpSocket> {
+    let new = || if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() };
+    let socket = new()?;
+    match buffer_bytes {
+        Some(bytes)
+            if socket.set_recv_buffer_size(bytes).is_err()
+                || socket.recv_buffer_size()? < bytes =>
+        {
+            new()
+        }
+        _ => Ok(socket),
+    }
+}
+
 #[cfg(test)]
 mod tests {
-    use tokio::net::TcpListener;
-
     use super::*;
 
-    #[tokio::test]
-    async fn the_window_holds_several_of_a_wal_senders_segments() -> io::Result<()> {
-        let listener = TcpListener::bind("127.0.0.1:0").await?;
-        let _relay = connect(listener.local_addr()?, true).await?;
-        let (server, _) = listener.accept().await?;
-        assert!(SockRef::from(&server).tcp_mss()? as usize <= WINDOW_BYTES / 4);
+    #[test]
+    fn the_buffer_grows_with_the_round_trip() {
+        let bytes = [0, 2, 20].map(|millis| far_buffer_bytes(Duration::from_millis(millis)));
+        assert_eq!(bytes, [None, None, Some(1_280_000)]);
+    }
+
+    #[test]
+    fn a_buffer_that_the_system_would_cut_short_is_left_to_the_kernel() -> io::Result<()> {
+        let size = |bytes| socket(([127, 0, 0, 1], 1).into(), bytes)?.recv_buffer_size();
+        assert!(size(Some(NEAR_BUFFER_BYTES))? >= NEAR_BUFFER_BYTES);
+        assert_eq!(size(far_buffer_bytes(Duration::MAX))?, size(None)?);
         Ok(())
     }
 }

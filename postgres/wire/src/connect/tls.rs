@@ -83,6 +83,7 @@ impl Tls {
         let oldest = if only_1_3 { SslVersion::TLS1_3 } else { SslVersion::TLS1_2 };
         builder.set_min_proto_version(Some(oldest)).map_err(failed)?;
         builder.set_alpn_protos(b"\x0apostgresql").map_err(failed)?;
+        builder.set_read_ahead(true);
         builder.set_mode(SslMode::ACCEPT_MOVING_WRITE_BUFFER | SslMode::ENABLE_PARTIAL_WRITE);
         if mode >= VerifyCa || roots.is_some() {
             builder.set_verify(SslVerifyMode::PEER);

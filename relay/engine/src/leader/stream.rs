@@ -78,8 +78,6 @@ struct Stream<'s, 'a, E: Environment> {
     stepped_at: Option<i64>,
     /// What this connection has confirmed.
     confirmed: Option<Lsn>,
-    /// Nothing is read before this.
-    reads_at: Option<Instant>,
     heard_at: Instant,
     /// Once told to stop: what is to be the last checkpoint, and until when it is waited for.
     last_checkpoint: Option<(CheckpointCandidate, Instant)>,
@@ -136,7 +134,6 @@ pub(super) async fn run<'a, E: Environment>(
         stepped_at: None,
         confirmed: None,
         held: None,
-        reads_at: None,
         heard_at: now,
         last_checkpoint: None,
         pause: None,
@@ -221,10 +218,9 @@ impl<E: Environment> Stream<'_, '_, E> {
                     looked_at = clock.now();
                 }
                 () = async {}, if has_more => self.heard_at = clock.now(),
-                filled = fill_after(&mut self.connection, *clock, self.reads_at), if self.held.is_none() => {
+                filled = fill_after(&mut self.connection, *clock, self.decoder.reads.reads_at()), if self.held.is_none() => {
                     self.heard_at = clock.now();
-                    let pause = self.decoder.reads.after_read(filled?);
-                    self.reads_at = pause.map(|pause| self.heard_at + pause);
+                    filled?;
                 }
             }
         }
@@ -442,7 +438,7 @@ async fn fill_after(
     clock: &impl Clock,
     time: Option<Instant>,
 ) -> Result<usize, Error> {
-    if let Some(time) = time {
+    if let Some(time) = time.filter(|time| *time > clock.now()) {
         clock.sleep_until(time).await;
     }
     connection.fill().await

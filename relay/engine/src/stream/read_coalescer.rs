@@ -1,22 +1,24 @@
 //! When to leave the replication stream unread.
 //!
-//! The server writes each message to its socket by itself, and sending those packets costs it more than
-//! decoding. Its kernel joins them only while our receive window is full. So a relay that is behind lets the
-//! window fill, and one that is caught up reads at once. All times are milliseconds of the server's clock.
+//! The server writes each message to its socket by itself, and sending those packets costs it more than decoding. Its
+//! kernel joins them only while our receive window is full. So a relay that is behind reads each change a little late,
+//! and one that is caught up reads at once. The right delay fills our buffer and not the server's, and is found by trial.
+//!
+//! Plain numbers are milliseconds of the server's clock.
 
 use std::time::{Duration, Instant};
 
-/// A read this short may have emptied the server's queue. On a slow link a burst comes in such reads too.
-const TRICKLE_BYTES: usize = 8 << 10;
-const TRICKLES: u8 = 2;
-/// What was sent longer ago than this has a queue behind it.
-const FRESH: Duration = Duration::from_millis(3);
 /// The two clocks are taken to drift apart by no more than one part in this.
 const DRIFT: u32 = 1000;
-const LONGEST: i64 = 32;
-const STEP: i64 = 2;
-/// A pause adds at most this part to the delay that events have anyway.
+/// The delay is adjusted once in this time.
+const ROUND: i64 = 25;
+/// A server that sends nothing for this long may be waiting for room in its buffer.
+const SILENCE: i64 = 3;
+const LONGEST: i64 = 400;
+/// The delay adds at most this part to the one that events have anyway.
 const SHARE: i64 = 8;
+/// Up to this much of the stream is read in one go, which makes large batches for Kafka.
+const BURST: Duration = Duration::from_millis(30);
 
 #[derive(Default)]
 pub struct ReadCoalescer {
@@ -26,42 +28,51 @@ pub struct ReadCoalescer {
     read: Option<Instant>,
     /// How much longer the last change was under way than the quickest. This needs no clocks that agree.
     queued: Duration,
-    /// The longest time between two changes since the last pause.
-    silence: i64,
-    trickles: u8,
-    pause: i64,
+    /// How long the present round has lasted.
+    round: i64,
+    was_silent: bool,
+    /// How many rounds in a row had no silence.
+    steady_rounds: i64,
+    /// How long a change is to be queued.
+    delay: i64,
 }
 
 impl ReadCoalescer {
     pub fn observe(&mut self, sent: i64, committed: i64, now: Instant) {
         if (sent, Some(now)) != (self.sent, self.read) {
+            let gap = sent.saturating_sub(self.sent);
             let ours = self.read.replace(now).map_or(Duration::ZERO, |read| now - read);
-            let theirs = Duration::from_millis(u64::try_from(sent - self.sent).unwrap_or(u64::MAX));
+            let theirs = Duration::from_millis(u64::try_from(gap).unwrap_or(u64::MAX));
             self.queued = (self.queued + ours).saturating_sub(theirs + ours / DRIFT);
+            self.adjust(gap.clamp(0, ROUND));
         }
-        self.silence = self.silence.max(sent - self.sent);
-        (self.sent, self.lag) = (sent, sent - committed);
+        (self.sent, self.lag) = (sent, sent.saturating_sub(committed));
+    }
+
+    /// `gap` is the time between the last two changes.
+    fn adjust(&mut self, gap: i64) {
+        self.round += gap;
+        self.was_silent |= gap >= SILENCE;
+        if self.round >= ROUND {
+            self.steady_rounds = if self.was_silent { 0 } else { self.steady_rounds + 1 };
+            self.delay = match self.steady_rounds {
+                0 => self.delay * 4 / 5,
+                // Slowly near the delay that was too long, and faster from there.
+                rounds => (self.delay + 1 + rounds / 8).min(LONGEST),
+            };
+            (self.round, self.was_silent) = (0, false);
+        }
     }
 
     pub fn caught_up(&mut self) {
         self.lag = 0;
     }
 
-    /// How long to wait after a read of `bytes`.
-    pub fn after_read(&mut self, bytes: usize) -> Option<Duration> {
-        let is_trickle = bytes < TRICKLE_BYTES && self.queued <= FRESH;
-        self.trickles = if is_trickle { self.trickles % TRICKLES + 1 } else { 0 };
-        if self.trickles < TRICKLES {
-            return None;
-        }
-        // A server that fell silent may have had its send buffer full, and then the pause cost it that time.
-        let change = match std::mem::take(&mut self.silence) {
-            silence if silence > STEP => -silence,
-            _ => STEP,
-        };
-        self.pause = (self.pause + change).clamp(0, LONGEST);
-        let millis = u64::try_from(self.pause.min(self.lag / SHARE)).ok();
-        millis.filter(|millis| *millis > 0).map(Duration::from_millis)
+    /// Nothing is to be read before this.
+    pub fn reads_at(&self) -> Option<Instant> {
+        let delay = Duration::from_millis(self.delay.min(self.lag / SHARE).try_into().ok()?);
+        let burst_ends = (delay / 4).max(delay.saturating_sub(BURST));
+        self.read.filter(|_| self.queued < burst_ends).map(|read| read + (delay - self.queued))
     }
 }
 
@@ -69,32 +80,62 @@ impl ReadCoalescer {
 mod tests {
     use super::*;
 
-    /// The pause after two reads of `bytes`, `silence` after the last change.
-    fn round(reads: &mut ReadCoalescer, bytes: usize, lag: i64, silence: i64) -> u128 {
-        let sent = reads.sent + silence;
-        reads.observe(sent, sent - lag, reads.read.unwrap_or_else(Instant::now));
-        assert_eq!(reads.after_read(bytes), None);
-        reads.after_read(bytes).unwrap_or_default().as_millis()
+    const BEHIND: i64 = 60_000;
+
+    struct Rig {
+        reads: ReadCoalescer,
+        sent: i64,
+        now: Instant,
+    }
+
+    impl Rig {
+        fn new() -> Self {
+            Self { reads: ReadCoalescer::default(), sent: 1_000_000, now: Instant::now() }
+        }
+
+        /// Reads a change that was sent `gap` after the last, and `later` than that was read. Gives the pause.
+        fn read(&mut self, gap: i64, later: u64, lag: i64) -> u128 {
+            (self.sent, self.now) = (self.sent + gap, self.now + Duration::from_millis(later));
+            self.reads.observe(self.sent, self.sent - lag, self.now);
+            self.reads.reads_at().map_or(0, |at| (at - self.now).as_millis())
+        }
+
+        /// The pause after so many `millis` in which each change was read as it came.
+        fn stream(&mut self, millis: i64, lag: i64) -> u128 {
+            (0..millis).fold(0, |_, _| self.read(1, 1, lag))
+        }
     }
 
     #[test]
-    fn only_a_trickle_that_is_behind_is_left_to_gather_and_never_so_long_that_the_server_waits() {
-        let reads = &mut ReadCoalescer::default();
-        assert_eq!([(); 20].map(|()| round(reads, 600, 1000, 0))[14..17], [30, 32, 32]);
-        assert_eq!([round(reads, 600, 7, 0), round(reads, 60_000, 1000, 0)], [0, 0]);
-        assert_eq!([round(reads, 600, 80, 0), round(reads, 600, 1000, 20)], [10, 12]);
+    fn the_delay_grows_to_its_limit_and_shrinks_when_the_server_falls_silent() {
+        let mut rig = Rig::new();
+        assert_eq!([rig.stream(251, BEHIND), rig.stream(5000, BEHIND)], [13, 400]);
+        assert_eq!(rig.read(ROUND, ROUND as u64, BEHIND), 320);
     }
 
     #[test]
-    fn short_reads_of_a_queue_that_is_being_emptied_are_no_trickle() {
-        let (reads, start) = (&mut ReadCoalescer::default(), Instant::now());
-        let mut pauses = |sent: i64, read: u64| {
-            reads.observe(1_000_000 + sent, 0, start + Duration::from_millis(read));
-            reads.after_read(1448).or(reads.after_read(1448)).is_some()
-        };
-        assert!((0..10).filter(|&at| pauses(at, at.cast_unsigned())).count() > 5);
-        // After a pause of 30 ms, the link carries two milliseconds' worth in one.
-        let mut catching_up = |at: u64| pauses(10 + 2 * at.cast_signed(), 40 + at);
-        assert_eq!((0..40).find(|&at| catching_up(at)), Some(27));
+    fn a_relay_that_is_caught_up_reads_at_once_and_one_that_nearly_is_waits_little() {
+        let mut rig = Rig::new();
+        assert_eq!([0, 7, 80].map(|lag| rig.stream(5000, lag)), [0, 0, 10]);
+        rig.reads.caught_up();
+        assert_eq!(rig.reads.reads_at(), None);
+    }
+
+    #[test]
+    fn after_a_pause_one_burst_is_read_and_the_rest_stays_queued() {
+        let mut rig = Rig::new();
+        let pause = rig.stream(5000, BEHIND);
+        assert_eq!(rig.read(0, pause as u64, BEHIND), 0);
+        let burst = (1..).find(|_| rig.read(1, 0, BEHIND) > 0);
+        assert_eq!(burst, Some(BURST.as_millis()));
+    }
+
+    #[test]
+    fn a_server_clock_that_jumps_makes_no_long_pause() {
+        let mut rig = Rig::new();
+        rig.stream(5000, BEHIND);
+        for gap in [-500_000, 1 << 60] {
+            assert!(rig.read(gap, 1, BEHIND) <= LONGEST as u128);
+        }
     }
 }

@@ -61,13 +61,12 @@ pub async fn compare(bench: &Bench) -> Result<()> {
     let mut peers = Peer::both(bench, Tuning::Throughput).await?;
     peers.extend(Peer::wanted(bench, SMALL, Tuning::Memory).await?);
     let tuned = peers.iter().find(|peer| peer.subject == TUNED);
-    for batch in [100, 1] {
+    for (turn, batch) in bench.rows.iter().copied().enumerate() {
         let rig = Rig::with_backlog(bench, bench.events, batch, PADDING).await?;
         let mut backlog = Backlog::new(rig, bench.events, &batch.to_string());
         // The small heap is there for its memory, which one kind of backlog shows.
-        let peers =
-            Vec::from_iter(peers.iter().filter(|peer| peer.subject != SMALL || batch == 100));
-        for peer in peers.iter().filter(|_| batch == 100) {
+        let peers = Vec::from_iter(peers.iter().filter(|peer| peer.subject != SMALL || turn == 0));
+        for peer in peers.iter().filter(|_| turn == 0) {
             // It warms the broker too.
             backlog.by_peer(peer).await?;
         }

@@ -42,6 +42,9 @@ struct Cli {
     /// Drains only in the cases whose names match this regular expression.
     #[arg(long, requires = "only")]
     case: Option<regex::Regex>,
+    /// The rows in a transaction of each backlog that is drained.
+    #[arg(long, requires = "only", default_values_t = [100, 1])]
+    rows: Vec<u32>,
     /// JSON that is merged into the relay's spec, to try a setting.
     #[arg(long, requires = "only", value_parser = |text: &str| text.parse::<serde_json::Value>())]
     spec: Option<serde_json::Value>,
@@ -72,7 +75,7 @@ enum Part {
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    let Cli { mut parts, runs, events, only, case, spec } = Cli::parse();
+    let Cli { mut parts, runs, events, only, case, rows, spec } = Cli::parse();
     ensure!(
         !cfg!(debug_assertions) || only.is_some(),
         "figures come from a release build; run `make bench`"
@@ -104,6 +107,7 @@ async fn main() -> Result<()> {
         events,
         only,
         case,
+        rows,
         spec,
         figures: Figures::default().into(),
     };

@@ -46,6 +46,7 @@ pub struct Bench {
     pub events: u32,
     pub only: Option<regex::Regex>,
     pub case: Option<regex::Regex>,
+    pub rows: Vec<u32>,
     pub spec: serde_json::Value,
     pub figures: RefCell<Figures>,
 }
