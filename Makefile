@@ -11,10 +11,12 @@ DEV := $(TARGET)/debug/outbox-dev
 CARGO_FLAGS := --workspace --locked
 TEST := cargo test $(CARGO_FLAGS) --no-fail-fast
 TEST_ARGS = -- --test-threads=$(THREADS) $(FILTER)
+SITE := docs/site/build.sh $(abspath $(TARGET))/site $(DEV) tool mdbook
+CHECK_LINKS := $(DEV) tool lychee --offline --include-fragments --no-progress
 BUILD_PACKAGES := g++ make pkg-config libssl-dev zlib1g-dev libcurl4-openssl-dev
 
 .PHONY: check test test-long test-local test-cluster test-install bench torture simulate deliberate-bugs fuzz
-.PHONY: format-check lint generate fixture demo build build-packages
+.PHONY: format-check lint docs generate fixture demo build build-packages
 .NOTPARALLEL:
 
 # The crates that do no I/O. They need no server, librdkafka or OpenSSL.
@@ -93,6 +95,14 @@ lint: build
 	$(DEV) tool actionlint
 	$(DEV) tool cargo-deny --locked check licenses bans sources
 	$(DEV) npm run lint
+	$(SITE)
+	$(CHECK_LINKS) $$(git ls-files '*.md' ':!crds/tests')
+	$(CHECK_LINKS) --exclude-path=404.html $(TARGET)/site
+
+# The manual as a site, in target/site. Takes SOURCE_URL.
+docs: build-packages
+	cargo build $(CARGO_FLAGS)
+	$(SITE)
 
 # The chart is made from the CRDs, so the order matters.
 generate: build-packages

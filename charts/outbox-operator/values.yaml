@@ -48,7 +48,8 @@ monitoring:
   prometheusRule:
     enabled: false
     labels: {}
-    # Where your people read this project's docs/ directory. Empty: runbook_url is a path in the repository.
+    # Where your people read this project's docs/ directory. Empty: the repository that released the chart.
+    # In a chart from a checkout, runbook_url is then a path, which `kubectl outbox docs PATH` prints.
     docsUrl: ""
     # Added to every alert, such as {team: data}.
     alertLabels: {}

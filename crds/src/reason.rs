@@ -94,7 +94,7 @@ reasons! {
         "Correct the username or password in the Secret, or the server's pg_hba.conf.";
     NoPrimary: Waits, "Every PostgreSQL server that answered is a standby.",
         "Wait for the failover, or name the primary or its Service in the URI.";
-    DatabaseReadOnly: Waits, "PostgreSQL is set to refuse writes, and the relay must write the pipeline's row.",
+    DatabaseReadOnly: Waits, "PostgreSQL is set to refuse writes, and the relay must write the pipeline's state row.",
         "Reset default_transaction_read_only on the role, the database or the server. Events wait in PostgreSQL.";
     ConnectionPooler: Stalls, "The URI leads to a connection pooler.",
         "Put the direct endpoint of PostgreSQL in the URI.";
@@ -125,31 +125,31 @@ reasons! {
         "Use an ordinary or partitioned table, with no UNLOGGED or foreign partition.";
     ExistingRows: Stalls, "The table held rows before the pipeline, and nothing says what to do with them.",
         "Set outbox.existingRows to Publish or Skip.";
-    IdsMayCollide: Stalls, "Several tables number their events each by itself, so consumers would take new events for repeats.",
+    IdsMayCollide: Stalls, "Several tables take their event ids from separate sequences, so consumers would take new events for repeats.",
         "Set record.id to $(@schema).$(@table).$(id), or to $(id) if no two events share one.";
     TooManyTables: Stalls, "More than 2,000 tables match outbox.tables, and no more than that are streamed.",
         "Narrow the patterns, or divide the tables among several pipelines.";
     TablesStreamed: Good, "Every table that matches is streamed.", "";
-    TableJoining: Waits, "A table has come to match, or is fit again, and is not streamed yet.",
+    TableJoining: Waits, "A table newly matches outbox.tables, or has been fixed, and is not streamed yet.",
         "Its rows are sent once the transactions that were writing to it have ended.";
-    OwnershipConflict: Stalls, "The slot, publication or pipeline row belongs to someone else.",
+    OwnershipConflict: Stalls, "The slot, publication or state row belongs to someone else.",
         "Choose another name, or stop its owner and set postgres.adopt: true.";
-    AwaitingTakeover: Waits, "The pipeline row may be taken over, but its last owner is still alive.",
+    AwaitingTakeover: Waits, "The pipeline's state row may be taken over, but its last owner is still alive.",
         "Stop the other relay; the takeover follows within seconds.";
-    NotProvisioned: Waits, "The pipeline row or the publication is not in place.",
+    NotProvisioned: Waits, "The pipeline's state row or the publication is not in place.",
         "It is made within seconds; if not, the pipeline's Ready condition says why.";
     PublicationFiltered: Stalls, "An adopted publication leaves out rows or columns of the table.",
         "Remove its row filter and column list for the table.";
     PublicationUnfit: Stalls, "The publication does not carry the table, and to repair it could harm the application or its other readers.",
         "Run the SQL in the message if that is safe, or use another publication.";
     SlotUnusable: Stalls, "A slot of that name exists, but is physical, of another database or plugin, or made for two-phase decoding.",
-        "If the slot holds this outbox's events, do not drop it: see docs/migration.md#a-slot-of-another-plugin. Otherwise choose another postgres.slot.";
+        "If the slot holds this outbox's events, do not drop it: run kubectl outbox docs migration#a-slot-of-another-plugin for the steps. Otherwise choose another postgres.slot.";
     SlotInUse: Waits, "Another process is reading the slot.", "Stop that process.";
     SlotCreationBlocked: Waits, "PostgreSQL makes a slot only after the transactions that were writing have ended.",
         "Let that transaction commit, or end it.";
-    StateTooNew: Stalls, "A newer version of outbox-operator wrote the pipeline row.",
+    StateTooNew: Stalls, "A newer version of outbox-operator wrote the pipeline's state row.",
         "Run that version or a later one.";
-    StateVanished: Stalls, "The database no longer has the pipeline's row, so nothing is made in it.",
+    StateVanished: Stalls, "The database no longer has the pipeline's state row, so nothing is created in that database.",
         "Restore the database with its postgres.stateSchema, or start over with the command in the message.";
     RestoreRunning: Waits, "A restore from a dump seems to be running, so nothing is made in the database.",
         "Let it finish, or end the session that the message names.";
@@ -188,9 +188,9 @@ reasons! {
     CatchingUp: Waits, "The relay is connected, and PostgreSQL is reading through WAL that has held no event so far.",
         "Events flow once it has passed that.";
     StreamStalled: Waits, "The replication stream is connected but does not advance.",
-        "See what the WAL sender waits for in pg_stat_activity.";
+        "Find what the WAL sender waits for: kubectl outbox runbook StreamStalled has the query.";
     WaitingForStandby: Waits, "Events are held until a standby has them.",
-        "Bring the standby back, or stop requiring it.";
+        "Bring the standby back. To deliver without it, see kubectl outbox runbook WaitingForStandby.";
     QuorumTimedOut: Waits, "Events are delivered without waiting for the standbys, which stayed away or behind for too long.",
         "Bring the standbys back; until then a failover can leave phantom events in Kafka.";
     LeaseLost: Waits, "Another relay or owner took the pipeline over.", "This relay follows the new leader.";
@@ -203,7 +203,7 @@ reasons! {
     GapAccepted: Waits, "A gap was accepted, so Kafka may lack events for good.",
         "To send those that the table still holds, run a replay task.";
     TimelineForked: Waits, "After a failover or restore, Kafka holds events that the database no longer has.",
-        "Reconcile consumers with the table, and see the condition FailoverSafe for how to prevent it.";
+        "Undo the effects of those events in the consumers. The condition FailoverSafe says how to prevent this.";
     RelayUnavailable: Waits, "No relay holds the pipeline.", "See the relay's Pods and their Events.";
     RelayRejected: Stalls, "Kubernetes refuses the relay's Deployment, ConfigMap or disruption budget, or its name is taken.",
         "Correct spec.relay, or remove what the message names.";
@@ -251,8 +251,8 @@ reasons! {
     LastSlotTaken: Waits, "The server has no replication slot or WAL sender to spare, so no new standby or base backup could have one.",
         "Raise max_replication_slots and max_wal_senders, or stream several tables with one pipeline's outbox.tables.";
     WalNearLimit: Waits, "The slot keeps more than half of max_slot_wal_keep_size.",
-        "Remove what holds it back, or raise the limit.";
-    WalPilingUp: Waits, "The slot keeps more than 10 GiB of WAL.", "Remove what holds it back.";
+        "End the transaction or restore the relay or standby that holds the slot back, or raise the limit.";
+    WalPilingUp: Waits, "The slot keeps more than 10 GiB of WAL.", "End the transaction or restore the relay or standby that holds the slot back.";
     SlotIdle: Waits, "The slot has been idle for more than half of idle_replication_slot_timeout.",
         "Get the relay streaming again.";
     SlotLost: Waits, "PostgreSQL has invalidated the slot.",
@@ -283,7 +283,7 @@ reasons! {
     ShapeUnsupported: Waits, "Partitions or retention are asked for on a table that does not allow them.",
         "Correct outbox.timeColumn, or unset outbox.partitions and outbox.retention.";
     JournalMissing: Waits, "The table of outbox.create has no working journal, so a lost slot would halt the pipeline.",
-        "It is tried again. If writers never leave it 80 ms, run deploy/examples/journal.sql at a quiet time.";
+        "It is tried again. If the table is never free of writers for 80 ms, run deploy/examples/journal.sql at a quiet time.";
     RetentionHeld: Waits, "Expired rows are kept, because a reader of the table may still need them.",
         "Get that pipeline streaming or delete it, and end any long write transaction.";
     RetentionFailed: Waits, "Expired rows could not be removed.",

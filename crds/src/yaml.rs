@@ -1,4 +1,4 @@
-//! Users' YAML, within the limits that docs/limits.md states.
+//! Users' YAML, within the limits that docs/internals/limits.md states.
 
 use serde_json::Value;
 use serde_saphyr::{Error, alias_limits, budget, options};

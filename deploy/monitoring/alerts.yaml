@@ -21,6 +21,7 @@ groups:
             {{ with printf `outbox_pipeline_condition{type="Ready",pipeline_namespace=%q,pipeline=%q}`
             $labels.pipeline_namespace $labels.pipeline | query }}Its reason is {{ . | first | label "reason" }}.{{ end }}
           runbook_url: docs/alerts.md#outboxpipelinehalted
+          runbook_command: kubectl outbox runbook OutboxPipelineHalted
 
       - alert: OutboxPipelineNotReady
         expr: |-
@@ -36,6 +37,7 @@ groups:
             {{ with printf `outbox_pipeline_condition{type="Ready",pipeline_namespace=%q,pipeline=%q}`
             $labels.pipeline_namespace $labels.pipeline | query }}Its reason is {{ . | first | label "reason" }}.{{ end }}
           runbook_url: docs/alerts.md#outboxpipelinenotready
+          runbook_command: kubectl outbox runbook OutboxPipelineNotReady
 
       - alert: OutboxPipelineSuspended
         expr: max by (pipeline_namespace, pipeline) (outbox_pipeline_suspended) == 1
@@ -47,6 +49,7 @@ groups:
           description: >-
             {{ $labels.pipeline_namespace }}/{{ $labels.pipeline }} is suspended or detached, so its events wait.
           runbook_url: docs/alerts.md#outboxpipelinesuspended
+          runbook_command: kubectl outbox runbook OutboxPipelineSuspended
 
       - alert: OutboxDeadLetters
         expr: max by (pipeline_namespace, pipeline) (outbox_pipeline_dead_letters) > 0
@@ -57,6 +60,7 @@ groups:
           description: >-
             Dead letters of {{ $labels.pipeline_namespace }}/{{ $labels.pipeline }}: {{ $value }}.
           runbook_url: docs/alerts.md#outboxdeadletters
+          runbook_command: kubectl outbox runbook OutboxDeadLetters
 
       - alert: OutboxEventsDiffer
         expr: |-
@@ -71,6 +75,7 @@ groups:
           description: >-
             {{ $labels.pipeline_namespace }}/{{ $labels.pipeline }} reports {{ $labels.reason }}.
           runbook_url: docs/alerts.md#outboxeventsdiffer
+          runbook_command: kubectl outbox runbook OutboxEventsDiffer
 
       - alert: OutboxNotVerified
         expr: |-
@@ -86,6 +91,7 @@ groups:
           description: >-
             The events of {{ $labels.pipeline_namespace }}/{{ $labels.pipeline }} are not being compared with Kafka.
           runbook_url: docs/alerts.md#outboxnotverified
+          runbook_command: kubectl outbox runbook OutboxNotVerified
 
       - alert: OutboxSlotInactive
         expr: |-
@@ -106,6 +112,7 @@ groups:
             {{ with printf `outbox_pipeline_condition{type="Ready",pipeline_namespace=%q,pipeline=%q}`
             $labels.pipeline_namespace $labels.pipeline | query }}Its reason is {{ . | first | label "reason" }}.{{ end }}
           runbook_url: docs/alerts.md#outboxslotinactive
+          runbook_command: kubectl outbox runbook OutboxSlotInactive
 
       - alert: OutboxSlotLagHigh
         expr: max by (pipeline_namespace, pipeline) (outbox_pipeline_slot_lag_bytes) > 10e9
@@ -117,6 +124,7 @@ groups:
           description: >-
             The slot of {{ $labels.pipeline_namespace }}/{{ $labels.pipeline }} is {{ humanize $value }}B behind.
           runbook_url: docs/alerts.md#outboxslotlaghigh
+          runbook_command: kubectl outbox runbook OutboxSlotLagHigh
 
       - alert: OutboxWalPinned
         expr: |-
@@ -130,6 +138,7 @@ groups:
             The slot of {{ $labels.pipeline_namespace }}/{{ $labels.pipeline }} keeps {{ humanize $value }}B
             of delivered WAL.
           runbook_url: docs/alerts.md#outboxwalpinned
+          runbook_command: kubectl outbox runbook OutboxWalPinned
 
       - alert: OutboxSlotAboutToBeLost
         expr: |-
@@ -151,6 +160,7 @@ groups:
             {{ with printf `outbox_pipeline_condition{type="WalHealthy",pipeline_namespace=%q,pipeline=%q}`
             $labels.pipeline_namespace $labels.pipeline | query }}Its reason is {{ . | first | label "reason" }}.{{ end }}
           runbook_url: docs/alerts.md#outboxslotabouttobelost
+          runbook_command: kubectl outbox runbook OutboxSlotAboutToBeLost
 
       - alert: OutboxSlotLost
         expr: max by (pipeline_namespace, pipeline) (outbox_pipeline_condition{type="WalHealthy", reason="SlotLost"})
@@ -162,6 +172,7 @@ groups:
           description: >-
             The slot of {{ $labels.pipeline_namespace }}/{{ $labels.pipeline }} is lost and has not been replaced.
           runbook_url: docs/alerts.md#outboxslotlost
+          runbook_command: kubectl outbox runbook OutboxSlotLost
 
       - alert: OutboxSlotUnobserved
         expr: |-
@@ -177,6 +188,7 @@ groups:
             {{ with printf `outbox_pipeline_condition{type="WalHealthy",pipeline_namespace=%q,pipeline=%q}`
             $labels.pipeline_namespace $labels.pipeline | query }}Its reason is {{ . | first | label "reason" }}.{{ end }}
           runbook_url: docs/alerts.md#outboxslotunobserved
+          runbook_command: kubectl outbox runbook OutboxSlotUnobserved
 
       - alert: OutboxPartitionsRunningOut
         expr: |-
@@ -192,6 +204,7 @@ groups:
             The partitions of {{ $labels.pipeline_namespace }}/{{ $labels.pipeline }}
             {{ if gt $value 0.0 }}end in {{ humanizeDuration $value }}{{ else }}have run out{{ end }}.
           runbook_url: docs/alerts.md#outboxpartitionsrunningout
+          runbook_command: kubectl outbox runbook OutboxPartitionsRunningOut
 
       - alert: OutboxUpkeepFailing
         expr: |-
@@ -209,6 +222,7 @@ groups:
             {{ with printf `outbox_pipeline_condition{type="PartitionsReady",pipeline_namespace=%q,pipeline=%q}`
             $labels.pipeline_namespace $labels.pipeline | query }}Its reason is {{ . | first | label "reason" }}.{{ end }}
           runbook_url: docs/alerts.md#outboxupkeepfailing
+          runbook_command: kubectl outbox runbook OutboxUpkeepFailing
 
       - alert: OutboxTableNotStreamed
         expr: |-
@@ -226,6 +240,7 @@ groups:
             {{ with printf `outbox_pipeline_condition{type="TablesReady",pipeline_namespace=%q,pipeline=%q}`
             $labels.pipeline_namespace $labels.pipeline | query }}Its reason is {{ . | first | label "reason" }}.{{ end }}
           runbook_url: docs/alerts.md#outboxtablenotstreamed
+          runbook_command: kubectl outbox runbook OutboxTableNotStreamed
 
       - alert: OutboxTokensNotRenewed
         expr: |-
@@ -240,6 +255,7 @@ groups:
           summary: A pipeline cannot renew its tokens.
           description: "{{ $labels.pipeline_namespace }}/{{ $labels.pipeline }} will stop when it next needs one."
           runbook_url: docs/alerts.md#outboxtokensnotrenewed
+          runbook_command: kubectl outbox runbook OutboxTokensNotRenewed
 
       - alert: OutboxFailoverUnsafe
         expr: |-
@@ -256,6 +272,7 @@ groups:
             {{ with printf `outbox_pipeline_condition{type="FailoverSafe",pipeline_namespace=%q,pipeline=%q}`
             $labels.pipeline_namespace $labels.pipeline | query }}Its reason is {{ . | first | label "reason" }}.{{ end }}
           runbook_url: docs/alerts.md#outboxfailoverunsafe
+          runbook_command: kubectl outbox runbook OutboxFailoverUnsafe
 
       - alert: OutboxTimelineForked
         expr: time() - max by (pipeline_namespace, pipeline) (outbox_pipeline_last_fork_timestamp_seconds) < 86400
@@ -267,6 +284,7 @@ groups:
             A failover or restore took events from {{ $labels.pipeline_namespace }}/{{ $labels.pipeline }}
             that it had delivered.
           runbook_url: docs/alerts.md#outboxtimelineforked
+          runbook_command: kubectl outbox runbook OutboxTimelineForked
 
   - name: outbox-relays
     rules:
@@ -281,6 +299,7 @@ groups:
             An event of {{ $labels.pipeline_namespace }}/{{ $labels.pipeline }} has waited
             for {{ humanizeDuration $value }}.
           runbook_url: docs/alerts.md#outboxeventsdelayed
+          runbook_command: kubectl outbox runbook OutboxEventsDelayed
 
   - name: outbox-operator
     rules:
@@ -293,6 +312,7 @@ groups:
           description: >-
             No replica leads, or Prometheus does not scrape the one that does.
           runbook_url: docs/alerts.md#outboxoperatornoleader
+          runbook_command: kubectl outbox runbook OutboxOperatorNoLeader
 
       - alert: OutboxOperatorFailing
         expr: sum by (kind) (rate(outbox_operator_reconciles_total{result="error"}[5m])) > 0
@@ -303,3 +323,4 @@ groups:
           description: >-
             Passes over an {{ $labels.kind }} fail, so its status may be out of date.
           runbook_url: docs/alerts.md#outboxoperatorfailing
+          runbook_command: kubectl outbox runbook OutboxOperatorFailing

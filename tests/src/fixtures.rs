@@ -1,4 +1,4 @@
-//! What each release left behind, for every later one to open. See docs/upgrading.md.
+//! What each release left behind, for every later one to open. See docs/development.md.
 
 use std::path::PathBuf;
 use std::{env, fs};

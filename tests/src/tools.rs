@@ -73,6 +73,8 @@ pub async fn program(name: &str) -> Result<PathBuf> {
         "actionlint" => "actionlint=1.7",
         "cargo-deny" => "cargo-deny=0.19",
         "ruff" => "ruff=0.14",
+        "mdbook" => "mdbook=0.5",
+        "lychee" => "lychee=0.23",
         "lua" => "lua=5.1",
         "lua-language-server" => "lua-language-server=3.17",
         "pgbouncer" => {

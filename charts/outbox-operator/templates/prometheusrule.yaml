@@ -2,13 +2,18 @@
 {{- if $values.enabled }}
 {{- $disabled := $values.disabled | default list }}
 {{- $overrides := $values.overrides | default dict }}
+{{- $docsUrl := $values.docsUrl }}
+{{- /* A release adds its repository to Chart.yaml, so that the links lead to the pages of its own tag. */}}
+{{- with .Chart.Sources }}
+  {{- $docsUrl = $docsUrl | default (printf "%s/blob/v%s/docs" (first .) $.Chart.AppVersion) }}
+{{- end }}
 {{- $known := list }}
 {{- $groups := list }}
 {{- range $group := (.Files.Get "files/alerts.yaml" | fromYaml).groups }}
   {{- $rules := list }}
   {{- range $rule := $group.rules }}
     {{- $known = append $known $rule.alert }}
-    {{- with $values.docsUrl }}
+    {{- with $docsUrl }}
       {{- $page := trimPrefix "docs" $rule.annotations.runbook_url }}
       {{- $_ := set $rule.annotations "runbook_url" (print (trimSuffix "/" .) $page) }}
     {{- end }}

@@ -196,7 +196,9 @@ impl Cluster {
                         format!("{} does not accept your credentials. Log in again.", self.server)
                     }
                     403 => {
-                        format!("{said}. docs/kubectl.md lists the rights that each command needs.")
+                        format!(
+                            "{said}. For the rights that each command needs, run: kubectl outbox docs kubectl#rights"
+                        )
                     }
                     404 if !is_absent => format!(
                         "the cluster at {} lacks the CRDs of outbox-operator. Install its chart, or check the context.",

@@ -6,10 +6,10 @@
 mod cluster;
 mod dead_letters;
 mod detach;
+mod manual;
 mod operator;
 mod output;
 mod pipeline;
-mod runbook;
 mod shell;
 mod status;
 mod suspend;
@@ -61,10 +61,15 @@ enum Command {
         #[arg(long)]
         yes: bool,
     },
-    /// Prints what the runbook says of a reason. It contacts no server.
+    /// Prints what the runbook says of a reason or an alert. It contacts no server.
     Runbook {
-        /// Such as GapHalted. Default: the whole runbook.
+        /// Such as GapHalted or OutboxSlotLost. Default: the whole runbook.
         reason: Option<String>,
+    },
+    /// Prints a page of the manual, or one section of it. It contacts no server.
+    Docs {
+        /// Such as failover, or a link such as docs/guarantees.md#gaps. Default: lists the pages.
+        page: Option<String>,
     },
     #[command(flatten)]
     Task(Request),
@@ -105,7 +110,8 @@ async fn run(cli: Cli) -> Result<Outcome> {
         Command::Resume(options) => suspend::run(&cluster.await?, &options, false).await,
         Command::Detach(options) => detach::detach(&cluster.await?, &options).await,
         Command::Attach { options, yes } => detach::attach(&cluster.await?, &options, yes).await,
-        Command::Runbook { reason } => runbook::run(reason.as_deref()),
+        Command::Runbook { reason } => manual::runbook(reason.as_deref()),
+        Command::Docs { page } => manual::docs(page.as_deref()),
         Command::Task(request) => task::run(&cluster.await?, &request).await,
         Command::Import(options) => {
             let (report, manifests) = import::run(&options)?;
@@ -143,7 +149,11 @@ mod tests {
     fn the_commands_in_the_docs_are_ones_that_it_takes() {
         for page in [
             "README.md",
+            "docs/tutorial.md",
             "docs/kubectl.md",
+            "docs/alerts.md",
+            "docs/verify.md",
+            "docs/replay.md",
             "docs/runbook.md",
             "docs/detaching.md",
             "docs/bad-events.md",

@@ -1,13 +1,13 @@
 //! The alerts, their tests and their page, and what the chart makes for Prometheus and Grafana.
 
-use std::fs;
+use std::{fs, process::Command};
 
 use anyhow::{Context, Result};
 use outbox_crds::Reason;
-use outbox_tests::{promtool, tools};
+use outbox_tests::{Scratch, promtool, tools};
 use serde_json::{Value, json};
 
-use crate::{of_kind, render};
+use crate::{of_kind, output, render};
 
 const RULES: &str = "deploy/monitoring/alerts.yaml";
 const TESTS: &str = "tests/fixtures/alerts.yaml";
@@ -55,6 +55,8 @@ fn each_alert_is_tested_both_ways_and_has_its_entry() -> Result<()> {
         }
         let anchor = name.to_lowercase();
         assert_eq!(rule["annotations"]["runbook_url"], format!("docs/alerts.md#{anchor}"));
+        let command = format!("kubectl outbox runbook {name}");
+        assert_eq!(rule["annotations"]["runbook_command"], command);
         let row = page.lines().find(|line| line.starts_with(&format!("| [{name}](#{anchor}) ")));
         let cells = Vec::from_iter(row.unwrap_or_default().split('|').map(str::trim));
         assert_eq!([cells.get(2), cells.get(4)], [Some(&severity), Some(&wait)], "{name}'s row");
@@ -79,6 +81,31 @@ fn the_reasons_that_alerts_match_and_link_to_exist() -> Result<()> {
     for anchor in page.split("(runbook.md#").skip(1).flat_map(|rest| rest.split(')').next()) {
         let is_it = |reason: &Reason| reason.to_string().to_lowercase() == anchor;
         assert!(Reason::ALL.iter().any(is_it), "{anchor}");
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_released_chart_links_to_the_pages_of_its_own_tag_unless_told_otherwise() -> Result<()> {
+    let (scratch, source) = (Scratch::new("chart")?, "charts/outbox-operator");
+    let stamped = read(&format!("{source}/Chart.yaml"))? + "sources: [https://git.example/a/b]\n";
+    let chart = scratch.write("Chart.yaml", &stamped)?.with_file_name("");
+    let parts = ["files", "templates", "values.yaml"];
+    let mut copy = Command::new("cp");
+    copy.current_dir(tools::repository().join(source)).arg("-R").args(parts).arg(&chart);
+    assert!(copy.status()?.success());
+
+    let version = env!("CARGO_PKG_VERSION");
+    let own = format!("https://git.example/a/b/blob/v{version}/docs");
+    for (given, expected) in [("", own.as_str()), ("https://example.com", "https://example.com")] {
+        let set = "--set=monitoring.prometheusRule";
+        let values = format!("{set}.enabled=true,monitoring.prometheusRule.docsUrl={given}");
+        let manifests = output("helm", &["template", &chart.to_string_lossy(), &values]).await?;
+        let rules = of_kind(&manifests, "PrometheusRule")?.pop().context("no PrometheusRule")?;
+        assert_eq!(
+            nested(&rules["spec"], "groups", "rules")[0]["annotations"]["runbook_url"],
+            format!("{expected}/alerts.md#outboxpipelinehalted")
+        );
     }
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! Each limit of `docs/limits.md`, from both sides, in the shape that takes the most memory.
+//! Each limit of `docs/limits.md` and `docs/internals/limits.md`, from both sides, in the shape that takes the most memory.
 
 use std::{collections::BTreeSet, process::Command};
 

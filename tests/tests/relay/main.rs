@@ -36,6 +36,7 @@ mod large_objects;
 mod lease;
 mod limits;
 mod logs;
+mod manual;
 mod mending;
 mod messages;
 mod metrics;

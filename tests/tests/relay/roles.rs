@@ -1,4 +1,4 @@
-//! `postgres.owner` beside the relay's role, with exactly the grants of docs/security.md.
+//! `postgres.owner` beside the relay's role, with exactly the grants of docs/security.md and the runbook.
 
 use anyhow::Result;
 use outbox_crds::{Pipeline, Reason, Reference, Secrets, manifest, status::ConditionType};

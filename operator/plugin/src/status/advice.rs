@@ -25,7 +25,7 @@ pub struct Finding {
     /// Empty where `cause` or `steps` say it.
     pub remedy: String,
     pub steps: Vec<Step>,
-    /// A path in the project's repository.
+    /// A path in the project's repository, which `kubectl outbox docs` takes too.
     pub runbook: String,
     /// Prints the same.
     #[serde(rename = "runbookCommand")]
@@ -206,7 +206,7 @@ impl Advisor<'_> {
             }
             _ => (
                 "you may not read the operator's Lease, so the status could be out of date.".into(),
-                "Ask for the right to get that Lease. docs/kubectl.md has the command.",
+                "Ask for the right to get that Lease. For the command, run: kubectl outbox docs kubectl#rights",
                 vec![],
             ),
         };

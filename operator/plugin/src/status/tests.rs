@@ -188,14 +188,14 @@ fn every_reason_marks_a_part_and_leads_to_its_own_entry_of_the_runbook() {
         assert!(matches!(part.unwrap().state, State::Failed | State::Warning), "{found:?}");
         let (_, anchor) = found.problems[0].runbook.split_once('#').unwrap();
         assert!(runbook.contains(&format!("\n### {anchor}\n")), "{anchor}");
-        let entry = crate::runbook::entry(&reason.to_string()).unwrap();
+        let entry = crate::manual::entry(&reason.to_string()).unwrap();
         assert!(
             entry.starts_with(&format!("### {reason}\n")) && entry.contains("**Remedy:**"),
             "{entry}"
         );
     }
     assert!(
-        crate::runbook::entry("LeaderGone").unwrap().starts_with("## When the status is in doubt")
+        crate::manual::entry("LeaderGone").unwrap().starts_with("## When the status is in doubt")
     );
 }
 

@@ -181,8 +181,8 @@ fn slot(draft: &mut Draft) {
             let plugin = other.unwrap_or("unset, which to Debezium means decoderbufs");
             let text = format!(
                 "{plugin}, and the relay reads only a pgoutput slot. Do not drop the slot {slot}, which \
-                 holds events. While the connector still runs, follow docs/migration.md#a-slot-of-another-plugin \
-                 with that slot and the publication {publication}"
+                 holds events. While the connector still runs, follow the steps of \
+                 `kubectl outbox docs migration#a-slot-of-another-plugin` with that slot and the publication {publication}"
             );
             draft.report.check(key, text);
         }

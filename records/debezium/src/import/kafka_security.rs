@@ -132,7 +132,7 @@ fn msk(draft: &mut Draft, mechanism: &str) -> String {
     draft.report.check(
         "a service account to make",
         format!(
-            "{account}, with {role} and the annotations that permit its identity; see docs/aws.md"
+            "{account}, with {role} and the annotations that permit its identity; see `kubectl outbox docs aws`"
         ),
     );
     let servers = draft.spec["kafka"]["bootstrapServers"]["value"].as_str().unwrap_or_default();

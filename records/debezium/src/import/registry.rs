@@ -83,8 +83,8 @@ impl Encoding {
         });
         let mut lines = vec![
             format!(
-                "it encodes with {format}, for which a pipeline has record.schema; see docs/schemas.md. \
-                 Import again with --set {setting}=JsonConverter. Then, before you apply, remove \
+                "it encodes with {format}, for which a pipeline has record.schema; see \
+                 `kubectl outbox docs schemas`. Import again with --set {setting}=JsonConverter. Then, before you apply, remove \
                  record.debezium and add to spec: {replacement}"
             ),
             "the bytes will differ. The relay encodes the payload's JSON with a schema that is already \
