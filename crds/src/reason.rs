@@ -188,9 +188,9 @@ reasons! {
     CatchingUp: Waits, "The relay is connected, and PostgreSQL is reading through WAL that has held no event so far.",
         "Events flow once it has passed that.";
     StreamStalled: Waits, "The replication stream is connected but does not advance.",
-        "Find what the WAL sender waits for: kubectl outbox runbook StreamStalled has the query.";
+        "Look up what the WAL sender waits for, with the runbook's query on pg_stat_activity.";
     WaitingForStandby: Waits, "Events are held until a standby has them.",
-        "Bring the standby back. To deliver without it, see kubectl outbox runbook WaitingForStandby.";
+        "Bring the standby back, or stop waiting for it, at the risk that a failover undoes delivered events.";
     QuorumTimedOut: Waits, "Events are delivered without waiting for the standbys, which stayed away or behind for too long.",
         "Bring the standbys back; until then a failover can leave phantom events in Kafka.";
     LeaseLost: Waits, "Another relay or owner took the pipeline over.", "This relay follows the new leader.";

@@ -28,7 +28,7 @@ pub struct PipelineStatus {
     /// The database that it led to before. If that still exists, the slot was left there.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub former_database: Option<DatabaseStatus>,
-    /// Where the pipeline's row was last seen. If it vanishes from there, nothing is made in that database.
+    /// Where the pipeline's state row was last seen. If it vanishes from there, nothing is made in that database.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub state: Option<StateStatus>,
     /// The replication slot.

@@ -51,7 +51,7 @@ pub struct PostgresSpec {
     #[serde(default = "state_schema")]
     #[schemars(length(min = 1, max = 63))]
     pub state_schema: String,
-    /// Takes over a slot, publication or pipeline row that someone else made, once they have stopped.
+    /// Takes over a slot, publication or state row that someone else made, once they have stopped.
     #[serde(default)]
     pub adopt: bool,
     /// The standbys that may be promoted.

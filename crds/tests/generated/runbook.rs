@@ -30,7 +30,7 @@ const PHRASES: &[(&str, &str)] = &[
     ("{task}", "```sh\nkubectl describe outboxtask TASK\n```"),
     (
         "{writers}",
-        "The oldest transactions that are writing:\n\n```sql\n\
+        "This lists the oldest transactions that are writing:\n\n```sql\n\
          SELECT pid, usename, application_name, state, xact_start\n\
          FROM pg_stat_activity WHERE backend_xid IS NOT NULL ORDER BY xact_start LIMIT 5;\n```\n\n\
          `SELECT pg_terminate_backend(PID)` ends one, and rolls its work back.",
@@ -51,7 +51,7 @@ const PHRASES: &[(&str, &str)] = &[
         "{partitions}",
         "```sh\nkubectl get outbox NAME -o jsonpath='{.status.conditions[?(@.type==\"PartitionsReady\")].message}'\n```",
     ),
-    ("{task done}", "`kubectl wait --for=condition=Ready outboxtask/TASK` returns."),
+    ("{task done}", "`kubectl wait --for=condition=Ready outboxtask/TASK` succeeds."),
     ("{no slot}", "`pg_replication_slots` on that server no longer lists the slot."),
 ];
 
@@ -95,7 +95,7 @@ fn entry(reason: Reason, text: &str) -> String {
     // One word is the name of a condition.
     let done = match done.contains(' ') {
         true => done.into(),
-        false => format!("`kubectl wait --for=condition={done} outbox/NAME` returns."),
+        false => format!("`kubectl wait --for=condition={done} outbox/NAME` succeeds."),
     };
     let stalls = if reason.stalls() { " A person must act." } else { "" };
     let remedy = reason.remedy().replace('*', "\\*").replace('$', "\\$");

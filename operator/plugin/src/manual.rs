@@ -14,9 +14,10 @@ macro_rules! pages {
 /// The pages for users, in the order of `SUMMARY.md`.
 const PAGES: &[(&str, &str)] = pages! {
     "tutorial"
-    "operator" "tables" "applications" "security" "identity" "aws" "azure" "google" "confluent-cloud"
-    "neon" "supabase" "postgres-operators" "failover" "exactly-once" "schemas" "tenants" "gitops"
-    "relay" "migration" "bad-events" "verify" "replay" "renaming" "detaching" "upgrading"
+    "operator" "tables" "applications" "security" "identity" "failover" "exactly-once" "schemas"
+    "tenants" "gitops" "relay" "migration"
+    "aws" "azure" "google" "confluent-cloud" "neon" "supabase" "postgres-operators"
+    "bad-events" "verify" "replay" "renaming" "detaching" "upgrading"
     "concepts" "guarantees" "journal" "glossary"
     "runbook" "alerts" "api" "kubectl" "records" "debezium-records" "monitoring" "limits" "performance"
 };
@@ -28,7 +29,7 @@ pub fn docs(link: Option<&str>) -> Result<Outcome> {
         })?,
         None => contents(),
     };
-    terminal::print(text.as_str()).map(|()| Outcome::Good)
+    terminal::print(&text).map(|()| Outcome::Good)
 }
 
 pub fn runbook(reason: Option<&str>) -> Result<Outcome> {
