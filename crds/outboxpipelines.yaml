@@ -851,8 +851,8 @@ spec:
                   adopt:
                     default: false
                     description: >-
-                      Takes over a slot, publication or pipeline row that someone else made, once
-                      they have stopped.
+                      Takes over a slot, publication or state row that someone else made, once they
+                      have stopped.
                     type: boolean
                   identity:
                     description: |-
@@ -1784,8 +1784,8 @@ spec:
                 type: string
               state:
                 description: >-
-                  Where the pipeline's row was last seen. If it vanishes from there, nothing is
-                  made in that database.
+                  Where the pipeline's state row was last seen. If it vanishes from there,
+                  nothing is made in that database.
                 nullable: true
                 properties:
                   database:
