@@ -1,6 +1,6 @@
 //! librdkafka's producer.
 
-use std::{collections::BTreeSet, future::pending, sync::Arc, time::SystemTime};
+use std::{cell::Cell, collections::BTreeSet, future::pending, sync::Arc, time::SystemTime};
 
 use outbox_crds::{Problem, Reason};
 use outbox_engine::{
@@ -72,6 +72,8 @@ pub struct Producer {
     traces: Traces,
     cluster: Cluster,
     transactional: Arc<Transactional>,
+    /// Gives the offsets that the open transaction has.
+    early_offsets: Cell<Option<Request<Vec<StoredOffset>>>>,
 }
 
 impl Producer {
@@ -115,6 +117,7 @@ impl Producer {
             client,
             _in_use,
             spare: Vec::new(),
+            early_offsets: Cell::default(),
             batch_bytes,
             compresses: cluster.clients.settings.get("compression.type") != Some("none"),
             limits,
@@ -128,17 +131,23 @@ impl Producer {
         })
     }
 
-    /// Runs a call that blocks on a thread of its own.
     fn request<T: Send + 'static>(
         &self,
         call: impl FnOnce(&Client) -> Result<T, Problem> + Send + 'static,
     ) -> Request<T> {
-        let client = self.client.clone();
-        let call = spawn_blocking(move || call(&client));
-        Box::pin(async {
-            call.await.map_err(|error| Problem::new(Reason::KafkaUnreachable, error.to_string()))?
-        })
+        request(self.client.clone(), call)
     }
+}
+
+/// Runs a call that blocks on a thread of its own. It begins at once.
+fn request<T: Send + 'static>(
+    client: Client,
+    call: impl FnOnce(&Client) -> Result<T, Problem> + Send + 'static,
+) -> Request<T> {
+    let call = spawn_blocking(move || call(&client));
+    Box::pin(async {
+        call.await.map_err(|error| Problem::new(Reason::KafkaUnreachable, error.to_string()))?
+    })
 }
 
 impl ports::Producer for Producer {
@@ -205,9 +214,29 @@ impl ports::Producer for Producer {
         self.request(move |client| transactional.read_offsets(client, &topics))
     }
 
-    fn commit_transaction(&self, offsets: Vec<StoredOffset>) -> Request<()> {
+    fn send_offsets_early(&self, offsets: Vec<StoredOffset>) {
         let transactional = self.transactional.clone();
-        self.request(move |client| transactional.commit(client, &offsets))
+        let sent = self
+            .request(move |client| transactional.send_offsets(client, &offsets).map(|()| offsets));
+        self.early_offsets.set(Some(sent));
+    }
+
+    fn commit_transaction(&self, offsets: Vec<StoredOffset>) -> Request<()> {
+        let (transactional, client) = (self.transactional.clone(), self.client.clone());
+        let early = self.early_offsets.take();
+        Box::pin(async move {
+            let has_offsets = match early {
+                Some(sent) => sent.await? == offsets,
+                None => false,
+            };
+            let commit = move |client: &Client| {
+                if !has_offsets {
+                    transactional.send_offsets(client, &offsets)?;
+                }
+                transactional.commit(client)
+            };
+            request(client, commit).await
+        })
     }
 }
 

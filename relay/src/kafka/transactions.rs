@@ -59,11 +59,16 @@ impl Transactional {
         })
     }
 
-    /// Leaves the next transaction begun, which costs no request.
-    pub fn commit(&self, client: &Client, stored: &[StoredOffset]) -> Result<(), Problem> {
+    pub fn send_offsets(&self, client: &Client, stored: &[StoredOffset]) -> Result<(), Problem> {
         self.attempt(client, "commit a transaction", || {
             let group = self.group.get().ok_or(NO_GROUP)?;
-            client.send_offsets_to_transaction(&offsets::list(stored)?, group, TIMEOUT)?;
+            client.send_offsets_to_transaction(&offsets::list(stored)?, group, TIMEOUT)
+        })
+    }
+
+    /// Leaves the next transaction begun, which costs no request.
+    pub fn commit(&self, client: &Client) -> Result<(), Problem> {
+        self.attempt(client, "commit a transaction", || {
             // While a report is still being handed over, the commit's own flush would sleep for 100 ms.
             for _ in 0..100 {
                 if client.flush(Duration::from_millis(1)).is_ok() {

@@ -103,7 +103,7 @@ fn stream<'a>(messages: impl Iterator<Item = &'a [u8]>) -> Result<(), Problem> {
             producer.answer(&mut dispatcher, now);
         }
         PIPELINE.with(|pipeline| decoder.stream_as_described(&pipeline.spec.record));
-        decoder.reads.after_read(data.len());
+        decoder.reads.reads_at();
         assert!(dispatcher.delivered() <= decoder.received);
     }
     Ok(())

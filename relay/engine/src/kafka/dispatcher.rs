@@ -555,6 +555,13 @@ impl Dispatcher {
         self.transactions.as_mut()?.seal(now).filter(|_| self.in_flight.is_empty())
     }
 
+    /// What is to be committed once the outstanding records are acknowledged, if that should be soon.
+    pub fn coming_commit(&mut self, now: Instant) -> Option<Commit> {
+        let is_soon =
+            self.failure.is_none() && self.isolation.current.is_none() && !self.may_be_slow(now);
+        self.transactions.as_mut()?.seal(now).filter(|_| is_soon)
+    }
+
     /// Has the open transaction committed as soon as it can be, since no more records are coming.
     pub fn flush(&mut self) {
         self.transactions.iter_mut().for_each(Transactions::flush);

@@ -55,6 +55,10 @@ pub(super) struct TransactionManager {
     /// Those whose offsets the next record waits for.
     unread_topics: Option<BTreeSet<String>>,
     committed_at: Option<Instant>,
+    /// Those of this producer's commits. A request that is under way would hide why Kafka refuses any other.
+    committed_topics: BTreeSet<String>,
+    /// The offset that was sent ahead of the open transaction's commit.
+    early_offset: Option<i64>,
     request: Option<Request<Answer>>,
     /// When the request is given up, if it is a commit. The dispatcher bounds all others.
     deadline: Option<Instant>,
@@ -80,6 +84,7 @@ impl TransactionManager {
     pub fn start_over(&mut self) -> &str {
         (self.has_fenced, self.request, self.unread_topics) = (false, None, None);
         self.read_topics.clear();
+        (self.committed_topics, self.early_offset) = Default::default();
         &self.id
     }
 
@@ -108,15 +113,23 @@ impl TransactionManager {
         {
             dispatcher.refresh_source_offset(topic, now);
         }
-        if let Some(Commit { source_offset, topics, has_records }) = dispatcher.due_commit(now) {
-            let offset = next_offset(self.offset, has_records, clock.wall_time());
-            let topic = topics.first().cloned();
-            let offsets =
-                topics.into_iter().map(|topic| StoredOffset { topic, offset, source_offset });
+        if let Some(commit) = dispatcher.due_commit(now) {
+            let fresh = || next_offset(self.offset, commit.has_records, clock.wall_time());
+            let offset = self.early_offset.take().unwrap_or_else(fresh);
+            let topic = commit.topics.first().cloned();
+            // If the commit fails, the producer is replaced.
+            self.committed_topics.extend(commit.topics.iter().cloned());
             self.deadline = Some(now + COMMIT_TIMEOUT);
-            self.await_request(producer.commit_transaction(offsets.collect()), move |()| {
+            self.await_request(producer.commit_transaction(offsets(commit, offset)), move |()| {
                 Answer::Committed { topic, offset }
             });
+        } else if self.early_offset.is_none()
+            && let Some(commit) = dispatcher.coming_commit(now)
+            && commit.topics.is_subset(&self.committed_topics)
+        {
+            let offset = next_offset(self.offset, commit.has_records, clock.wall_time());
+            self.early_offset = Some(offset);
+            producer.send_offsets_early(offsets(commit, offset));
         }
     }
 
@@ -171,6 +184,10 @@ impl TransactionManager {
         self.offset = Some(newest.offset);
         Outcome::Moved(newest.source_offset)
     }
+}
+
+fn offsets(Commit { source_offset, topics, .. }: Commit, offset: i64) -> Vec<StoredOffset> {
+    topics.into_iter().map(|topic| StoredOffset { topic, offset, source_offset }).collect()
 }
 
 /// A topic that this relay has not read may have a higher offset than `last`. A transaction with records is newer

@@ -90,6 +90,9 @@ pub trait Producer: RecordQueue {
     /// Must come once before the first commit, even with no topics, since it finds the consumer group.
     fn read_offsets(&self, topics: BTreeSet<String>) -> Request<Vec<StoredOffset>>;
 
+    /// Begins to add the `offsets` of the next commit, which saves time if that has the same. It commits nothing.
+    fn send_offsets_early(&self, offsets: Vec<StoredOffset>);
+
     /// Commits the transaction with `offsets`, and begins the next. Every record has been acknowledged.
     fn commit_transaction(&self, offsets: Vec<StoredOffset>) -> Request<()>;
 }

@@ -199,6 +199,9 @@ impl ports::Producer for Producer {
         })
     }
 
+    /// Offsets count only once they are committed.
+    fn send_offsets_early(&self, _: Vec<StoredOffset>) {}
+
     fn commit_transaction(&self, offsets: Vec<StoredOffset>) -> Request<()> {
         let committed = self.request(kafka::Request::Commit(offsets));
         Box::pin(async { committed.await.map(drop) })

@@ -5,8 +5,7 @@ use std::fmt::Write;
 use anyhow::Result;
 
 use crate::{
-    figures::Figures,
-    page::number,
+    figures::{Figures, number},
     readers::{DEFAULT, RELAY, TUNED},
 };
 

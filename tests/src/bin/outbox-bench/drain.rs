@@ -9,8 +9,9 @@ use serde_json::json;
 use crate::{
     gauges::{self, Pace},
     network::Link,
+    query,
     readers::{self, *},
-    rig::{Bench, PADDING, PUBLICATION, Rig},
+    rig::{Bench, PADDING, Rig},
 };
 
 /// The benchmark's payload in each type of schema. `jsonb` has `rank` first, so the binary ones must reorder it.
@@ -237,10 +238,7 @@ impl<'a> Backlog<'a> {
             return Ok(());
         }
         let (slot, began) = (self.rig.copy_slot().await?, Instant::now());
-        let peek = format!(
-            "SET work_mem = '1GB'; SELECT count(*) FROM pg_logical_slot_peek_binary_changes(
-                '{slot}', NULL, NULL, 'proto_version', '1', 'publication_names', '{PUBLICATION}')"
-        );
+        let peek = format!("SET work_mem = '1GB'; {}", query::peek(&slot, None));
         postgres.execute(&peek).await?;
         let rate = f64::from(self.count) / began.elapsed().as_secs_f64();
         bench.note(&format!("rate {}", self.name), SERVER, rate.round());

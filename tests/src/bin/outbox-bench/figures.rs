@@ -1,6 +1,6 @@
 //! The result of every run, by measure and then by subject.
 
-use std::{collections::BTreeMap, fs, path::PathBuf};
+use std::{collections::BTreeMap, fmt, fs, path::PathBuf};
 
 use anyhow::Result;
 use outbox_tests::tools;
@@ -12,6 +12,28 @@ pub struct Summary {
     pub median: f64,
     pub lowest: f64,
     pub highest: f64,
+}
+
+impl fmt::Display for Summary {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [median, lowest, highest] = [self.median, self.lowest, self.highest].map(number);
+        if lowest == highest {
+            write!(out, "**{median}**")
+        } else {
+            write!(out, "**{median}** ({lowest}–{highest})")
+        }
+    }
+}
+
+/// Three digits at most, and thousands as k.
+pub fn number(value: f64) -> String {
+    match value {
+        10_000.0.. => format!("{:.0}k", value / 1000.0),
+        10.0.. => format!("{value:.0}"),
+        _ if value.fract() == 0.0 => format!("{value:.0}"),
+        1.0.. => format!("{value:.1}"),
+        _ => format!("{value:.2}"),
+    }
 }
 
 pub fn directory() -> PathBuf {
@@ -44,10 +66,12 @@ impl Figures {
         Ok(Self(serde_json::from_slice(&fs::read(directory().join("results.json"))?)?))
     }
 
-    /// Replaces the recorded measures that are among these, and gives the whole.
+    /// Replaces the recorded figures that are among these, and gives the whole.
     pub fn save(self) -> Result<Self> {
         let mut all = Self::load()?;
-        all.0.extend(self.0);
+        for (measure, subjects) in self.0 {
+            all.0.entry(measure).or_default().extend(subjects);
+        }
         let line =
             |(measure, subjects)| format!("  \"{measure}\": {}", serde_json::json!(subjects));
         let lines = Vec::from_iter(all.0.iter().map(line)).join(",\n");

@@ -5,19 +5,13 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use futures::future::try_join_all;
 use outbox_tests::*;
-use rdkafka::{
-    ClientConfig,
-    message::{Header, OwnedHeaders},
-    producer::{BaseRecord, DefaultProducerContext, ThreadedProducer},
-};
 
 use crate::{
     gauges::{Tap, millis},
     readers::{self, *},
     rig::{Bench, PADDING, Rig},
+    writers::{self, Produce},
 };
-
-type Producer = ThreadedProducer<DefaultProducerContext>;
 
 const WRITERS: u32 = 4;
 /// Until a JVM has compiled the paths that small batches take, its compiler has one of the cores.
@@ -36,16 +30,12 @@ pub async fn compare(bench: &Bench) -> Result<()> {
             rig.clean_up(&slot).await?;
         }
     }
-    // The least that any relay could take: each writer sends its own record straight after its commit.
-    let producer: Producer = ClientConfig::new()
-        .set("bootstrap.servers", &bench.tls.bootstrap)
-        .set("security.protocol", "ssl")
-        .set("ssl.ca.pem", bench.tls.authority.certificate()?)
-        .set("enable.idempotence", "true")
-        .set("linger.ms", "0")
-        .create()?;
     let bare = Rig::new(bench).await?;
-    warm(&bare, Some(&producer), JVM_WARMING).await?;
+    let writers =
+        [(BROKER, writers::plain(&bare)?), (TRANSACTIONAL, writers::transactional(&bare)?)];
+    for (_, produce) in &writers {
+        warm(&bare, Some(produce), JVM_WARMING).await?;
+    }
     let (mut relays, mut connectors) = (Vec::new(), Vec::new());
     for subject in [RELAY, EXACTLY_ONCE].into_iter().filter(|it| bench.wants(it)) {
         let rig = Rig::new(bench).await?;
@@ -72,24 +62,28 @@ pub async fn compare(bench: &Bench) -> Result<()> {
             rig.check().await?.exactly_once()?;
             relay.terminate().await?;
         }
-        if bench.wants(BROKER) {
-            measure(&bare, BROKER, Some(&producer)).await?;
+        for (subject, produce) in writers.iter().filter(|(subject, _)| bench.wants(subject)) {
+            measure(&bare, subject, Some(produce)).await?;
         }
     }
     Ok(())
 }
 
-pub async fn warm(rig: &Rig<'_>, direct: Option<&Producer>, span: Duration) -> Result<Tap> {
+pub async fn warm(rig: &Rig<'_>, direct: Option<&Produce>, span: Duration) -> Result<Tap> {
     let tap = Tap::new(&rig.bench.kafka, &rig.outbox.topic()).await?;
     latencies(rig, &tap, direct, 2000, span).await?;
     Ok(tap)
 }
 
-async fn measure(rig: &Rig<'_>, subject: &str, direct: Option<&Producer>) -> Result<()> {
+async fn measure(rig: &Rig<'_>, subject: &str, direct: Option<&Produce>) -> Result<()> {
     let tap = warm(rig, direct, Duration::from_secs(3)).await?;
-    for (rate, seconds) in [(100, 20), (2000, 5)] {
-        // It waits half a second at a time, so its figures are steady sooner.
-        let seconds = if subject == DEFAULT { 5 } else { seconds };
+    for (rate, seconds) in [(100, 20), (2000, 6)] {
+        // No target rests on the p99 of these.
+        let seconds = if [DEFAULT, EXACTLY_ONCE, TRANSACTIONAL].contains(&subject) {
+            seconds / 2
+        } else {
+            seconds
+        };
         let all = latencies(rig, &tap, direct, rate, Duration::from_secs(seconds)).await?;
         for percent in [50, 99] {
             let latency = millis(all[all.len() * percent / 100]);
@@ -103,7 +97,7 @@ async fn measure(rig: &Rig<'_>, subject: &str, direct: Option<&Producer>) -> Res
 pub async fn latencies(
     rig: &Rig<'_>,
     tap: &Tap,
-    direct: Option<&Producer>,
+    direct: Option<&Produce>,
     rate: u32,
     span: Duration,
 ) -> Result<Vec<Duration>> {
@@ -119,7 +113,7 @@ pub async fn latencies(
 /// At random times, so that no reader's polling falls into step with them.
 async fn write(
     rig: &Rig<'_>,
-    direct: Option<&Producer>,
+    direct: Option<&Produce>,
     rate: f64,
     span: Duration,
 ) -> Result<Vec<(String, Instant)>> {
@@ -132,18 +126,13 @@ async fn write(
         rig.outbox.aggregate_type
     );
     let (insert, mut sent) = (client.prepare(&insert).await?, Vec::new());
-    let (topic, value) = (rig.outbox.topic(), "x".repeat(PADDING as usize));
     let (began, mut due) = (Instant::now(), Duration::ZERO);
     while due < span {
         due += Duration::from_secs_f64(-(1.0 - fastrand::f64()).ln() / rate);
         tokio::time::sleep_until((began + due).into()).await;
         let now = Instant::now();
         let id: String = client.query_one(&insert, &[]).await?.try_get(0)?;
-        if let Some(producer) = direct {
-            let headers = OwnedHeaders::new().insert(Header { key: "id", value: Some(&id) });
-            let record = BaseRecord::to(&topic).key(&id).payload(&value).headers(headers);
-            producer.send(record).map_err(|(error, _)| error)?;
-        }
+        direct.map_or(Ok(()), |produce| produce(&id))?;
         sent.push((id, now));
     }
     Ok(sent)

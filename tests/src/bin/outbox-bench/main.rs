@@ -13,13 +13,16 @@ mod latency;
 mod network;
 mod operator;
 mod page;
+mod query;
 mod readers;
 mod recovery;
 mod rig;
 mod standby;
+mod targets;
 mod tenants;
 mod verify;
 mod wal;
+mod writers;
 
 use anyhow::{Result, ensure};
 use clap::{Parser, ValueEnum};
@@ -29,7 +32,7 @@ use crate::{figures::Figures, network::Network, rig::Bench};
 
 #[derive(Parser)]
 struct Cli {
-    /// Unset: all but `operator`, which runs inside `outbox-dev node`.
+    /// Unset: all but `churn` and `verify-large`, which take long, and `operator`, which runs inside `outbox-dev node`.
     parts: Vec<Part>,
     #[arg(long, default_value_t = 3)]
     runs: usize,
@@ -62,6 +65,9 @@ enum Part {
     Handover,
     Recovery,
     Verify,
+    /// Ten million events.
+    VerifyLarge,
+    Query,
     Wal,
     BackPressure,
     BadEvents,
@@ -82,7 +88,7 @@ async fn main() -> Result<()> {
     );
     if parts.is_empty() {
         parts = Part::value_variants().to_vec();
-        parts.retain(|part| *part != Part::Operator);
+        parts.retain(|part| ![Part::Churn, Part::VerifyLarge, Part::Operator].contains(part));
     }
     if parts == [Part::Page] {
         return page::write(&Figures::load()?);
@@ -123,7 +129,9 @@ async fn main() -> Result<()> {
             Part::Standby => standby::measure(&bench).await?,
             Part::Handover => handover::measure(&bench).await?,
             Part::Recovery => recovery::measure(&bench).await?,
-            Part::Verify => verify::measure(&bench).await?,
+            Part::Verify => verify::measure(&bench, 1, runs).await?,
+            Part::VerifyLarge => verify::measure(&bench, 10, 1).await?,
+            Part::Query => query::measure(&bench).await?,
             Part::Wal => wal::measure(&bench).await?,
             Part::BackPressure => back_pressure::measure(&bench).await?,
             Part::BadEvents => bad_events::measure(&bench).await?,

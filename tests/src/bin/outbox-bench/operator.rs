@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use crate::{gauges, rig::Bench};
 
+pub const READY: &str = "A new pipeline is Ready, in seconds";
 const PIPELINES: usize = 200;
 
 pub async fn measure(bench: &Bench) -> Result<()> {
@@ -56,11 +57,7 @@ pub async fn measure(bench: &Bench) -> Result<()> {
             }
         };
         tokio::select! { ready = namespace.ready(&name) => ready?, failed = watch => return failed }
-        bench.note(
-            "operator",
-            "A new pipeline is Ready, in seconds",
-            began.elapsed().as_secs_f64(),
-        );
+        bench.note("operator", READY, began.elapsed().as_secs_f64());
         bench.note(
             "operator",
             "A new pipeline's first Pod runs, in seconds",

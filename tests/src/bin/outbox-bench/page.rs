@@ -1,16 +1,18 @@
-//! Writes the figures into docs/performance.md, each table after a comment that names it.
+//! Writes the figures into the docs, each table after a comment that names it.
 
 use std::{fmt::Write, fs};
 
 use anyhow::{Context, Result};
+use outbox_tests::tools;
 
 use crate::{
     chart,
-    figures::{self, Figures, Summary},
+    figures::{self, Figures},
     readers::*,
+    targets,
 };
 
-const ORDER: [&str; 11] = [
+const ORDER: [&str; 12] = [
     RELAY,
     EXACTLY_ONCE,
     REREAD,
@@ -22,6 +24,7 @@ const ORDER: [&str; 11] = [
     DEFAULT,
     SERVER,
     BROKER,
+    TRANSACTIONAL,
 ];
 
 /// A table's name, and its columns as measure and heading.
@@ -33,6 +36,8 @@ const TABLES: &[(&str, &[(&str, &str)])] = &[
             ("rate 100", "100 rows"),
             ("cpu 1", "CPU µs an event, 1 row"),
             ("cpu 100", "100 rows"),
+            ("database cpu 1", "The database's, 1 row"),
+            ("database cpu 100", "100 rows"),
             ("memory 100", "Peak MiB"),
         ],
     ),
@@ -125,57 +130,27 @@ const TABLES: &[(&str, &[(&str, &str)])] = &[
             ("tenants first start", "First start, s"),
         ],
     ),
+    ("query", &[("query", "One call")]),
     ("churn", &[("churn memory", "Anonymous resident memory, MiB")]),
     ("operator", &[("operator", "With 200 pipelines")]),
 ];
 
-enum Goal {
-    AtLeast(f64),
-    AtMost(f64),
-}
-
-/// What is compared, the measure, the subject, the subject that it is divided by, and the target.
-const TARGETS: &[(&str, &str, &str, &str, Goal)] = &[
-    ("Draining, 1 row a transaction", "rate 1", RELAY, TUNED, Goal::AtLeast(1.5)),
-    ("Draining, 100 rows a transaction", "rate 100", RELAY, TUNED, Goal::AtLeast(2.0)),
-    ("CPU per event, 1 row", "cpu 1", RELAY, TUNED, Goal::AtMost(0.25)),
-    ("CPU per event, 100 rows", "cpu 100", RELAY, TUNED, Goal::AtMost(0.25)),
-    ("Peak resident memory", "memory 100", RELAY, TUNED, Goal::AtMost(0.1)),
-    ("Peak resident memory", "memory 100", RELAY, SMALL, Goal::AtMost(0.1)),
-    ("Latency, p99 at 100/s", "p99 100", RELAY, TUNED, Goal::AtMost(0.5)),
-    ("Latency, p99 at 2,000/s", "p99 2000", RELAY, TUNED, Goal::AtMost(0.5)),
-    ("Start to first record", "start", RELAY, TUNED, Goal::AtMost(0.1)),
-    ("Re-reading, 1 row", "rate 1", REREAD, RELAY, Goal::AtLeast(1.0)),
-    ("Re-reading, 100 rows", "rate 100", REREAD, RELAY, Goal::AtLeast(1.0)),
-    ("`ExactlyOnce`, 1 row", "rate 1", EXACTLY_ONCE, RELAY, Goal::AtLeast(0.8)),
-    ("`ExactlyOnce`, 100 rows", "rate 100", EXACTLY_ONCE, RELAY, Goal::AtLeast(0.8)),
-    ("Avro, 100 rows", "rate schemas", AVRO, RELAY, Goal::AtLeast(0.7)),
-];
-
 pub fn write(figures: &Figures) -> Result<()> {
-    let path = figures::directory().with_extension("md");
-    let mut page = fs::read_to_string(&path)?;
+    let paths = ["docs/performance.md", "docs/internals/reading.md"]
+        .map(|path| tools::repository().join(path));
+    let mut pages = paths.iter().map(fs::read_to_string).collect::<Result<Vec<_>, _>>()?;
     let tables = TABLES.iter().map(|(name, columns)| (*name, table(figures, columns)));
-    for (name, table) in tables.chain([("targets", targets(figures))]) {
+    for (name, table) in
+        tables.chain([("targets", targets::table(figures)), ("cases", targets::cases(figures))])
+    {
         let mark = format!("<!-- {name} -->\n");
-        let start =
-            page.find(&mark).with_context(|| format!("the page lacks {mark}"))? + mark.len();
+        let found = pages.iter_mut().find_map(|page| Some((page.find(&mark)? + mark.len(), page)));
+        let (start, page) = found.with_context(|| format!("no page has {mark}"))?;
         let rows = page[start..].split_inclusive('\n').take_while(|line| line.starts_with('|'));
         page.replace_range(start..start + rows.map(str::len).sum::<usize>(), &table?);
     }
     fs::write(figures::directory().join("chart.svg"), chart::draw(figures)?)?;
-    Ok(fs::write(path, page)?)
-}
-
-/// Three digits at most, and thousands as k.
-pub fn number(value: f64) -> String {
-    match value {
-        10_000.0.. => format!("{:.0}k", value / 1000.0),
-        10.0.. => format!("{value:.0}"),
-        _ if value.fract() == 0.0 => format!("{value:.0}"),
-        1.0.. => format!("{value:.1}"),
-        _ => format!("{value:.2}"),
-    }
+    Ok(paths.iter().zip(pages).try_for_each(|(path, page)| fs::write(path, page))?)
 }
 
 fn table(figures: &Figures, columns: &[(&str, &str)]) -> Result<String> {
@@ -184,32 +159,10 @@ fn table(figures: &Figures, columns: &[(&str, &str)]) -> Result<String> {
     let headings = Vec::from_iter(columns.iter().map(|(_, heading)| *heading)).join(" | ");
     let mut text = format!("| | {headings} |\n|---|{}\n", "---|".repeat(columns.len()));
     for subject in subjects {
-        let cell = |(measure, _): &(&str, &str)| match figures.get(measure, subject) {
-            None => String::new(),
-            Some(Summary { median, lowest, highest }) => {
-                format!("**{}** ({}–{})", number(median), number(lowest), number(highest))
-            }
+        let cell = |(measure, _): &(&str, &str)| {
+            figures.get(measure, subject).map_or(String::new(), |it| it.to_string())
         };
         writeln!(text, "| {subject} | {} |", Vec::from_iter(columns.iter().map(cell)).join(" | "))?;
-    }
-    Ok(text)
-}
-
-fn targets(figures: &Figures) -> Result<String> {
-    let mut text =
-        String::from("| Measure | Against | Ratio | Target | |\n|---|---|---|---|---|\n");
-    for (what, measure, subject, other, goal) in TARGETS {
-        let Some((ours, theirs)) = figures.get(measure, subject).zip(figures.get(measure, other))
-        else {
-            continue;
-        };
-        let ratio = ours.median / theirs.median;
-        let (target, is_met) = match goal {
-            Goal::AtLeast(least) => (format!("≥ {least}"), ratio >= *least),
-            Goal::AtMost(most) => (format!("≤ {most}"), ratio <= *most),
-        };
-        let verdict = if is_met { "Met" } else { "**Missed**" };
-        writeln!(text, "| {what} | {other} | {ratio:.2} | {target} | {verdict} |")?;
     }
     Ok(text)
 }

@@ -18,6 +18,7 @@ pub const DEFAULT: &str = "Debezium, defaults";
 pub const TUNED: &str = "Debezium, tuned";
 pub const SMALL: &str = "Debezium, tuned for memory";
 pub const BROKER: &str = "No relay: the writer produces";
+pub const TRANSACTIONAL: &str = "No relay: the writer produces in transactions";
 pub const SERVER: &str = "PostgreSQL decoding alone";
 
 pub const MAIN_CASE: &str = "The main case";

@@ -26,7 +26,7 @@ pub async fn measure(bench: &Bench) -> Result<()> {
         }
         let rig = Rig::with_backlog(bench, count, batch, PADDING).await?;
         let topic = rig.outbox.topic();
-        for _ in 0..bench.runs {
+        for _ in 0..if count > 1_000_000 { 1 } else { bench.runs } {
             let (slot, before) =
                 (rig.lose_slot().await?, rig.postgres.value::<i64>(TEMPORARY_BYTES).await?);
             let (began, relay) =

@@ -17,7 +17,7 @@ const IDLE: Duration = Duration::from_secs(70);
 const EVENTS_PER_TRANSACTION: u32 = 10;
 
 pub async fn measure(bench: &Bench) -> Result<()> {
-    for (count, subject) in [(1, "1 table"), (100, "100 tables"), (1000, "1000 tables")] {
+    for (count, subject) in [(1, "1 table"), (1000, "1000 tables")] {
         if bench.wants(subject) {
             run(bench, count, subject).await?;
         }
