@@ -241,6 +241,7 @@ fn a_json_schema_whose_branches_multiply_refuses_a_deep_event_at_once() {
     };
     for schema in [
         json!({"oneOf": branches("#")}),
+        json!({"$ref": "#/definitions/n", "definitions": {"n": {"id": "n", "oneOf": branches("#/definitions/n")}}}),
         json!({"$id": "https://shop.invalid/a/node.json", "anyOf": branches("node.json")}),
         json!({"$ref": "#/definitions/a%20b", "definitions": {"a b": {"allOf": branches("#/definitions/a%20b")}}}),
         json!({"$ref": "#node", "definitions": {"n": {"$id": "#node", "oneOf": branches("#node")}}}),
@@ -251,6 +252,23 @@ fn a_json_schema_whose_branches_multiply_refuses_a_deep_event_at_once() {
             &[(&nested(60), "too many tries"), (&nested(5), "is of type")],
         );
     }
+}
+
+#[test]
+fn the_size_of_a_value_counts_as_work_and_a_variant_that_cannot_apply_does_not() {
+    let nested = |depth, inner: &str| {
+        format!("{}{inner}{}", r#"{"type":"t3","next":"#.repeat(depth), "}".repeat(depth))
+    };
+    let next = json!({"properties": {"next": {"$ref": "#"}}});
+    let large = nested(12, &json!(vec![0; 90_000]).to_string());
+    expect("JSON", &json!({"allOf": [next, next]}).to_string(), &[(&large, "too many tries")]);
+
+    let variant =
+        |n| json!({"if": {"properties": {"type": {"const": format!("t{n}")}}}, "then": next});
+    let (variants, deep) =
+        (json!({"allOf": Vec::from_iter((0..10).map(variant))}), nested(40, "1"));
+    let hex = String::from_iter(deep.bytes().map(|byte| format!("{byte:02x}")));
+    expect("JSON", &variants.to_string(), &[(&deep, &hex)]);
 }
 
 #[test]

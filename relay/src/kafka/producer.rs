@@ -14,7 +14,11 @@ use rdkafka::{
     message::{Header, OwnedHeaders},
     producer::{BaseRecord, Producer as _, ThreadedProducer},
 };
-use tokio::{sync::oneshot, task::spawn_blocking};
+use tokio::{
+    runtime::Handle,
+    sync::oneshot,
+    task::{JoinHandle, spawn_blocking},
+};
 
 use super::{
     Cluster,
@@ -60,6 +64,9 @@ async fn look_after(client: Client, limits: Arc<LimitsReader>, done: oneshot::Re
     spawn_blocking(move || drop((client, limits)));
 }
 
+/// Gives the offsets that the open transaction has.
+type EarlyOffsets = JoinHandle<Result<Vec<StoredOffset>, Problem>>;
+
 pub struct Producer {
     client: Client,
     /// Ends [`look_after`] when it is dropped.
@@ -72,8 +79,7 @@ pub struct Producer {
     traces: Traces,
     cluster: Cluster,
     transactional: Arc<Transactional>,
-    /// Gives the offsets that the open transaction has.
-    early_offsets: Cell<Option<Request<Vec<StoredOffset>>>>,
+    early_offsets: Cell<Option<EarlyOffsets>>,
 }
 
 impl Producer {
@@ -131,23 +137,17 @@ impl Producer {
         })
     }
 
+    /// Runs a call that blocks on a thread of its own.
     fn request<T: Send + 'static>(
         &self,
         call: impl FnOnce(&Client) -> Result<T, Problem> + Send + 'static,
     ) -> Request<T> {
-        request(self.client.clone(), call)
+        let client = self.client.clone();
+        let call = spawn_blocking(move || call(&client));
+        Box::pin(async {
+            call.await.map_err(|error| Problem::new(Reason::KafkaUnreachable, error.to_string()))?
+        })
     }
-}
-
-/// Runs a call that blocks on a thread of its own. It begins at once.
-fn request<T: Send + 'static>(
-    client: Client,
-    call: impl FnOnce(&Client) -> Result<T, Problem> + Send + 'static,
-) -> Request<T> {
-    let call = spawn_blocking(move || call(&client));
-    Box::pin(async {
-        call.await.map_err(|error| Problem::new(Reason::KafkaUnreachable, error.to_string()))?
-    })
 }
 
 impl ports::Producer for Producer {
@@ -216,26 +216,21 @@ impl ports::Producer for Producer {
 
     fn send_offsets_early(&self, offsets: Vec<StoredOffset>) {
         let transactional = self.transactional.clone();
-        let sent = self
-            .request(move |client| transactional.send_offsets(client, &offsets).map(|()| offsets));
-        self.early_offsets.set(Some(sent));
+        let client = self.client.clone();
+        let send = move || transactional.send_offsets(&client, &offsets).map(|()| offsets);
+        self.early_offsets.set(Some(spawn_blocking(send)));
     }
 
     fn commit_transaction(&self, offsets: Vec<StoredOffset>) -> Request<()> {
-        let (transactional, client) = (self.transactional.clone(), self.client.clone());
-        let early = self.early_offsets.take();
-        Box::pin(async move {
-            let has_offsets = match early {
-                Some(sent) => sent.await? == offsets,
-                None => false,
-            };
-            let commit = move |client: &Client| {
-                if !has_offsets {
-                    transactional.send_offsets(client, &offsets)?;
-                }
-                transactional.commit(client)
-            };
-            request(client, commit).await
+        let (transactional, early) = (self.transactional.clone(), self.early_offsets.take());
+        let runtime = Handle::current();
+        self.request(move |client| {
+            // librdkafka takes one call on a transaction at a time.
+            let sent = early.and_then(|early| runtime.block_on(early).ok()).transpose()?;
+            if sent.as_ref() != Some(&offsets) {
+                transactional.send_offsets(client, &offsets)?;
+            }
+            transactional.commit(client)
         })
     }
 }

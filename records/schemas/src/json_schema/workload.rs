@@ -15,12 +15,54 @@ const MOST_STEPS: usize = 10_000_000;
 #[derive(Default)]
 struct Subschema {
     on_the_value: Vec<usize>,
+    then: Option<(Condition, usize)>,
     on_member: HashMap<String, usize>,
     on_unnamed_members: Vec<usize>,
     on_each_member: Vec<usize>,
     on_first_items: Vec<usize>,
     on_later_items: Vec<usize>,
     on_each_item: Vec<usize>,
+}
+
+/// As much of an `if` as tells the usual variants apart.
+struct Condition {
+    required: Vec<String>,
+    /// Members, each with the values that it may have.
+    choices: Vec<(String, Vec<Value>)>,
+}
+
+impl Condition {
+    fn of(schema: &Value) -> Self {
+        // Up to draft 7, all beside a `$ref` is ignored.
+        let plain = |schema: &Value| schema.get("$ref").is_none();
+        let schema = if plain(schema) { schema } else { &Value::Null };
+        let choice = |(name, member): (&String, &Value)| {
+            let constant = member.get("const").map(std::slice::from_ref);
+            let values = constant.or(member["enum"].as_array().map(Vec::as_slice))?;
+            plain(member).then(|| (name.clone(), values.to_vec()))
+        };
+        let required = schema["required"].as_array().into_iter().flatten();
+        Self {
+            required: required.filter_map(Value::as_str).map(String::from).collect(),
+            choices: schema["properties"]
+                .as_object()
+                .into_iter()
+                .flatten()
+                .filter_map(choice)
+                .collect(),
+        }
+    }
+
+    fn may_hold(&self, value: &Value) -> bool {
+        let Some(members) = value.as_object() else { return true };
+        // Only text, since equal numbers can be written in several ways.
+        let text = |name: &String| members.get(name).filter(|member| member.is_string());
+        self.required.iter().all(|name| members.contains_key(name))
+            && self
+                .choices
+                .iter()
+                .all(|(name, values)| text(name).is_none_or(|it| values.contains(it)))
+    }
 }
 
 pub struct Workload {
@@ -55,9 +97,9 @@ impl Workload {
 
     /// How many subschemas the validator is in at once, at most. `None` if it would enter too many in all.
     pub fn nesting(&self, value: &Value) -> Option<usize> {
-        let (values, depth) = count_and_depth(value);
+        let (steps, depth) = steps_and_depth(value);
         // Unless branches meet again, a subschema sees a value once.
-        let steps_left = values.saturating_mul(self.subschemas.len()).clamp(FEW_STEPS, MOST_STEPS);
+        let steps_left = steps.saturating_mul(self.subschemas.len()).clamp(FEW_STEPS, MOST_STEPS);
         let mut walk = Walk { path: Vec::new(), deepest: 0, steps_left };
         self.enter(&mut walk, 0, value, 0)?;
         Some(self.most_subschemas.map_or(walk.deepest, |most| most * (depth + 1)))
@@ -65,7 +107,7 @@ impl Workload {
 
     /// The path has, from `start` on, the subschemas that were entered for this `value`.
     fn enter(&self, walk: &mut Walk, index: usize, value: &Value, start: usize) -> Option<()> {
-        walk.steps_left = walk.steps_left.checked_sub(1)?;
+        walk.steps_left = walk.steps_left.checked_sub(steps(value))?;
         walk.deepest = walk.deepest.max(walk.path.len() + 1);
         // The validator stops at a cycle.
         if walk.path[start..].contains(&index) {
@@ -79,6 +121,11 @@ impl Workload {
             })
         };
         apply(&schema.on_the_value, value, start)?;
+        if let Some((_, then)) =
+            schema.then.as_ref().filter(|(condition, _)| condition.may_hold(value))
+        {
+            apply(&[*then], value, start)?;
+        }
         for (name, member) in value.as_object().into_iter().flatten() {
             let named = schema.on_member.get(name).map(std::slice::from_ref);
             apply(named.unwrap_or(&schema.on_unnamed_members), member, below)?;
@@ -93,10 +140,20 @@ impl Workload {
     }
 }
 
-fn count_and_depth(value: &Value) -> (usize, usize) {
+/// What it costs one subschema to look at `value`, without what lies below.
+fn steps(value: &Value) -> usize {
+    1 + match value {
+        Value::Object(members) => members.len(),
+        Value::Array(items) => items.len(),
+        Value::String(text) => text.len() / 64,
+        _ => 0,
+    }
+}
+
+fn steps_and_depth(value: &Value) -> (usize, usize) {
     let members = value.as_object().into_iter().flat_map(|members| members.values());
-    let inner = members.chain(value.as_array().into_iter().flatten()).map(count_and_depth);
-    inner.fold((1, 0), |(count, depth), inner| (count + inner.0, depth.max(inner.1 + 1)))
+    let inner = members.chain(value.as_array().into_iter().flatten()).map(steps_and_depth);
+    inner.fold((steps(value), 0), |(count, depth), inner| (count + inner.0, depth.max(inner.1 + 1)))
 }
 
 /// Numbers the subschemas, and follows their references. A resource is a document, or a part of one with an `$id`.
@@ -115,9 +172,11 @@ struct Reader<'a> {
 impl<'a> Reader<'a> {
     fn survey(&mut self, name: &'a str, document: &'a Value) {
         self.resources.push((name, document));
+        let is_draft_4 =
+            document["$schema"].as_str().is_some_and(|draft| draft.contains("draft-04"));
         let mut unvisited = vec![(document, document)];
         while let Some((value, mut resource)) = unvisited.pop() {
-            let id = value["$id"].as_str().or(value["id"].as_str()).unwrap_or_default();
+            let id = value[if is_draft_4 { "id" } else { "$id" }].as_str().unwrap_or_default();
             let (uri, fragment) = id.split_once('#').unwrap_or((id, ""));
             if !uri.is_empty() {
                 resource = value;
@@ -156,8 +215,12 @@ impl<'a> Reader<'a> {
                     self.is_uncertain |= target.is_none() || keyword != "$ref";
                     (&mut read.on_the_value, Vec::from_iter(target))
                 }
-                "allOf" | "anyOf" | "oneOf" | "not" | "if" | "then" | "else" | "propertyNames" => {
+                "allOf" | "anyOf" | "oneOf" | "not" | "if" | "else" | "propertyNames" => {
                     (&mut read.on_the_value, Vec::from_iter(one_or_list()))
+                }
+                "then" => {
+                    read.then = Some((Condition::of(&schema["if"]), self.index(inner)));
+                    continue;
                 }
                 "dependencies" | "dependentSchemas" => {
                     (&mut read.on_the_value, members().map(|(_, it)| it).collect())
@@ -205,7 +268,7 @@ impl<'a> Reader<'a> {
             let mut alike =
                 self.resources.iter().filter(|(name, _)| shared(name) == most).map(|it| it.1);
             let first = alike.next()?;
-            self.is_uncertain |= alike.any(|other| !ptr::eq(first, other));
+            self.is_uncertain |= alike.any(|other| !ptr::eq(first, other) && first != other);
             first
         };
         let anchored = self.anchors.get(&(ptr::from_ref(resource), fragment)).copied();

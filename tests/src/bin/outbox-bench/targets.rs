@@ -35,7 +35,9 @@ fn all() -> Vec<(String, Figure, Goal)> {
             &most(TUNED, 1.0),
         );
     }
-    add("Peak memory", "memory 100", RELAY, &most(TUNED, 0.1));
+    for other in [TUNED, SMALL] {
+        add("Peak memory", "memory 100", RELAY, &most(other, 0.1));
+    }
     for rate in [100, 2000] {
         let more = |measure: &str| MillisMoreAtMost((measure.into(), BROKER), 1.0);
         add(&format!("Median latency at {rate}/s"), &format!("p50 {rate}"), RELAY, &more);
