@@ -18,8 +18,9 @@ async fn an_event_that_the_broker_hangs_up_on_is_a_bad_event() -> Result<()> {
         stage.write_padded(1, 900_000).await?;
         stage.write_padded(1, 2_000_000).await?;
         let is_halted = async || relay.stopped_by(Reason::BadEvent).await;
-        let halted = eventually("the event is found bad", 2 * DEADLINE, is_halted).await?;
-        assert_names(&halted, named);
+        eventually("the event is found bad", 2 * DEADLINE, is_halted).await?;
+        // The status soon names the topic's limit in its place, which the relay has read by its next try.
+        relay.logged(named).await?;
         stage.stop(relay).await?;
 
         stage.spec(json!({"delivery": {"onBadEvent": "DeadLetter"}}));
