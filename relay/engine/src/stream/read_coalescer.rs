@@ -28,11 +28,9 @@ pub struct ReadCoalescer {
     read: Option<Instant>,
     /// How much longer the last change was under way than the quickest. This needs no clocks that agree.
     queued: Duration,
-    /// How long the present round has lasted.
+    /// How long the present round has lasted, and for how much of that the server was silent.
     round: i64,
-    was_silent: bool,
-    /// How many rounds in a row had no silence.
-    steady_rounds: i64,
+    silence: i64,
     /// How long a change is to be queued.
     delay: i64,
 }
@@ -52,15 +50,14 @@ impl ReadCoalescer {
     /// `gap` is the time between the last two changes.
     fn adjust(&mut self, gap: i64) {
         self.round += gap;
-        self.was_silent |= gap >= SILENCE;
+        self.silence += if gap >= SILENCE { gap } else { 0 };
         if self.round >= ROUND {
-            self.steady_rounds = if self.was_silent { 0 } else { self.steady_rounds + 1 };
-            self.delay = match self.steady_rounds {
-                0 => self.delay * 4 / 5,
-                // Slowly near the delay that was too long, and faster from there.
-                rounds => (self.delay + 1 + rounds / 8).min(LONGEST),
+            self.delay = match self.silence {
+                0 => (self.delay + (self.delay / 16).max(2)).min(LONGEST),
+                // A server that only waited for a core must not undo the long delay that a long link needs.
+                silence => self.delay - silence.min(self.delay / 5),
             };
-            (self.round, self.was_silent) = (0, false);
+            (self.round, self.silence) = (0, 0);
         }
     }
 
@@ -109,8 +106,18 @@ mod tests {
     #[test]
     fn the_delay_grows_to_its_limit_and_shrinks_when_the_server_falls_silent() {
         let mut rig = Rig::new();
-        assert_eq!([rig.stream(251, BEHIND), rig.stream(5000, BEHIND)], [13, 400]);
-        assert_eq!(rig.read(ROUND, ROUND as u64, BEHIND), 320);
+        assert_eq!([rig.stream(251, BEHIND), rig.stream(5000, BEHIND)], [20, 400]);
+        assert_eq!(rig.read(ROUND, ROUND as u64, BEHIND), 375);
+    }
+
+    #[test]
+    fn a_server_that_often_waits_for_a_core_still_gets_a_long_delay() {
+        let mut rig = Rig::new();
+        for _ in 0..20 {
+            rig.read(SILENCE, SILENCE as u64, BEHIND);
+            rig.stream(5 * ROUND - SILENCE, BEHIND);
+        }
+        assert!(rig.stream(1, BEHIND) > 150);
     }
 
     #[test]
