@@ -41,6 +41,10 @@ impl Stage {
             self.postgres.drop_slot(SLOT).await?;
         }
         let (relay, bad) = (self.start()?, count as usize / 100);
+        // Each may cost a Kafka transaction, so one deadline for them all would measure the broker.
+        for parked in (0..bad).step_by(100) {
+            self.postgres.until(&format!("SELECT ({PARKED}) >= {parked}")).await?;
+        }
         self.postgres.until(&format!("SELECT ({PARKED}) = {bad}")).await?;
         relay.measures("events_total", |sent| sent >= f64::from(count) - bad as f64).await?;
         let mut report = self.report().await?;
