@@ -39,6 +39,28 @@ async fn a_table_is_followed_to_another_name_and_schema_and_can_still_be_recover
 }
 
 #[tokio::test]
+async fn events_that_are_in_flight_at_a_rename_are_not_sent_again() -> Result<()> {
+    let mut stage = Stage::new(NEWEST_POSTGRES, Table::Own).await?;
+    let lane = stage.kafka_lane().await?;
+    let relay = stage.stream().await?;
+    stage.flows(&relay).await?;
+
+    // The first event under the new name ends the stream, while Kafka has yet to answer for the earlier ones.
+    lane.freeze();
+    stage.write(5).await?;
+    stage.migrate("ALTER TABLE outbox_events RENAME TO events").await?;
+    stage.outbox.table = "events".into();
+    stage.write(5).await?;
+    stage.postgres.until(&slot_is("NOT active")).await?;
+    lane.heal();
+    relay.stopped_by(Reason::TableMoved).await?;
+    relay.terminate().await?;
+
+    stage.spec(json!({"outbox": {"table": "events"}}));
+    stage.flows(&stage.start()?).await?.exactly_once()
+}
+
+#[tokio::test]
 async fn another_table_is_not_taken_for_the_renamed_one() -> Result<()> {
     let mut stage = Stage::new(NEWEST_POSTGRES, Table::Own).await?;
     stage.stream_and_stop().await?;

@@ -23,7 +23,7 @@ pub struct Checkpoints {
     unconfirmed: VecDeque<(Lsn, Lsn)>,
     /// The last `delivered` that has left `unconfirmed`.
     confirmable: Option<Lsn>,
-    /// What may have kept events out of the stream. Nothing advances past it.
+    /// What may have kept events out of the stream. No checkpoint is taken past it.
     change: Option<GapCause>,
     /// Goes up whenever a table begins or ceases to be streamed.
     membership: u64,
@@ -245,11 +245,13 @@ impl Checkpoints {
 
     /// Notes that Kafka has every event that the stream gave before `delivered`.
     fn advance(&mut self, delivered: Lsn) {
-        if !self.is_whole() {
+        // The publication follows a renamed table, so what was in flight then need not be sent again.
+        let is_renamed = matches!(self.change, Some(GapCause::TableReplaced { moved_to: Some(_) }));
+        if !self.progress.is_whole() || (self.change.is_some() && !is_renamed) {
             return;
         }
         self.progress.delivered = self.progress.delivered.max(Some(delivered));
-        if let Some(candidate) = self.candidate.take_if(|candidate| candidate.lsn <= delivered) {
+        if let Some(candidate) = self.candidate.take_if(|it| !is_renamed && it.lsn <= delivered) {
             self.progress.snapshot = Some(candidate.snapshot);
             self.take_fingerprint(candidate.fingerprint, delivered);
         }
@@ -339,6 +341,20 @@ pub mod tests {
         checkpoints.offer(candidate(30, 2));
         assert_eq!(after(&mut checkpoints, 99), "10:10:");
         assert_eq!(checkpoints.progress.delivered, Some(Lsn(25)));
+    }
+
+    #[test]
+    fn after_a_rename_only_the_position_advances() {
+        let (mut checkpoints, mut renamed) = (started(), candidate(30, 1));
+        checkpoints.offer(candidate(20, 1));
+        std::sync::Arc::make_mut(&mut renamed.fingerprint.tables)[0].oid = None;
+        renamed.moved_to = Some("s.u".into());
+        checkpoints.offer(renamed);
+        assert!(checkpoints.has_seen_change());
+        assert_eq!(after(&mut checkpoints, 99), "10:10:");
+        checkpoints.stored(Lsn(99), Lsn(100));
+        assert_eq!(checkpoints.progress.delivered, Some(Lsn(99)));
+        assert_eq!(checkpoints.confirmable(Lsn(200)), None);
     }
 
     #[test]
