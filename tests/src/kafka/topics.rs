@@ -92,7 +92,13 @@ impl Kafka {
         for outcome in self.admin()?.alter_configs([&request], &AdminOptions::new()).await? {
             outcome.map_err(|(_, code)| anyhow!("configuring {topic}: {code}"))?;
         }
-        Ok(())
+        // The controller answers before the broker has heard of the change.
+        eventually(&format!("{topic} has {name}={value}"), DEADLINE, || async {
+            let found = self.topic_setting(topic, name).await?;
+            ensure!(found.as_deref() == Some(value), "it has {found:?}");
+            Ok(())
+        })
+        .await
     }
 
     /// One setting of a topic.
