@@ -9,7 +9,7 @@ TARGET := $(or $(CARGO_TARGET_DIR),target)
 DEV := $(TARGET)/debug/outbox-dev
 # The whole workspace, but for `check`: cargo picks other features for one package, and builds everything again.
 CARGO_FLAGS := --workspace --locked
-TEST := cargo test $(CARGO_FLAGS) --no-fail-fast
+TEST := tests/repeat-causes.sh cargo test $(CARGO_FLAGS) --no-fail-fast
 TEST_ARGS = -- --test-threads=$(THREADS) $(FILTER)
 SITE := docs/site/build.sh $(abspath $(TARGET))/site $(DEV) tool mdbook
 CHECK_LINKS := $(DEV) tool lychee --offline --include-fragments --no-progress
