@@ -19,7 +19,7 @@ pub use listing::list_tables;
 pub(crate) use listing::listed;
 pub(crate) use publication::{entries, read_publication};
 pub use replication_reader::ReplicationReader;
-pub use server::{Server, oldest_writer, open_writers};
+pub use server::{Server, oldest_writer, open_writers, refuse_synchronous};
 pub use standbys::{awaited_standbys, flushed_here_and_on_standbys};
 pub(crate) use table::{IS_IDENTIFIED, IS_UNLOGGED, OID, partitions, present_table_name};
 pub use table::{kinship, read_table, read_tables};

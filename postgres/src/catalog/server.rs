@@ -28,8 +28,6 @@ pub struct Server {
     pub(crate) slot_idle_limit_seconds: Option<i64>,
     pub(crate) synchronized_standby_slots: Option<String>,
     pub tracks_commit_time: bool,
-    pub(crate) application_name: String,
-    pub(crate) synchronous_standby_names: String,
 }
 
 impl Server {
@@ -50,9 +48,7 @@ impl Server {
                 (SELECT nullif(setting::bigint, 0) FROM pg_settings
                  WHERE name = 'idle_replication_slot_timeout') AS slot_idle_limit_seconds,
                 current_setting('synchronized_standby_slots', true) AS synchronized_standby_slots,
-                current_setting('track_commit_timestamp')::bool AS tracks_commit_time,
-                current_setting('application_name') AS application_name,
-                current_setting('synchronous_standby_names') AS synchronous_standby_names"
+                current_setting('track_commit_timestamp')::bool AS tracks_commit_time"
         );
         let table_schema = pipeline.table.as_ref().map(|table| table.schema.as_str());
         session
@@ -84,16 +80,23 @@ impl Server {
             format!("the pipeline takes the last {what} allows"),
         ))
     }
+}
 
-    /// Fails if commits would wait for the relay, and so for Kafka.
-    pub fn refuse_synchronous(&self) -> std::result::Result<(), Problem> {
-        let names = &self.synchronous_standby_names;
-        if Synchronous::parse(names).and_then(|it| it.priority(&self.application_name)).is_some() {
-            let cause = format!("synchronous_standby_names is {names:?}, which takes in the relay");
-            return Err(Problem::new(Reason::SynchronousStandby, cause));
-        }
-        Ok(())
+/// Fails if commits would wait for the relay, and so for Kafka.
+pub async fn refuse_synchronous(session: &Session) -> Result<()> {
+    let settings =
+        "ARRAY[current_setting('synchronous_standby_names'), current_setting('application_name')]";
+    let [names, relay]: [String; 2] = session.value(settings, &[]).await?;
+    if takes_in(&names, &relay) {
+        let cause = format!("synchronous_standby_names is {names:?}, which takes in the relay");
+        return Err(Problem::new(Reason::SynchronousStandby, cause).into());
     }
+    Ok(())
+}
+
+fn takes_in(synchronous_standby_names: &str, application_name: &str) -> bool {
+    let standbys = Synchronous::parse(synchronous_standby_names);
+    standbys.and_then(|it| it.priority(application_name)).is_some()
 }
 
 /// The oldest, unless it is known to have begun within the last second.
@@ -128,13 +131,7 @@ mod tests {
 
     #[test]
     fn a_star_or_our_own_name_would_make_the_relay_synchronous() {
-        let refused = |names: &str| {
-            let (synchronous_standby_names, application_name) =
-                (names.into(), "outbox-relay".into());
-            let server =
-                Server { synchronous_standby_names, application_name, ..Server::default() };
-            server.refuse_synchronous().is_err()
-        };
+        let refused = |names| takes_in(names, "outbox-relay");
         for names in ["*", "ANY 1 (*)", "a, \"*\"", "FIRST 2 (a, \"Outbox-Relay\")"] {
             assert!(refused(names), "{names}");
         }

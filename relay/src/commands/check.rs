@@ -92,7 +92,8 @@ impl Checklist {
                 .map(|found| format!("{:?}, {}: {}", found.kind, found.reason, found.message)),
         );
         let server = Server::read(&session, pipeline).await?;
-        self.problems.extend(server.refuse_synchronous().err());
+        self.problems
+            .extend(catalog::refuse_synchronous(&session).await.err().map(|it| it.problem));
         if slot::read(&session, &pipeline.slot).await?.is_none() {
             self.notes.extend(server.last_slot_taken(None).map(|warning| warning.to_string()));
         }

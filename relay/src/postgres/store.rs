@@ -16,7 +16,7 @@ use outbox_model::{
     Report, Selection, Slot, Table, Task, WalSender, Writer,
 };
 use outbox_postgres::{
-    catalog::{self, ReplicationReader, Server},
+    catalog::{self, ReplicationReader},
     journal,
     scan::{self, ScanQuery},
     slot,
@@ -153,7 +153,7 @@ impl Catalog for Primary {
     }
 
     async fn refuse_synchronous(&self) -> Result<()> {
-        Ok(Server::read(&self.session, &self.pipeline).await?.refuse_synchronous()?)
+        catalog::refuse_synchronous(&self.session).await
     }
 
     async fn read_replication(&self) -> Result<Replication> {
