@@ -83,6 +83,10 @@ impl ReplicationConnection for Connection {
         scan::was_rewritten(&mut self.raw, table).await
     }
 
+    async fn is_behind_sidecar(&mut self) -> Result<bool> {
+        self.raw.is_behind_sidecar().await
+    }
+
     async fn start_streaming(&mut self, from: Lsn) -> Result<()> {
         self.reader = None;
         let (Pipeline { slot, publication, .. }, messages) =

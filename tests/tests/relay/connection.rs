@@ -121,6 +121,19 @@ async fn connections_that_freeze_without_closing() -> Result<()> {
 }
 
 #[tokio::test]
+async fn a_proxy_on_this_host_is_told_from_a_server_on_it() -> Result<()> {
+    let is_behind_sidecar = async |stage: &Stage| -> Result<bool> {
+        let (target, _) = crate::roles::operator_target(&stage.manifest)?;
+        Ok(target.replicate(&target.connect().await?).await?.is_behind_sidecar().await?)
+    };
+    let mut stage = Stage::new(NEWEST_POSTGRES, Table::Own).await?;
+    assert!(!is_behind_sidecar(&stage).await?);
+    let _sidecar = stage.postgres_proxy()?;
+    assert!(is_behind_sidecar(&stage).await?);
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_proxy_that_claims_its_own_process_id_is_no_pooler() -> Result<()> {
     let mut stage = Stage::new(NEWEST_POSTGRES, Table::Created).await?;
     let proxy = stage.postgres_proxy()?;

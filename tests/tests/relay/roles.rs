@@ -50,7 +50,7 @@ pub async fn maintain(manifest: &Manifest) -> Result<()> {
     Ok(())
 }
 
-fn operator_target(manifest: &Manifest) -> Result<(ConnectOptions, Pipeline)> {
+pub fn operator_target(manifest: &Manifest) -> Result<(ConnectOptions, Pipeline)> {
     let pipeline = Pipeline::new(&manifest::parse(&manifest.yaml()?)?)?;
     let mut secrets = Secrets::default();
     for reference in Reference::postgres(&pipeline.spec)? {

@@ -223,11 +223,14 @@ impl ConnectOptions {
             }
             Some(address) => {
                 let tcp = socket::connect(address, replication).await?;
-                if tls {
+                let port = tcp.local_addr()?.port();
+                let (mut connection, binding) = if tls {
                     self.tls.negotiate(tcp, &host.name).await?
                 } else {
                     (RawConnection::new(tcp), None)
-                }
+                };
+                connection.loopback_port = address.ip().is_loopback().then_some(port);
+                (connection, binding)
             }
         };
         let pid = login(&mut connection, self, password, binding, replication).await?;

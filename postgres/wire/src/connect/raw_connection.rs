@@ -23,6 +23,8 @@ impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin> Stream for T {}
 /// A connection on which a login has succeeded, or is under way.
 pub struct RawConnection {
     pub(super) stream: Box<dyn Stream>,
+    /// Our own port, if the connection goes to this host.
+    pub(super) loopback_port: Option<u16>,
     input: BytesMut,
     /// An oversized frame that has not ended yet.
     oversized: Option<OversizedRowReader>,
@@ -35,7 +37,15 @@ pub struct RawConnection {
 impl RawConnection {
     pub fn new(stream: impl Stream + 'static) -> Self {
         let (input, charset, spoken) = Default::default();
-        Self { stream: Box::new(stream), input, oversized: None, charset, spoken }
+        let stream = Box::new(stream);
+        Self { stream, loopback_port: None, input, oversized: None, charset, spoken }
+    }
+
+    /// Whether it goes through a proxy on this host, such as Cloud SQL's. Elsewhere, another port may be due to NAT.
+    pub async fn is_behind_sidecar(&mut self) -> Result<bool> {
+        let Some(port) = self.loopback_port else { return Ok(false) };
+        let [seen] = self.row("SELECT coalesce(pg_catalog.inet_client_port(), 0)").await?;
+        Ok(seen != port.to_string())
     }
 
     pub async fn charset(&mut self) -> Result<Charset> {

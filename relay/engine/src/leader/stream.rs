@@ -100,6 +100,7 @@ pub(super) async fn run<'a, E: Environment>(
     memory: &mut StreamMemory,
 ) -> Result<(), Error> {
     let (progress, membership) = (leader.progress.get(), leader.membership());
+    let is_behind_sidecar = connection.is_behind_sidecar().await?;
     connection.start_streaming(from).await?;
     // Another client may have advanced the slot until now, and PostgreSQL would silently start there.
     let observed = leader.observe(observed.timeline).await?;
@@ -120,6 +121,7 @@ pub(super) async fn run<'a, E: Environment>(
     let ends =
         stored.tables.iter().filter_map(|table| Some(table.joined?.at)).chain(stored.reconnect_at);
     decoder.end_at(ends.filter(|position| from < *position).min());
+    decoder.reads.is_behind_sidecar = is_behind_sidecar;
     decoder.mark_until(stored.repeats_until);
     memory.unsteady.into_iter().for_each(|commit| sink.parts().0.forget_indexes(commit));
     decoder.begin(from, memory.last_dead_letter, history, sink.parts().0);

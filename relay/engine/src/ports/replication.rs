@@ -40,6 +40,9 @@ pub trait ReplicationConnection: TableReader {
     /// Whether a part of the table was rewritten after the open transaction's snapshot, and so looks empty in it.
     async fn was_rewritten(&mut self, table: &TablePrint) -> Result<bool>;
 
+    /// Whether a proxy on this host takes the server's packets.
+    async fn is_behind_sidecar(&mut self) -> Result<bool>;
+
     /// Starts the stream, which comes as frames. If the slot is past `from`, it starts there with no warning.
     async fn start_streaming(&mut self, from: Lsn) -> Result<()>;
 

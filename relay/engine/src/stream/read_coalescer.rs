@@ -22,6 +22,8 @@ const BURST: Duration = Duration::from_millis(30);
 
 #[derive(Default)]
 pub struct ReadCoalescer {
+    /// A proxy's buffers take up all that is left unread. The server then joins nothing, and a delay only slows it.
+    pub is_behind_sidecar: bool,
     /// How long after its commit the last change was sent.
     lag: i64,
     sent: i64,
@@ -69,7 +71,8 @@ impl ReadCoalescer {
     pub fn reads_at(&self) -> Option<Instant> {
         let delay = Duration::from_millis(self.delay.min(self.lag / SHARE).try_into().ok()?);
         let burst_ends = (delay / 4).max(delay.saturating_sub(BURST));
-        self.read.filter(|_| self.queued < burst_ends).map(|read| read + (delay - self.queued))
+        let waits = self.queued < burst_ends && !self.is_behind_sidecar;
+        self.read.filter(|_| waits).map(|read| read + (delay - self.queued))
     }
 }
 
@@ -126,6 +129,13 @@ mod tests {
         assert_eq!([0, 7, 80].map(|lag| rig.stream(5000, lag)), [0, 0, 10]);
         rig.reads.caught_up();
         assert_eq!(rig.reads.reads_at(), None);
+    }
+
+    #[test]
+    fn a_relay_behind_a_sidecar_reads_at_once() {
+        let mut rig = Rig::new();
+        rig.reads.is_behind_sidecar = true;
+        assert_eq!(rig.stream(5000, BEHIND), 0);
     }
 
     #[test]

@@ -166,6 +166,10 @@ impl ReplicationConnection for Replication {
         self.connection.call(|_| self.around.world.run.one_in(50)).await
     }
 
+    async fn is_behind_sidecar(&mut self) -> Result<bool> {
+        Ok(false)
+    }
+
     async fn start_streaming(&mut self, from: Lsn) -> Result<()> {
         let Surroundings { world, host, .. } = &self.around;
         let started = self.connection.call(|postgres| {
