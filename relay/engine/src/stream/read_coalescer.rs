@@ -8,13 +8,18 @@
 
 use std::time::{Duration, Instant};
 
+use outbox_model::Lsn;
+
 /// The two clocks are taken to drift apart by no more than one part in this.
 const DRIFT: u32 = 1000;
 /// The delay is adjusted once in this time.
 const ROUND: i64 = 25;
 /// A server that sends nothing for this long may be waiting for room in its buffer.
 const SILENCE: i64 = 3;
-const LONGEST: i64 = 400;
+/// A server is taken to be at work, and not silent, for as long as it needs to pass the WAL at this slow rate.
+const WAL_BYTES_PER_MILLI: u64 = 64 << 10;
+/// A much longer delay would grow by more between two silences than one of them takes off.
+const LONGEST: i64 = 100;
 /// The delay adds at most this part to the one that events have anyway.
 const SHARE: i64 = 8;
 /// Up to this much of the stream is read in one go, which makes large batches for Kafka.
@@ -27,6 +32,7 @@ pub struct ReadCoalescer {
     /// How long after its commit the last change was sent.
     lag: i64,
     sent: i64,
+    commit: Lsn,
     read: Option<Instant>,
     /// How much longer the last change was under way than the quickest. This needs no clocks that agree.
     queued: Duration,
@@ -38,21 +44,24 @@ pub struct ReadCoalescer {
 }
 
 impl ReadCoalescer {
-    pub fn observe(&mut self, sent: i64, committed: i64, now: Instant) {
+    /// Takes a change, with the position and the time of its commit.
+    pub fn observe(&mut self, sent: i64, (commit, committed): (Lsn, i64), now: Instant) {
         if (sent, Some(now)) != (self.sent, self.read) {
             let gap = sent.saturating_sub(self.sent);
             let ours = self.read.replace(now).map_or(Duration::ZERO, |read| now - read);
             let theirs = Duration::from_millis(u64::try_from(gap).unwrap_or(u64::MAX));
             self.queued = (self.queued + ours).saturating_sub(theirs + ours / DRIFT);
-            self.adjust(gap.clamp(0, ROUND));
+            let at_work = commit.0.saturating_sub(self.commit.0) / WAL_BYTES_PER_MILLI;
+            let silent = gap.saturating_sub_unsigned(at_work);
+            self.adjust(gap.clamp(0, ROUND), silent.clamp(0, ROUND));
         }
-        (self.sent, self.lag) = (sent, sent.saturating_sub(committed));
+        (self.sent, self.commit, self.lag) = (sent, commit, sent.saturating_sub(committed));
     }
 
-    /// `gap` is the time between the last two changes.
-    fn adjust(&mut self, gap: i64) {
+    /// `gap` is the time between the last two changes, and `silent` the part of it that no WAL accounts for.
+    fn adjust(&mut self, gap: i64, silent: i64) {
         self.round += gap;
-        self.silence += if gap >= SILENCE { gap } else { 0 };
+        self.silence += if silent >= SILENCE { silent } else { 0 };
         if self.round >= ROUND {
             self.delay = match self.silence {
                 0 => (self.delay + (self.delay / 16).max(2)).min(LONGEST),
@@ -85,18 +94,24 @@ mod tests {
     struct Rig {
         reads: ReadCoalescer,
         sent: i64,
+        commit: Lsn,
         now: Instant,
     }
 
     impl Rig {
         fn new() -> Self {
-            Self { reads: ReadCoalescer::default(), sent: 1_000_000, now: Instant::now() }
+            Self {
+                reads: ReadCoalescer::default(),
+                sent: 1_000_000,
+                commit: Lsn(0),
+                now: Instant::now(),
+            }
         }
 
         /// Reads a change that was sent `gap` after the last, and `later` than that was read. Gives the pause.
         fn read(&mut self, gap: i64, later: u64, lag: i64) -> u128 {
             (self.sent, self.now) = (self.sent + gap, self.now + Duration::from_millis(later));
-            self.reads.observe(self.sent, self.sent - lag, self.now);
+            self.reads.observe(self.sent, (self.commit, self.sent - lag), self.now);
             self.reads.reads_at().map_or(0, |at| (at - self.now).as_millis())
         }
 
@@ -109,8 +124,8 @@ mod tests {
     #[test]
     fn the_delay_grows_to_its_limit_and_shrinks_when_the_server_falls_silent() {
         let mut rig = Rig::new();
-        assert_eq!([rig.stream(251, BEHIND), rig.stream(5000, BEHIND)], [20, 400]);
-        assert_eq!(rig.read(ROUND, ROUND as u64, BEHIND), 375);
+        assert_eq!([rig.stream(251, BEHIND), rig.stream(5000, BEHIND)], [20, 100]);
+        assert_eq!(rig.read(ROUND, ROUND as u64, BEHIND), 80);
     }
 
     #[test]
@@ -120,7 +135,21 @@ mod tests {
             rig.read(SILENCE, SILENCE as u64, BEHIND);
             rig.stream(5 * ROUND - SILENCE, BEHIND);
         }
-        assert!(rig.stream(1, BEHIND) > 150);
+        assert!(rig.stream(1, BEHIND) > 90);
+    }
+
+    #[test]
+    fn a_server_that_passes_over_other_tables_is_not_taken_to_wait() {
+        let delays = [0, 1 << 20].map(|others_bytes| {
+            let mut rig = Rig::new();
+            for _ in 0..200 {
+                rig.commit.0 += others_bytes;
+                rig.read(5, 5, BEHIND);
+                rig.stream(10, BEHIND);
+            }
+            rig.stream(1, BEHIND)
+        });
+        assert_eq!(delays, [0, 100]);
     }
 
     #[test]
