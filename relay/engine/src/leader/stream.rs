@@ -121,10 +121,10 @@ pub(super) async fn run<'a, E: Environment>(
     let ends =
         stored.tables.iter().filter_map(|table| Some(table.joined?.at)).chain(stored.reconnect_at);
     decoder.end_at(ends.filter(|position| from < *position).min());
-    decoder.reads.is_behind_sidecar = is_behind_sidecar;
     decoder.mark_until(stored.repeats_until);
     memory.unsteady.into_iter().for_each(|commit| sink.parts().0.forget_indexes(commit));
     decoder.begin(from, memory.last_dead_letter, history, sink.parts().0);
+    decoder.reads.is_behind_sidecar = is_behind_sidecar;
     let (end, now) = (leader.store.flushed_lsn().await?, leader.clock.now());
     // A failover must not undo that a table was set aside, once Kafka is past its events.
     if stored.waiting.iter().any(|table| table.checkpoint().is_some()) {
