@@ -217,9 +217,11 @@ async fn every_road_into_and_out_of_the_table_ends_in_the_event_or_a_remedy() ->
         for road in matrix::ROADS.iter().filter(is_wanted) {
             for (outbox, outcomes) in road.outcomes {
                 let states = [RelayState::Streaming, RelayState::Stopped, RelayState::SlotLost];
-                // Versions differ in what they stream. The other states on older ones are left to make test-long.
-                let is_run = |(state, _): &(RelayState, _)| {
-                    scale(version == NEWEST_POSTGRES || *state == RelayState::Streaming, true)
+                // Versions differ in what they stream. These are many of CI's minutes, so make test-long has the rest.
+                let is_run = |(state, _): &(RelayState, _)| match state {
+                    RelayState::Streaming => true,
+                    RelayState::SlotLost => scale(version == NEWEST_POSTGRES, true),
+                    RelayState::Stopped => scale(false, true),
                 };
                 cases.extend(states.into_iter().zip(outcomes).filter(is_run).map(
                     |(state, outcome)| async move {
