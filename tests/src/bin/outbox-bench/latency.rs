@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use futures::future::try_join_all;
 use outbox_tests::*;
+use tokio_postgres::{Client, Statement};
 
 use crate::{
     gauges::{Tap, millis},
@@ -101,39 +102,55 @@ pub async fn latencies(
     rate: u32,
     span: Duration,
 ) -> Result<Vec<Duration>> {
-    let writers = (0..WRITERS).map(|_| write(rig, direct, f64::from(rate / WRITERS), span));
+    // A backend's start and end take milliseconds of a core, so none falls among the events.
+    let writers = try_join_all((0..WRITERS).map(|_| Writer::connect(rig, tap, direct))).await?;
+    let writing = writers.iter().map(|writer| writer.write(f64::from(rate / WRITERS), span));
     let mut all = Vec::new();
-    for (id, sent) in try_join_all(writers).await?.concat() {
+    for (id, sent) in try_join_all(writing).await?.concat() {
         all.push(tap.arrival(&id).await? - sent);
     }
     all.sort();
     Ok(all)
 }
 
-/// At random times, so that no reader's polling falls into step with them.
-async fn write(
-    rig: &Rig<'_>,
-    direct: Option<&Produce>,
-    rate: f64,
-    span: Duration,
-) -> Result<Vec<(String, Instant)>> {
-    let client = rig.postgres.client().await?;
-    let insert = format!(
-        "INSERT INTO outbox_events (aggregate_type, aggregate_id, event_type, payload)
-         VALUES ('{}', pg_backend_pid() || '-' || (random() * 100)::int, 'Created',
-            jsonb_build_object('rank', nextval('ranks'), 'padding', repeat('x', {PADDING})))
-         RETURNING id::text",
-        rig.outbox.aggregate_type
-    );
-    let (insert, mut sent) = (client.prepare(&insert).await?, Vec::new());
-    let (began, mut due) = (Instant::now(), Duration::ZERO);
-    while due < span {
-        due += Duration::from_secs_f64(-(1.0 - fastrand::f64()).ln() / rate);
-        tokio::time::sleep_until((began + due).into()).await;
-        let now = Instant::now();
-        let id: String = client.query_one(&insert, &[]).await?.try_get(0)?;
-        direct.map_or(Ok(()), |produce| produce(&id))?;
-        sent.push((id, now));
+struct Writer<'a> {
+    client: Client,
+    insert: Statement,
+    direct: Option<&'a Produce>,
+}
+
+impl<'a> Writer<'a> {
+    /// Also sends one event, for which the backend fills its caches.
+    async fn connect(rig: &Rig<'_>, tap: &Tap, direct: Option<&'a Produce>) -> Result<Self> {
+        let client = rig.postgres.client().await?;
+        let insert = format!(
+            "INSERT INTO outbox_events (aggregate_type, aggregate_id, event_type, payload)
+             VALUES ('{}', pg_backend_pid() || '-' || (random() * 100)::int, 'Created',
+                jsonb_build_object('rank', nextval('ranks'), 'padding', repeat('x', {PADDING})))
+             RETURNING id::text",
+            rig.outbox.aggregate_type
+        );
+        let writer = Self { insert: client.prepare(&insert).await?, client, direct };
+        tap.arrival(&writer.write_one().await?).await?;
+        Ok(writer)
     }
-    Ok(sent)
+
+    /// Gives the event's id.
+    async fn write_one(&self) -> Result<String> {
+        let id: String = self.client.query_one(&self.insert, &[]).await?.try_get(0)?;
+        self.direct.map_or(Ok(()), |produce| produce(&id))?;
+        Ok(id)
+    }
+
+    /// At random times, so that no reader's polling falls into step with them.
+    async fn write(&self, rate: f64, span: Duration) -> Result<Vec<(String, Instant)>> {
+        let (began, mut due, mut sent) = (Instant::now(), Duration::ZERO, Vec::new());
+        while due < span {
+            due += Duration::from_secs_f64(-(1.0 - fastrand::f64()).ln() / rate);
+            tokio::time::sleep_until((began + due).into()).await;
+            let now = Instant::now();
+            sent.push((self.write_one().await?, now));
+        }
+        Ok(sent)
+    }
 }
