@@ -13,8 +13,8 @@ mod sql_state;
 pub use charset::Charset;
 #[cfg(feature = "connect")]
 pub use connect::{
-    Access, CALL_TIMEOUT, ConnectOptions, Parameters, RawConnection, Session, may_log, replication,
-    uri, within,
+    Access, CALL_TIMEOUT, ConnectOptions, FixedBuffer, Parameters, RawConnection, Session, may_log,
+    replication, uri, within,
 };
 pub use error::{Error, Result};
 pub use frame::Frame;

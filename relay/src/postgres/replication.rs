@@ -10,7 +10,7 @@ use outbox_postgres::{
     scan::{self, Reader, Statements},
     state::lease,
 };
-use outbox_wire::{Frame, RawConnection, Result, replication};
+use outbox_wire::{FixedBuffer, Frame, RawConnection, Result, replication};
 
 pub struct Connection {
     pub(super) raw: RawConnection,
@@ -83,8 +83,8 @@ impl ReplicationConnection for Connection {
         scan::was_rewritten(&mut self.raw, table).await
     }
 
-    async fn is_behind_sidecar(&mut self) -> Result<bool> {
-        self.raw.is_behind_sidecar().await
+    async fn fixed_buffer(&mut self) -> Result<Option<FixedBuffer>> {
+        self.raw.fixed_buffer().await
     }
 
     async fn start_streaming(&mut self, from: Lsn) -> Result<()> {

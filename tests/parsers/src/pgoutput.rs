@@ -1,7 +1,7 @@
 //! Replication messages and pgoutput, through the decoder as far as the producer. The input is messages
 //! with [`BETWEEN`] between them.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use outbox_crds::{Pipeline, Problem, manifest};
 use outbox_engine::{
@@ -10,6 +10,7 @@ use outbox_engine::{
     stream::{DecodeOutcome, Decoder},
 };
 use outbox_records::Record;
+use outbox_wire::FixedBuffer;
 
 use crate::{Parser, uncounted};
 
@@ -94,6 +95,7 @@ fn read(input: &[u8]) -> bool {
 
 fn stream<'a>(messages: impl Iterator<Item = &'a [u8]>) -> Result<(), Problem> {
     let mut decoder = PIPELINE.with(Decoder::new);
+    decoder.reads.fixed_buffer = Some(FixedBuffer { bytes: 200_000, round_trip: Duration::ZERO });
     let (mut dispatcher, mut producer) = (Dispatcher::default(), Producer(Vec::new()));
     let (mut quorum, now) = (Quorum::new(0, None), Instant::now());
     for data in messages {

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use outbox_crds::Reason;
 use outbox_tests::*;
+use outbox_wire::FixedBuffer;
 use serde_json::json;
 
 use crate::stage::*;
@@ -122,14 +123,14 @@ async fn connections_that_freeze_without_closing() -> Result<()> {
 
 #[tokio::test]
 async fn a_proxy_on_this_host_is_told_from_a_server_on_it() -> Result<()> {
-    let is_behind_sidecar = async |stage: &Stage| -> Result<bool> {
+    let fixed_buffer = async |stage: &Stage| -> Result<Option<FixedBuffer>> {
         let (target, _) = crate::roles::operator_target(&stage.manifest)?;
-        Ok(target.replicate(&target.connect().await?).await?.is_behind_sidecar().await?)
+        Ok(target.replicate(&target.connect().await?).await?.fixed_buffer().await?)
     };
     let mut stage = Stage::new(NEWEST_POSTGRES, Table::Own).await?;
-    assert!(!is_behind_sidecar(&stage).await?);
+    assert!(matches!(fixed_buffer(&stage).await?, Some(FixedBuffer { bytes: 200_000.., .. })));
     let _sidecar = stage.postgres_proxy()?;
-    assert!(is_behind_sidecar(&stage).await?);
+    assert_eq!(fixed_buffer(&stage).await?, None);
     Ok(())
 }
 

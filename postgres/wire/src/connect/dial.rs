@@ -222,13 +222,14 @@ impl ConnectOptions {
                 (RawConnection::new(UnixStream::connect(path).await?), None)
             }
             Some(address) => {
-                let tcp = socket::connect(address, replication).await?;
+                let (tcp, fixed_buffer) = socket::connect(address, replication).await?;
                 let port = tcp.local_addr()?.port();
                 let (mut connection, binding) = if tls {
                     self.tls.negotiate(tcp, &host.name).await?
                 } else {
                     (RawConnection::new(tcp), None)
                 };
+                connection.fixed_buffer = fixed_buffer;
                 connection.loopback_port = address.ip().is_loopback().then_some(port);
                 (connection, binding)
             }

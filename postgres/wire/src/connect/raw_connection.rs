@@ -10,7 +10,9 @@ use postgres_protocol::message::{backend::Message, frontend};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use super::oversized_row::OversizedRowReader;
-use crate::{CALL_TIMEOUT, Charset, Error, Frame, Result, frame::HEADER_BYTES, within};
+use crate::{
+    CALL_TIMEOUT, Charset, Error, FixedBuffer, Frame, Result, frame::HEADER_BYTES, within,
+};
 
 const READ_BYTES: usize = 128 << 10;
 /// A frame gets room for all of it once this part has arrived. Until then its length is only a claim.
@@ -23,6 +25,7 @@ impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin> Stream for T {}
 /// A connection on which a login has succeeded, or is under way.
 pub struct RawConnection {
     pub(super) stream: Box<dyn Stream>,
+    pub(super) fixed_buffer: Option<FixedBuffer>,
     /// Our own port, if the connection goes to this host.
     pub(super) loopback_port: Option<u16>,
     input: BytesMut,
@@ -36,16 +39,17 @@ pub struct RawConnection {
 
 impl RawConnection {
     pub fn new(stream: impl Stream + 'static) -> Self {
-        let (input, charset, spoken) = Default::default();
+        let (fixed_buffer, input, charset, spoken) = Default::default();
         let stream = Box::new(stream);
-        Self { stream, loopback_port: None, input, oversized: None, charset, spoken }
+        Self { stream, fixed_buffer, loopback_port: None, input, oversized: None, charset, spoken }
     }
 
-    /// Whether it goes through a proxy on this host, such as Cloud SQL's. Elsewhere, another port may be due to NAT.
-    pub async fn is_behind_sidecar(&mut self) -> Result<bool> {
-        let Some(port) = self.loopback_port else { return Ok(false) };
+    /// The buffer that takes the server's packets, if it is our own and has a fixed size. It is not our own behind a
+    /// proxy on this host, such as Cloud SQL's, where the server sees another port. Elsewhere, that may be due to NAT.
+    pub async fn fixed_buffer(&mut self) -> Result<Option<FixedBuffer>> {
+        let Some(port) = self.loopback_port else { return Ok(self.fixed_buffer) };
         let [seen] = self.row("SELECT coalesce(pg_catalog.inet_client_port(), 0)").await?;
-        Ok(seen != port.to_string())
+        Ok(self.fixed_buffer.filter(|_| seen == port.to_string()))
     }
 
     pub async fn charset(&mut self) -> Result<Charset> {

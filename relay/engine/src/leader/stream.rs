@@ -100,7 +100,7 @@ pub(super) async fn run<'a, E: Environment>(
     memory: &mut StreamMemory,
 ) -> Result<(), Error> {
     let (progress, membership) = (leader.progress.get(), leader.membership());
-    let is_behind_sidecar = connection.is_behind_sidecar().await?;
+    let fixed_buffer = connection.fixed_buffer().await?;
     connection.start_streaming(from).await?;
     // Another client may have advanced the slot until now, and PostgreSQL would silently start there.
     let observed = leader.observe(observed.timeline).await?;
@@ -124,7 +124,7 @@ pub(super) async fn run<'a, E: Environment>(
     decoder.mark_until(stored.repeats_until);
     memory.unsteady.into_iter().for_each(|commit| sink.parts().0.forget_indexes(commit));
     decoder.begin(from, memory.last_dead_letter, history, sink.parts().0);
-    decoder.reads.is_behind_sidecar = is_behind_sidecar;
+    decoder.reads.fixed_buffer = fixed_buffer;
     let (end, now) = (leader.store.flushed_lsn().await?, leader.clock.now());
     // A failover must not undo that a table was set aside, once Kafka is past its events.
     if stored.waiting.iter().any(|table| table.checkpoint().is_some()) {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use outbox_crds::SlotName;
 use outbox_model::{HaltCause, History, Lsn, Proof, Snapshot, Table, TablePrint};
-use outbox_wire::{Frame, Result};
+use outbox_wire::{FixedBuffer, Frame, Result};
 
 use super::TableReader;
 
@@ -40,8 +40,8 @@ pub trait ReplicationConnection: TableReader {
     /// Whether a part of the table was rewritten after the open transaction's snapshot, and so looks empty in it.
     async fn was_rewritten(&mut self, table: &TablePrint) -> Result<bool>;
 
-    /// Whether a proxy on this host takes the server's packets.
-    async fn is_behind_sidecar(&mut self) -> Result<bool>;
+    /// The buffer that takes the server's packets, unless the kernel sizes it or it is a proxy's.
+    async fn fixed_buffer(&mut self) -> Result<Option<FixedBuffer>>;
 
     /// Starts the stream, which comes as frames. If the slot is past `from`, it starts there with no warning.
     async fn start_streaming(&mut self, from: Lsn) -> Result<()>;

@@ -9,6 +9,7 @@
 use std::time::{Duration, Instant};
 
 use outbox_model::Lsn;
+use outbox_wire::FixedBuffer;
 
 /// The two clocks are taken to drift apart by no more than one part in this.
 const DRIFT: u32 = 1000;
@@ -22,13 +23,15 @@ const WAL_BYTES_PER_MILLI: u64 = 64 << 10;
 const LONGEST: i64 = 100;
 /// The delay adds at most this part to the one that events have anyway.
 const SHARE: i64 = 8;
+/// The rate is measured over this time.
+const SAMPLE: i64 = 200;
 /// Up to this much of the stream is read in one go, which makes large batches for Kafka.
 const BURST: Duration = Duration::from_millis(30);
 
 #[derive(Default)]
 pub struct ReadCoalescer {
-    /// A proxy's buffers take up all that is left unread. The server then joins nothing, and a delay only slows it.
-    pub is_behind_sidecar: bool,
+    /// Any other buffer takes up all that is left unread. The server then joins nothing, and a delay only slows it.
+    pub fixed_buffer: Option<FixedBuffer>,
     /// How long after its commit the last change was sent.
     lag: i64,
     sent: i64,
@@ -39,13 +42,22 @@ pub struct ReadCoalescer {
     /// How long the present round has lasted, and for how much of that the server was silent.
     round: i64,
     silence: i64,
+    /// How long the present sample of the rate has lasted, and how much was sent in it.
+    sample: i64,
+    sample_bytes: i64,
     /// How long a change is to be queued.
     delay: i64,
 }
 
 impl ReadCoalescer {
-    /// Takes a change, with the position and the time of its commit.
-    pub fn observe(&mut self, sent: i64, (commit, committed): (Lsn, i64), now: Instant) {
+    /// Takes a change of so many `bytes`, with the position and the time of its commit.
+    pub fn observe(
+        &mut self,
+        (sent, bytes): (i64, usize),
+        (commit, committed): (Lsn, i64),
+        now: Instant,
+    ) {
+        self.sample_bytes = self.sample_bytes.saturating_add_unsigned(bytes as u64);
         if (sent, Some(now)) != (self.sent, self.read) {
             let gap = sent.saturating_sub(self.sent);
             let ours = self.read.replace(now).map_or(Duration::ZERO, |read| now - read);
@@ -54,6 +66,10 @@ impl ReadCoalescer {
             let at_work = commit.0.saturating_sub(self.commit.0) / WAL_BYTES_PER_MILLI;
             let silent = gap.saturating_sub_unsigned(at_work);
             self.adjust(gap.clamp(0, ROUND), silent.clamp(0, ROUND));
+            self.sample += gap.clamp(0, SAMPLE);
+            if self.sample >= SAMPLE {
+                self.fill_window();
+            }
         }
         (self.sent, self.commit, self.lag) = (sent, commit, sent.saturating_sub(committed));
     }
@@ -72,6 +88,20 @@ impl ReadCoalescer {
         }
     }
 
+    /// Over a long link, packets that are not joined can fill the server's buffer before they fill our window. The
+    /// server then falls silent because the delay is too short, and the trial would never leave that state.
+    fn fill_window(&mut self) {
+        let bytes_per_milli = (self.sample_bytes / self.sample).max(1);
+        (self.sample, self.sample_bytes) = (0, 0);
+        if let Some(FixedBuffer { bytes, round_trip }) = self.fixed_buffer {
+            let fills_buffer = i64::from(bytes) / bytes_per_milli;
+            let round_trip = i64::try_from(round_trip.as_millis()).unwrap_or(i64::MAX);
+            if self.delay < fills_buffer - round_trip {
+                self.delay = (fills_buffer * 3 / 2).min(LONGEST);
+            }
+        }
+    }
+
     pub fn caught_up(&mut self) {
         self.lag = 0;
     }
@@ -80,7 +110,7 @@ impl ReadCoalescer {
     pub fn reads_at(&self) -> Option<Instant> {
         let delay = Duration::from_millis(self.delay.min(self.lag / SHARE).try_into().ok()?);
         let burst_ends = (delay / 4).max(delay.saturating_sub(BURST));
-        let waits = self.queued < burst_ends && !self.is_behind_sidecar;
+        let waits = self.queued < burst_ends && self.fixed_buffer.is_some();
         self.read.filter(|_| waits).map(|read| read + (delay - self.queued))
     }
 }
@@ -90,6 +120,8 @@ mod tests {
     use super::*;
 
     const BEHIND: i64 = 60_000;
+    const CHANGE_BYTES: usize = 25_000;
+    const NEAR: FixedBuffer = FixedBuffer { bytes: 200_000, round_trip: Duration::ZERO };
 
     struct Rig {
         reads: ReadCoalescer,
@@ -101,7 +133,7 @@ mod tests {
     impl Rig {
         fn new() -> Self {
             Self {
-                reads: ReadCoalescer::default(),
+                reads: ReadCoalescer { fixed_buffer: Some(NEAR), ..ReadCoalescer::default() },
                 sent: 1_000_000,
                 commit: Lsn(0),
                 now: Instant::now(),
@@ -111,7 +143,7 @@ mod tests {
         /// Reads a change that was sent `gap` after the last, and `later` than that was read. Gives the pause.
         fn read(&mut self, gap: i64, later: u64, lag: i64) -> u128 {
             (self.sent, self.now) = (self.sent + gap, self.now + Duration::from_millis(later));
-            self.reads.observe(self.sent, (self.commit, self.sent - lag), self.now);
+            self.reads.observe((self.sent, CHANGE_BYTES), (self.commit, self.sent - lag), self.now);
             self.reads.reads_at().map_or(0, |at| (at - self.now).as_millis())
         }
 
@@ -152,6 +184,26 @@ mod tests {
         assert_eq!(delays, [0, 100]);
     }
 
+    /// The delay with a server that is silent for a fifth of each round, which alone would shrink it to nothing.
+    fn delay_with_frequent_silence(bytes: u32, round_trip_millis: u64) -> i64 {
+        let mut rig = Rig::new();
+        let round_trip = Duration::from_millis(round_trip_millis);
+        rig.reads.fixed_buffer = Some(FixedBuffer { bytes, round_trip });
+        for _ in 0..10 * SAMPLE / ROUND {
+            rig.read(5, 5, BEHIND);
+            rig.stream(ROUND - 5, BEHIND);
+        }
+        rig.reads.delay
+    }
+
+    #[test]
+    fn a_delay_too_short_to_fill_the_window_of_a_long_link_is_raised() {
+        // At 21 kB a millisecond, this buffer fills in 61 ms, of which the round trip is 20.
+        assert!((41..=LONGEST).contains(&delay_with_frequent_silence(1_280_000, 20)));
+        // What is under way fills this one with no delay.
+        assert_eq!(delay_with_frequent_silence(200_000, 20), 0);
+    }
+
     #[test]
     fn a_relay_that_is_caught_up_reads_at_once_and_one_that_nearly_is_waits_little() {
         let mut rig = Rig::new();
@@ -161,9 +213,9 @@ mod tests {
     }
 
     #[test]
-    fn a_relay_behind_a_sidecar_reads_at_once() {
+    fn a_relay_with_no_fixed_buffer_reads_at_once() {
         let mut rig = Rig::new();
-        rig.reads.is_behind_sidecar = true;
+        rig.reads.fixed_buffer = None;
         assert_eq!(rig.stream(5000, BEHIND), 0);
     }
 

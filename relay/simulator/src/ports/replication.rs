@@ -5,7 +5,7 @@ use std::{collections::VecDeque, time::Duration};
 use outbox_crds::SlotName;
 use outbox_engine::ports::ReplicationConnection;
 use outbox_model::{HaltCause, History, Lsn, Proof, Snapshot, Table, TablePrint};
-use outbox_wire::{Error, Frame, Result, SqlState};
+use outbox_wire::{Error, FixedBuffer, Frame, Result, SqlState};
 
 use super::{Surroundings, proofs, reader::OpenScan};
 use crate::{
@@ -166,8 +166,8 @@ impl ReplicationConnection for Replication {
         self.connection.call(|_| self.around.world.run.one_in(50)).await
     }
 
-    async fn is_behind_sidecar(&mut self) -> Result<bool> {
-        Ok(false)
+    async fn fixed_buffer(&mut self) -> Result<Option<FixedBuffer>> {
+        Ok(Some(FixedBuffer { bytes: 200_000, round_trip: Duration::from_millis(1) }))
     }
 
     async fn start_streaming(&mut self, from: Lsn) -> Result<()> {

@@ -47,6 +47,7 @@ const WRITE_OTHERS: &str = "
     END $$";
 /// The busy database has events and other writes in this many turns.
 const TURNS: u32 = 500;
+const WARMING_DRAINS: u32 = 4;
 
 struct Backlog<'a> {
     rig: Rig<'a>,
@@ -68,8 +69,10 @@ pub async fn compare(bench: &Bench) -> Result<()> {
         // The small heap is there for its memory, which one kind of backlog shows.
         let peers = Vec::from_iter(peers.iter().filter(|peer| peer.subject != SMALL || turn == 0));
         for peer in peers.iter().filter(|_| turn == 0) {
-            // It warms the broker too.
             backlog.by_peer(peer).await?;
+        }
+        if turn == 0 {
+            backlog.warm_broker().await?;
         }
         for _ in (0..bench.runs).filter(|_| bench.wants_case(MAIN_CASE)) {
             for subject in [RELAY, EXACTLY_ONCE, REREAD].into_iter().filter(|it| bench.wants(it)) {
@@ -124,8 +127,7 @@ pub async fn encoded(bench: &Bench) -> Result<()> {
     }
     let rig = Rig::with_backlog(bench, bench.events, 100, PADDING).await?;
     let backlog = Backlog::new(rig, bench.events, "schemas");
-    // It warms the broker.
-    backlog.by_relay(RELAY).await?;
+    backlog.warm_broker().await?;
     for _ in 0..bench.runs {
         backlog.note(RELAY, backlog.by_relay(RELAY).await?);
         for (subject, kind, _) in SCHEMAS.into_iter().filter(|it| bench.wants(it.0)) {
@@ -158,6 +160,14 @@ impl<'a> Backlog<'a> {
         bench.note("busy share", &batch.to_string(), 100.0 * of_others / (of_events + of_others));
         rig.settle().await?;
         Ok(Self::new(rig, each * TURNS, ""))
+    }
+
+    /// Until the broker has compiled its paths, its compiler takes processor time from whoever reads.
+    async fn warm_broker(&self) -> Result<()> {
+        for _ in 0..WARMING_DRAINS {
+            self.by_relay(RELAY).await?;
+        }
+        Ok(())
     }
 
     /// The relay and `peer` in turn, under the name of the `case`.

@@ -78,13 +78,9 @@ pub async fn warm(rig: &Rig<'_>, direct: Option<&Produce>, span: Duration) -> Re
 
 async fn measure(rig: &Rig<'_>, subject: &str, direct: Option<&Produce>) -> Result<()> {
     let tap = warm(rig, direct, Duration::from_secs(3)).await?;
-    for (rate, seconds) in [(100, 20), (2000, 6)] {
-        // No target rests on the p99 of these.
-        let seconds = if [DEFAULT, EXACTLY_ONCE, TRANSACTIONAL].contains(&subject) {
-            seconds / 2
-        } else {
-            seconds
-        };
+    // A target rests on the p99 of these two, which needs many events to be steady.
+    let seconds = if [RELAY, BROKER].contains(&subject) { [60, 20] } else { [10, 3] };
+    for (rate, seconds) in [100, 2000].into_iter().zip(seconds) {
         let all = latencies(rig, &tap, direct, rate, Duration::from_secs(seconds)).await?;
         for percent in [50, 99] {
             let latency = millis(all[all.len() * percent / 100]);
