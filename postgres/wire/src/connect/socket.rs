@@ -29,17 +29,36 @@ pub(super) async fn connect(
     address: SocketAddr,
     replication: bool,
 ) -> io::Result<(TcpStream, Option<FixedBuffer>)> {
-    let began = Instant::now();
-    let (near, mut buffer_bytes) = socket(address, replication.then_some(NEAR_BUFFER_BYTES))?;
-    let mut tcp = near.connect(address).await?;
-    let round_trip = began.elapsed();
-    if let Some(bytes) = far_buffer_bytes(round_trip).filter(|_| replication) {
-        drop(tcp);
-        let (far, granted) = socket(address, Some(bytes))?;
-        (tcp, buffer_bytes) = (far.connect(address).await?, granted);
+    let dial = |wanted| async move {
+        let (socket, fixed) = socket(address, wanted)?;
+        let began = Instant::now();
+        let tcp = socket.connect(address).await?;
+        let round_trip = began.elapsed();
+        tcp.set_nodelay(true)?;
+        Ok(((tcp, fixed.map(|bytes| FixedBuffer { bytes, round_trip })), round_trip))
+    };
+    if replication {
+        dial_with_buffer(|bytes| dial(Some(bytes))).await
+    } else {
+        Ok(dial(None).await?.0)
     }
-    tcp.set_nodelay(true)?;
-    Ok((tcp, buffer_bytes.map(|bytes| FixedBuffer { bytes, round_trip })))
+}
+
+/// `dial` connects with a buffer of so many bytes, and also gives how long that took.
+async fn dial_with_buffer<T, Dialing>(dial: impl Fn(u32) -> Dialing) -> io::Result<T>
+where
+    Dialing: Future<Output = io::Result<(T, Duration)>>,
+{
+    let (near, round_trip) = dial(NEAR_BUFFER_BYTES).await?;
+    let Some(bytes) = far_buffer_bytes(round_trip) else { return Ok(near) };
+    drop(near);
+    let (far, round_trip) = dial(bytes).await?;
+    if far_buffer_bytes(round_trip).is_some() {
+        return Ok(far);
+    }
+    // The first attempt had only waited for a core, or lost a packet.
+    drop(far);
+    Ok(dial(NEAR_BUFFER_BYTES).await?.0)
 }
 
 /// `None` if the usual buffer is large enough.
@@ -48,8 +67,8 @@ fn far_buffer_bytes(round_trip: Duration) -> Option<u32> {
     Some(bytes).filter(|bytes| *bytes > NEAR_BUFFER_BYTES)
 }
 
-/// Also gives the size that the buffer is fixed at. A smaller one than is wanted would cap the rate, so where the
-/// system grants less, the kernel chooses.
+/// Also gives the size that the buffer is fixed at. A much smaller one than is wanted would cap the rate, so where
+/// the system grants less than half, the kernel chooses.
 fn socket(address: SocketAddr, buffer_bytes: Option<u32>) -> io::Result<(TcpSocket, Option<u32>)> {
     let new = || if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() };
     let socket = new()?;
@@ -68,6 +87,22 @@ mod tests {
     fn the_buffer_grows_with_the_round_trip() {
         let bytes = [0, 2, 20].map(|millis| far_buffer_bytes(Duration::from_millis(millis)));
         assert_eq!(bytes, [None, None, Some(1_280_000)]);
+    }
+
+    #[tokio::test]
+    async fn one_slow_attempt_does_not_make_a_server_far() -> io::Result<()> {
+        for (millis, buffer_bytes) in
+            [(&[1][..], 200_000), (&[20, 21], 1_280_000), (&[20, 1, 1], 200_000)]
+        {
+            let attempts = std::cell::RefCell::new(millis.iter());
+            let dial = |bytes| {
+                let took =
+                    attempts.borrow_mut().next().map(|millis| Duration::from_millis(*millis));
+                async move { Ok((bytes, took.ok_or(io::ErrorKind::ConnectionRefused)?)) }
+            };
+            assert_eq!(dial_with_buffer(dial).await?, buffer_bytes);
+        }
+        Ok(())
     }
 
     #[test]

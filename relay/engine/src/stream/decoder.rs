@@ -228,7 +228,7 @@ impl Decoder {
         now: Instant,
     ) -> Result<DecodeOutcome, Problem> {
         if let Some((open, sent)) = self.transaction.as_ref().zip(pgoutput::sent_at(data)) {
-            self.reads.observe((sent, data.len()), (open.last.commit, open.last.unix_millis), now);
+            self.reads.observe(data.len(), sent, (open.last.commit, open.last.unix_millis), now);
         }
         match pgoutput::parse(data)? {
             Message::Keepalive { sent, wants_reply } => {

@@ -30,7 +30,8 @@ const BURST: Duration = Duration::from_millis(30);
 
 #[derive(Default)]
 pub struct ReadCoalescer {
-    /// Any other buffer takes up all that is left unread. The server then joins nothing, and a delay only slows it.
+    /// Without it, the kernel or a proxy takes up all that is left unread. The server then joins nothing, and a
+    /// delay only slows it.
     pub fixed_buffer: Option<FixedBuffer>,
     /// How long after its commit the last change was sent.
     lag: i64,
@@ -53,7 +54,8 @@ impl ReadCoalescer {
     /// Takes a change of so many `bytes`, with the position and the time of its commit.
     pub fn observe(
         &mut self,
-        (sent, bytes): (i64, usize),
+        bytes: usize,
+        sent: i64,
         (commit, committed): (Lsn, i64),
         now: Instant,
     ) {
@@ -68,7 +70,7 @@ impl ReadCoalescer {
             self.adjust(gap.clamp(0, ROUND), silent.clamp(0, ROUND));
             self.sample += gap.clamp(0, SAMPLE);
             if self.sample >= SAMPLE {
-                self.fill_window();
+                self.raise_delay_to_fill_window();
             }
         }
         (self.sent, self.commit, self.lag) = (sent, commit, sent.saturating_sub(committed));
@@ -90,14 +92,15 @@ impl ReadCoalescer {
 
     /// Over a long link, packets that are not joined can fill the server's buffer before they fill our window. The
     /// server then falls silent because the delay is too short, and the trial would never leave that state.
-    fn fill_window(&mut self) {
+    fn raise_delay_to_fill_window(&mut self) {
         let bytes_per_milli = (self.sample_bytes / self.sample).max(1);
         (self.sample, self.sample_bytes) = (0, 0);
         if let Some(FixedBuffer { bytes, round_trip }) = self.fixed_buffer {
-            let fills_buffer = i64::from(bytes) / bytes_per_milli;
+            let millis_to_fill = i64::from(bytes) / bytes_per_milli;
             let round_trip = i64::try_from(round_trip.as_millis()).unwrap_or(i64::MAX);
-            if self.delay < fills_buffer - round_trip {
-                self.delay = (fills_buffer * 3 / 2).min(LONGEST);
+            // At a rate so low that no delay fills the window, waiting gains nothing.
+            if (self.delay + 1..=LONGEST).contains(&(millis_to_fill - round_trip)) {
+                self.delay = (millis_to_fill * 3 / 2).min(LONGEST);
             }
         }
     }
@@ -120,11 +123,11 @@ mod tests {
     use super::*;
 
     const BEHIND: i64 = 60_000;
-    const CHANGE_BYTES: usize = 25_000;
     const NEAR: FixedBuffer = FixedBuffer { bytes: 200_000, round_trip: Duration::ZERO };
 
     struct Rig {
         reads: ReadCoalescer,
+        change_bytes: usize,
         sent: i64,
         commit: Lsn,
         now: Instant,
@@ -134,6 +137,7 @@ mod tests {
         fn new() -> Self {
             Self {
                 reads: ReadCoalescer { fixed_buffer: Some(NEAR), ..ReadCoalescer::default() },
+                change_bytes: 700,
                 sent: 1_000_000,
                 commit: Lsn(0),
                 now: Instant::now(),
@@ -143,7 +147,12 @@ mod tests {
         /// Reads a change that was sent `gap` after the last, and `later` than that was read. Gives the pause.
         fn read(&mut self, gap: i64, later: u64, lag: i64) -> u128 {
             (self.sent, self.now) = (self.sent + gap, self.now + Duration::from_millis(later));
-            self.reads.observe((self.sent, CHANGE_BYTES), (self.commit, self.sent - lag), self.now);
+            self.reads.observe(
+                self.change_bytes,
+                self.sent,
+                (self.commit, self.sent - lag),
+                self.now,
+            );
             self.reads.reads_at().map_or(0, |at| (at - self.now).as_millis())
         }
 
@@ -184,24 +193,32 @@ mod tests {
         assert_eq!(delays, [0, 100]);
     }
 
-    /// The delay with a server that is silent for a fifth of each round, which alone would shrink it to nothing.
-    fn delay_with_frequent_silence(bytes: u32, round_trip_millis: u64) -> i64 {
-        let mut rig = Rig::new();
+    /// The longest pause with a server that is silent for a fifth of each round, which alone would allow none.
+    fn pause_with_frequent_silence(
+        bytes: u32,
+        round_trip_millis: u64,
+        change_bytes: usize,
+    ) -> Option<u128> {
+        let mut rig = Rig { change_bytes, ..Rig::new() };
         let round_trip = Duration::from_millis(round_trip_millis);
         rig.reads.fixed_buffer = Some(FixedBuffer { bytes, round_trip });
-        for _ in 0..10 * SAMPLE / ROUND {
-            rig.read(5, 5, BEHIND);
-            rig.stream(ROUND - 5, BEHIND);
-        }
-        rig.reads.delay
+        let pauses = (0..10 * SAMPLE / ROUND)
+            .map(|_| rig.read(5, 5, BEHIND).max(rig.stream(ROUND - 5, BEHIND)));
+        pauses.max()
     }
 
     #[test]
     fn a_delay_too_short_to_fill_the_window_of_a_long_link_is_raised() {
         // At 21 kB a millisecond, this buffer fills in 61 ms, of which the round trip is 20.
-        assert!((41..=LONGEST).contains(&delay_with_frequent_silence(1_280_000, 20)));
+        assert!(matches!(pause_with_frequent_silence(1_280_000, 20, 25_000), Some(41..=100)));
         // What is under way fills this one with no delay.
-        assert_eq!(delay_with_frequent_silence(200_000, 20), 0);
+        assert_eq!(pause_with_frequent_silence(200_000, 20, 25_000), Some(0));
+    }
+
+    #[test]
+    fn a_stream_too_slow_to_fill_the_window_gets_no_delay() {
+        assert_eq!(pause_with_frequent_silence(1_280_000, 20, 700), Some(0));
+        assert_eq!(pause_with_frequent_silence(200_000, 0, 700), Some(0));
     }
 
     #[test]

@@ -72,7 +72,7 @@ pub async fn compare(bench: &Bench) -> Result<()> {
             backlog.by_peer(peer).await?;
         }
         if turn == 0 {
-            backlog.warm_broker().await?;
+            backlog.warm_up(tuned).await?;
         }
         for _ in (0..bench.runs).filter(|_| bench.wants_case(MAIN_CASE)) {
             for subject in [RELAY, EXACTLY_ONCE, REREAD].into_iter().filter(|it| bench.wants(it)) {
@@ -127,7 +127,7 @@ pub async fn encoded(bench: &Bench) -> Result<()> {
     }
     let rig = Rig::with_backlog(bench, bench.events, 100, PADDING).await?;
     let backlog = Backlog::new(rig, bench.events, "schemas");
-    backlog.warm_broker().await?;
+    backlog.warm_up(None).await?;
     for _ in 0..bench.runs {
         backlog.note(RELAY, backlog.by_relay(RELAY).await?);
         for (subject, kind, _) in SCHEMAS.into_iter().filter(|it| bench.wants(it.0)) {
@@ -162,10 +162,13 @@ impl<'a> Backlog<'a> {
         Ok(Self::new(rig, each * TURNS, ""))
     }
 
-    /// Until the broker has compiled its paths, its compiler takes processor time from whoever reads.
-    async fn warm_broker(&self) -> Result<()> {
+    /// Until the broker and `peer` have compiled their paths, their compilers take processor time from whoever reads.
+    async fn warm_up(&self, peer: Option<&Peer>) -> Result<()> {
         for _ in 0..WARMING_DRAINS {
             self.by_relay(RELAY).await?;
+            if let Some(peer) = peer {
+                self.by_peer(peer).await?;
+            }
         }
         Ok(())
     }

@@ -78,8 +78,8 @@ pub async fn warm(rig: &Rig<'_>, direct: Option<&Produce>, span: Duration) -> Re
 
 async fn measure(rig: &Rig<'_>, subject: &str, direct: Option<&Produce>) -> Result<()> {
     let tap = warm(rig, direct, Duration::from_secs(3)).await?;
-    // A target rests on the p99 of these two, which needs many events to be steady.
-    let seconds = if [RELAY, BROKER].contains(&subject) { [60, 20] } else { [10, 3] };
+    // These are compared by their p99, which needs many events to be steady.
+    let seconds = if [RELAY, BROKER, TUNED].contains(&subject) { [60, 20] } else { [10, 3] };
     for (rate, seconds) in [100, 2000].into_iter().zip(seconds) {
         let all = latencies(rig, &tap, direct, rate, Duration::from_secs(seconds)).await?;
         for percent in [50, 99] {
