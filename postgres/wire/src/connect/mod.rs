@@ -21,5 +21,4 @@ pub mod uri;
 pub use options::{Access, ConnectOptions};
 pub use raw_connection::RawConnection;
 pub use session::{Parameters, Session, may_log};
-pub use socket::FixedBuffer;
 pub use timeout::{CALL_TIMEOUT, within};

@@ -12,18 +12,12 @@ use std::{
 
 use tokio::net::{TcpSocket, TcpStream};
 
+use crate::FixedBuffer;
+
 /// Linux grants this much by default, and doubles what it grants.
 const NEAR_BUFFER_BYTES: u32 = 200_000;
 /// Once doubled, that allows a gigabit a second.
 const BYTES_PER_MICROSECOND: u128 = 64;
-
-/// A receive buffer that the kernel does not enlarge. The window that it allows is somewhat larger.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct FixedBuffer {
-    pub bytes: u32,
-    /// How long connecting took.
-    pub round_trip: Duration,
-}
 
 pub(super) async fn connect(
     address: SocketAddr,
