@@ -21,6 +21,11 @@ const SILENCE: i64 = 3;
 const WAL_BYTES_PER_MILLI: u64 = 64 << 10;
 /// A much longer delay would grow by more between two silences than one of them takes off.
 const LONGEST: i64 = 100;
+/// A delay has most of its effect once it is this long, and lets our buffer fill `AMPLE_FILLS` times.
+const AMPLE: i64 = 20;
+const AMPLE_FILLS: i64 = 3;
+/// From there it grows by one millisecond in so many rounds, since the server waits for as long as it grows too far.
+const ROUNDS_PER_MILLI: i64 = 4;
 /// The delay adds at most this part to the one that events have anyway.
 const SHARE: i64 = 8;
 /// The rate is measured over this time.
@@ -46,6 +51,10 @@ pub struct ReadCoalescer {
     /// How long the present sample of the rate has lasted, and how much was sent in it.
     sample: i64,
     sample_bytes: i64,
+    /// How long our buffer takes to fill at the rate of the last sample.
+    millis_to_fill: Option<i64>,
+    /// Rounds with an ample delay and no silence, since the delay last grew.
+    ample_rounds: i64,
     /// How long a change is to be queued.
     delay: i64,
 }
@@ -82,11 +91,21 @@ impl ReadCoalescer {
         self.silence += if silent >= SILENCE { silent } else { 0 };
         if self.round >= ROUND {
             self.delay = match self.silence {
-                0 => (self.delay + (self.delay / 16).max(2)).min(LONGEST),
+                0 => (self.delay + self.growth()).min(LONGEST),
                 // A server that only waited for a core must not undo the long delay that a long link needs.
                 silence => self.delay - silence.min(self.delay / 5),
             };
             (self.round, self.silence) = (0, 0);
+        }
+    }
+
+    /// What a round with no silence adds to the delay.
+    fn growth(&mut self) -> i64 {
+        if self.millis_to_fill.is_some_and(|fill| self.delay > AMPLE.max(AMPLE_FILLS * fill)) {
+            self.ample_rounds = (self.ample_rounds + 1) % ROUNDS_PER_MILLI;
+            i64::from(self.ample_rounds == 0)
+        } else {
+            (self.delay / 16).max(2)
         }
     }
 
@@ -97,6 +116,7 @@ impl ReadCoalescer {
         (self.sample, self.sample_bytes) = (0, 0);
         if let Some(FixedBuffer { bytes, round_trip }) = self.fixed_buffer {
             let millis_to_fill = i64::from(bytes) / bytes_per_milli;
+            self.millis_to_fill = Some(millis_to_fill);
             let round_trip = i64::try_from(round_trip.as_millis()).unwrap_or(i64::MAX);
             // At a rate so low that no delay fills the window, waiting gains nothing.
             if (self.delay + 1..=LONGEST).contains(&(millis_to_fill - round_trip)) {
@@ -191,6 +211,22 @@ mod tests {
             rig.stream(1, BEHIND)
         });
         assert_eq!(delays, [0, 100]);
+    }
+
+    #[test]
+    fn a_server_with_a_small_send_buffer_seldom_has_to_wait() {
+        // Its buffer and ours hold 50 ms of this stream, and a longer delay stops it for 10 ms.
+        let mut rig = Rig { change_bytes: 21_000, ..Rig::new() };
+        let (start, mut waited) = (rig.sent, 0);
+        while rig.sent - start < 10_000 {
+            if rig.reads.delay > 50 {
+                rig.read(10, 10, BEHIND);
+                waited += 10;
+            }
+            rig.stream(ROUND, BEHIND);
+        }
+        assert!((10..=150).contains(&waited), "it waited for {waited} ms of 10 s");
+        assert!(rig.reads.delay >= 40, "the delay fell to {} ms", rig.reads.delay);
     }
 
     /// The longest pause with a server that is silent for a fifth of each round, which alone would allow none.
